@@ -1,0 +1,153 @@
+"""The settings of a sharded model. Imports no torch, so that the command line can read it at once."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from naught.errors import ConfigError
+
+if TYPE_CHECKING:
+    import torch
+
+Precision = Literal["fp32", "bf16", "fp16"]
+Tier = Literal["cpu", "disk"]
+
+CHOICES: Mapping[str, tuple[Any, ...]] = {
+    "stage": (0, 1, 2, 3),
+    "precision": (None, "fp32", "bf16", "fp16"),
+    "grad_precision": ("fp32", "bf16", "fp16"),
+    "transport": ("auto", "shared", "collective"),
+    "elementwise": (None, True, False),
+    "offload_optimizer": (None, "cpu", "disk"),
+    "offload_parameters": (None, "cpu", "disk"),
+    "offload_activations": (None, "cpu", "disk"),
+}
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _suggestion(word: object, known: Sequence[object]) -> str:
+    close = difflib.get_close_matches(str(word).lower(), [each for each in known if isinstance(each, str)], n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScale:
+    """Dynamic loss scaling for fp16.
+
+    The scale is divided by `factor` once `hysteresis` steps have overflowed, never below `minimum`,
+    and multiplied by it after `window` steps in a row that have not.
+    """
+
+    initial: float = 2.0**16
+    window: int = 1000
+    hysteresis: int = 1
+    minimum: float = 1.0
+    factor: float = 2.0
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if not _is_number(value) or value <= 0:
+                raise ConfigError(f"LossScale's {name} must be a number above 0, not {value!r}.")
+        if self.factor < 1:
+            raise ConfigError(f"LossScale's factor must be at least 1, not {self.factor!r}.")
+        if self.minimum > self.initial:
+            raise ConfigError(f"LossScale's minimum, {self.minimum}, is above its initial scale, {self.initial}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """How `naught.shard` shards a model. docs/configuration.md describes each field."""
+
+    stage: int = 3
+    precision: Precision | None = None
+    grad_precision: Precision = "fp32"
+    loss_scale: Literal["dynamic"] | float | LossScale = "dynamic"
+    device: torch.device | str | int | None = None
+    transport: Literal["auto", "shared", "collective"] = "auto"
+    units: type | Sequence[type] | Callable[[torch.nn.Module], bool] | None = None
+    elementwise: bool | None = None
+    recompute: bool | float = False
+    offload_optimizer: Tier | None = None
+    offload_parameters: Tier | None = None
+    offload_activations: Tier | None = None
+    offload_folder: str | os.PathLike[str] | None = None
+    timeout: float = 1800
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            value = getattr(self, name)
+            if not any(type(value) is type(choice) and value == choice for choice in choices):
+                listed = ", ".join(map(repr, choices))
+                raise ConfigError(f"{name}={value!r} is not one of {listed}.{_suggestion(value, choices)}")
+        if not _is_number(self.timeout) or self.timeout <= 0:
+            raise ConfigError(f"timeout must be a number of seconds above 0, not {self.timeout!r}.")
+        self._check_precision()
+        self._check_units()
+        self._check_offload()
+
+    def _check_precision(self) -> None:
+        scale = self.loss_scale
+        if scale != "dynamic":
+            if not isinstance(scale, LossScale) and not (_is_number(scale) and scale > 0):
+                raise ConfigError(f'loss_scale must be "dynamic", a number above 0 or a LossScale, not {scale!r}.')
+            if self.precision != "fp16":
+                raise ConfigError(
+                    f"loss_scale={scale!r} applies to fp16 alone, but precision is {self.precision!r}. "
+                    'Set precision="fp16", or leave loss_scale out.'
+                )
+        if self.grad_precision == "fp16" and self.precision != "fp16":
+            raise ConfigError(
+                f'grad_precision="fp16" needs the loss scale of precision="fp16", but precision is {self.precision!r}: '
+                'small gradients would round to zero. Set grad_precision="bf16".'
+            )
+
+    def _check_units(self) -> None:
+        units = self.units
+        if isinstance(units, list | tuple | set | frozenset) and units and all(isinstance(u, type) for u in units):
+            object.__setattr__(self, "units", tuple(units))
+        elif units is not None and (not callable(units) or hasattr(units, "named_modules") != isinstance(units, type)):
+            raise ConfigError(f"units must be a module class, a list of them or a function of a module, not {units!r}.")
+
+    def _check_offload(self) -> None:
+        if not isinstance(self.recompute, bool) and not (_is_number(self.recompute) and 0 <= self.recompute <= 1):
+            raise ConfigError(f"recompute must be True, False or a fraction from 0 to 1, not {self.recompute!r}.")
+        if self.offload_parameters and self.stage != 3:
+            raise ConfigError(
+                f'offload_parameters="{self.offload_parameters}" needs stage 3, but stage is {self.stage}: below '
+                "stage 3 every rank keeps all the weights. Set stage=3, or offload only the optimizer."
+            )
+        if self.offload_activations and not self.recompute:
+            raise ConfigError(
+                f'offload_activations="{self.offload_activations}" moves the checkpoints that recompute keeps, '
+                "but recompute is off. Set recompute=True."
+            )
+        on_disk = "disk" in (self.offload_optimizer, self.offload_parameters, self.offload_activations)
+        if self.offload_folder is not None and not isinstance(self.offload_folder, str | os.PathLike):
+            raise ConfigError(f"offload_folder must be a path, not {self.offload_folder!r}.")
+        if on_disk and self.offload_folder is None:
+            raise ConfigError('Offload to "disk" needs offload_folder. Set it to a folder on a fast local disk.')
+        if not on_disk and self.offload_folder is not None:
+            raise ConfigError(
+                'offload_folder is set, but nothing is offloaded to "disk". '
+                'Set offload_optimizer="disk", or leave offload_folder out.'
+            )
+
+
+def configured(config: Config | None, fields: Mapping[str, Any]) -> Config:
+    """Return `config`, or the defaults, with `fields` replaced."""
+    if config is not None and not isinstance(config, Config):
+        raise ConfigError(f"config must be a naught.Config, not a {type(config).__name__}. Pass naught.Config(...).")
+    known = [field.name for field in dataclasses.fields(Config)]
+    for name in fields:
+        if name not in known:
+            raise ConfigError(f"There is no option {name!r}.{_suggestion(name, known)} Options: {', '.join(known)}.")
+    return Config(**fields) if config is None else dataclasses.replace(config, **fields)

@@ -1,0 +1,25 @@
+"""The exceptions and the warning that naught raises."""
+
+
+class NaughtError(Exception):
+    """The base of every error that naught raises."""
+
+
+class ConfigError(NaughtError, ValueError):
+    """A setting, a model or an optimizer that cannot be used as given."""
+
+
+class UsageError(NaughtError, RuntimeError):
+    """A call that would give a wrong result on a sharded model."""
+
+
+class RankError(NaughtError, RuntimeError):
+    """Another rank died, stopped answering, or is in a call that does not match this rank's."""
+
+
+class CheckpointError(NaughtError):
+    """A checkpoint, a weights file or an export that cannot be read or written."""
+
+
+class NaughtWarning(UserWarning):
+    """Something that the user should know, such as a skipped step."""

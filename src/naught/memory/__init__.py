@@ -1,0 +1,1 @@
+"""Where long-lived bytes lie: arenas, pools of reused buffers, and the stores of each tier."""

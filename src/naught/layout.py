@@ -1,0 +1,119 @@
+"""Which slice of which tensor lies on which rank. Pure arithmetic."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+ALIGNMENT = 8  # elements: at least the 16 bytes that vectorized kernels want
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+class Span(NamedTuple):
+    """The elements from `start` up to, and without, `stop`."""
+
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def __and__(self, other: Span) -> Span:
+        start = max(self.start, other.start)
+        return Span(start, max(start, min(self.stop, other.stop)))
+
+    def within(self, outer: Span) -> slice:
+        """Where this span lies in a tensor that holds `outer`."""
+        return slice(self.start - outer.start, self.stop - outer.start)
+
+    def without(self, other: Span) -> list[Span]:
+        sides = Span(self.start, min(self.stop, other.start)), Span(max(self.start, other.stop), self.stop)
+        return [side for side in sides if side.size > 0]
+
+    def pieces(self, most: int) -> Iterator[Span]:
+        return (Span(start, min(start + most, self.stop)) for start in range(self.start, self.stop, most))
+
+    def gaps(self, covered: Iterable[Span]) -> Iterator[Span]:
+        """The parts that no span of `covered`, which ascends, lies on."""
+        at = self.start
+        for span in covered:
+            if (inside := span & self).size:
+                if inside.start > at:
+                    yield Span(at, inside.start)
+                at = inside.stop
+        if at < self.stop:
+            yield Span(at, self.stop)
+
+
+class Tile(NamedTuple):
+    """A rectangle of a flat buffer that is seen as a matrix with one row for each rank's shard."""
+
+    rows: Span
+    columns: Span
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Tensors of the given sizes laid end to end in one flat buffer, which is cut evenly among `ranks`."""
+
+    sizes: tuple[int, ...]
+    ranks: int
+
+    @cached_property
+    def spans(self) -> tuple[Span, ...]:
+        spans, at = [], 0
+        for size in self.sizes:
+            spans.append(Span(at, at + size))
+            at = _round_up(at + size, ALIGNMENT)
+        return tuple(spans)
+
+    @cached_property
+    def width(self) -> int:
+        """The elements in each rank's shard, padding included."""
+        return _round_up(max(1, -(-self.spans[-1].stop // self.ranks)), ALIGNMENT)
+
+    @property
+    def whole(self) -> Span:
+        return Span(0, self.width * self.ranks)
+
+    def shard(self, rank: int) -> Span:
+        return Span(rank * self.width, (rank + 1) * self.width)
+
+    def holders(self, span: Span) -> Iterator[tuple[int, Span]]:
+        """Each rank that holds a part of `span`, with that part."""
+        if span.size:
+            for rank in range(span.start // self.width, (span.stop - 1) // self.width + 1):
+                yield rank, span & self.shard(rank)
+
+    def tiles(self, span: Span, columns: Span) -> Iterator[Tile]:
+        """Cover what `span` has in `columns` of every shard with at most three rectangles."""
+        (first, head), (last, tail) = divmod(span.start, self.width), divmod(span.stop, self.width)
+        if first == last:
+            tiles = [Tile(Span(first, first + 1), Span(head, tail))]
+        else:
+            tiles = [
+                Tile(Span(first, first + 1), Span(head, self.width)),
+                Tile(Span(first + 1, last), Span(0, self.width)),
+                Tile(Span(last, last + 1), Span(0, tail)),
+            ]
+        for rows, covered in tiles:
+            if rows.size and (covered := covered & columns).size:
+                yield Tile(rows, covered)
+
+
+def balance(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:
+    """Give each whole tensor an owner: the largest first, each to the rank that holds least, starting from `loads`."""
+    heap = [(load, rank) for rank, load in enumerate(loads)]
+    heapq.heapify(heap)
+    owners = [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        load, owners[index] = heapq.heappop(heap)
+        heapq.heappush(heap, (load + sizes[index], owners[index]))
+    return owners

@@ -1,0 +1,100 @@
+"""The store for tensors in a device's own memory: few large blocks, apart from short-lived tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+from dataclasses import dataclass
+
+import torch
+
+ALIGNMENT = 64
+
+
+def aligned(nbytes: int) -> int:
+    """The room that an allocation of `nbytes` takes in an arena."""
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def zeroed(nbytes: int, device: torch.device) -> torch.Tensor:
+    """Return zero bytes. On a CPU they cost nothing until touched, and go back to the system when dropped."""
+    with torch.inference_mode(False):
+        if device.type != "cpu" or nbytes < mmap.PAGESIZE or not hasattr(mmap, "MAP_PRIVATE"):
+            return torch.zeros(nbytes, dtype=torch.uint8, device=device)
+        try:
+            pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise torch.OutOfMemoryError(f"The CPU is out of memory for {nbytes / 1e9:.2f} GB more.") from error
+        with contextlib.suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+@dataclass(frozen=True)
+class _Slice:
+    home: torch.Tensor
+    tensor: torch.Tensor
+
+    def get(self) -> torch.Tensor:
+        return self.tensor
+
+    def close(self, write: bool) -> None:
+        if write and self.tensor is not self.home:
+            self.home.copy_(self.tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Resident:
+    """A stored tensor that lies in a device's memory. Its windows on that device are views."""
+
+    tensor: torch.Tensor
+
+    @property
+    def numel(self) -> int:
+        return self.tensor.numel()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    def view(self, device: torch.device) -> torch.Tensor | None:
+        return self.tensor if self.tensor.device == device else None
+
+    def open(self, start: int, stop: int, device: torch.device, read: bool = True) -> _Slice:
+        home = self.tensor[start:stop]
+        if home.device == device:
+            return _Slice(home, home)
+        return _Slice(home, home.to(device) if read else torch.empty_like(home, device=device))
+
+
+class Arena:
+    """Cuts tensors from blocks, one after another. Nothing is freed before `close`."""
+
+    staging = 0
+
+    def __init__(self, device: torch.device, tier: str = "device") -> None:
+        self.device = device
+        self.tier = tier
+        self.reserved = 0
+        self._free = zeroed(0, device)
+
+    def reserve(self, nbytes: int) -> None:
+        if self._free.numel() < nbytes:
+            self.adopt(zeroed(nbytes, self.device))
+
+    def adopt(self, block: torch.Tensor) -> None:
+        """Cut the next allocations from `block`, which is zero bytes."""
+        self._free = block
+        self.reserved += block.numel()
+
+    def allocate(self, numel: int, dtype: torch.dtype) -> Resident:
+        nbytes = numel * dtype.itemsize
+        self.reserve(aligned(nbytes))
+        with torch.inference_mode(False):
+            tensor = self._free[:nbytes].view(dtype) if numel else self._free.new_empty(0, dtype=dtype)
+            self._free = self._free[aligned(nbytes) :]
+        return Resident(tensor)
+
+    def close(self) -> None:
+        self.reserved = 0
+        self._free = zeroed(0, self.device)

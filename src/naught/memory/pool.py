@@ -1,0 +1,52 @@
+"""Reused buffers for gathered weights."""
+
+from __future__ import annotations
+
+import torch
+
+from naught import private
+from naught.memory.arena import zeroed
+
+_MOST_IDLE = 8
+
+
+class Pool:
+    """Lends buffers, and lends one again only when no tensor is left that looks into it.
+
+    So a view that outlives its loan, in autograd or in the user's hands, can never read freed or foreign memory.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._idle: list[tuple[torch.UntypedStorage, int]] = []
+        self._lent: dict[int, tuple[torch.UntypedStorage, int]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(storage.nbytes() for storage, _ in [*self._idle, *self._lent.values()])
+
+    def lend(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """Return a flat tensor with any contents, which starts at the start of its storage."""
+        nbytes = numel * dtype.itemsize
+        fitting = [
+            (storage.nbytes(), index)
+            for index, (storage, users) in enumerate(self._idle)
+            if nbytes <= storage.nbytes() <= 2 * nbytes and private.storage_users(storage) == users
+        ]
+        if fitting:
+            storage, users = self._idle.pop(min(fitting)[1])
+        else:
+            storage = zeroed(nbytes, self._device).untyped_storage()
+            users = private.storage_users(storage)
+        self._lent[storage.data_ptr()] = storage, users
+        with torch.inference_mode(False):
+            return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, (numel,))
+
+    def take_back(self, tensor: torch.Tensor) -> None:
+        """End a loan. All work that was started on the tensor must have been waited for."""
+        self._idle.append(self._lent.pop(tensor.data_ptr()))
+        del self._idle[:-_MOST_IDLE]
+
+    def close(self) -> None:
+        self._idle.clear()
+        self._lent.clear()

@@ -1,0 +1,182 @@
+"""Keeps the inputs of recomputed units from forward to backward, in one reused arena of any tier."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from naught import private
+from naught.memory.store import Access, Store, Stored, piece, walk
+from naught.streams import DONE, Pending, Stream, open_stream
+
+ALIGNMENT = 4096  # a disk then writes a checkpoint without reading its neighbours
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Count a tensor's in-place writes. One made in inference mode has no count, and cannot be written outside it."""
+    return 0 if tensor.is_inference() else private.version(tensor)
+
+
+def span(tensor: torch.Tensor) -> int:
+    """Return the elements from a tensor's first to its last in memory."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+class _Segment:
+    """A stored tensor of bytes, lent out in ranges. First fit, since pipelines free in another order than a stack."""
+
+    def __init__(self, stored: Stored) -> None:
+        self.stored = stored
+        self.taken: list[tuple[int, int]] = []
+
+    def take(self, nbytes: int) -> tuple[int, int] | None:
+        start = 0
+        for first, last in [*self.taken, (self.stored.numel, 0)]:
+            if first - start >= nbytes:
+                bisect.insort(self.taken, (start, start + nbytes))
+                return start, start + nbytes
+            start = last
+        return None
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """A copy of a tensor, strides included: a replay must take the same kernels. Its room is freed with it."""
+
+    stored: Stored
+    start: int
+    stop: int
+    like: torch.Tensor  # on the meta device
+    fetched: Callable[[], torch.Tensor | None] = lambda: None
+
+
+class Checkpoints:
+    """The arena grows by segments while a first step finds its size, and is then made anew in one piece."""
+
+    def __init__(self, open_store: Callable[[], Store], device: torch.device) -> None:
+        self._open_store, self._device = open_store, device
+        self.store = open_store()
+        self._segments: list[_Segment] = []
+        self._freed: collections.deque[tuple[_Segment, tuple[int, int]]] = collections.deque()
+        self._known = WeakIdKeyDictionary()
+        self._stream: Stream | None = None if self.store.tier == "device" else open_stream(device)
+        self._ahead: tuple[Pending, list[torch.Tensor]] = DONE, []
+
+    @property
+    def used(self) -> int:
+        """The bytes of the checkpoints that await a backward."""
+        self._collect()
+        return sum(last - first for segment in self._segments for first, last in segment.taken)
+
+    def accepts(self, tensor: torch.Tensor) -> bool:
+        """Weights, subclasses and slices with wide gaps are better left where they are."""
+        return (
+            type(tensor) is torch.Tensor
+            and tensor.device == self._device
+            and tensor.layout == torch.strided
+            and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+            and 0 < span(tensor) <= 2 * tensor.numel()
+        )
+
+    def keep(self, tensor: torch.Tensor) -> Checkpoint:
+        """Copy `tensor` into the arena, once however many units take it, as they all take a mask."""
+        self._drop_ahead()
+        then, known = self._known.get(tensor, (None, lambda: None))
+        checkpoint = known()
+        if checkpoint is not None and then == version(tensor):
+            return checkpoint
+        source = _bytes(tensor.detach())
+        segment, room = self._take(-(-len(source) // ALIGNMENT) * ALIGNMENT)
+        like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        checkpoint = Checkpoint(segment.stored, *room, like)
+        # Queued, since the collector may run this in the middle of `take`.
+        weakref.finalize(checkpoint, self._freed.append, (segment, room))
+        self._known[tensor] = version(tensor), weakref.ref(checkpoint)
+        for part, window in self._parts(checkpoint, source, write=True):
+            window.copy_(part)
+        return checkpoint
+
+    def fetch(self, checkpoints: Sequence[Checkpoint], upcoming: Sequence[Checkpoint]) -> list[torch.Tensor]:
+        """Return the tensors of `checkpoints`, to be read only, and start to bring those of `upcoming`."""
+        self._ahead[0].wait()
+        tensors, missing = self._targets(checkpoints)
+        self._read(missing)
+        self._drop_ahead()
+        if self._stream is not None:
+            ahead, missing = self._targets(upcoming)
+            self._ahead = self._stream.submit(lambda: self._read(missing), [target for _, target in missing]), ahead
+        return tensors
+
+    def _targets(
+        self, checkpoints: Sequence[Checkpoint]
+    ) -> tuple[list[torch.Tensor], list[tuple[Checkpoint, torch.Tensor]]]:
+        tensors, missing = [], []
+        for checkpoint in checkpoints:
+            tensor, like = checkpoint.fetched(), checkpoint.like
+            if tensor is None:
+                tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=self._device)
+                checkpoint.fetched = weakref.ref(tensor)
+                missing.append((checkpoint, _bytes(tensor)))
+            tensors.append(tensor)
+        return tensors, missing
+
+    def _read(self, targets: list[tuple[Checkpoint, torch.Tensor]]) -> None:
+        for checkpoint, target in targets:
+            for part, window in self._parts(checkpoint, target, write=False):
+                part.copy_(window)
+
+    def _parts(
+        self, checkpoint: Checkpoint, data: torch.Tensor, write: bool
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        size = 4 * piece(self._device)
+        stops = (
+            [Access(checkpoint.stored, start, min(start + size, checkpoint.stop), read=not write, write=write)]
+            for start in range(checkpoint.start, checkpoint.stop, size)
+        )
+        for index, (window,) in enumerate(walk(stops, self._device)):
+            part = data[index * size : (index + 1) * size]
+            yield part, window[: len(part)]
+
+    def _drop_ahead(self) -> None:
+        (pending, _), self._ahead = self._ahead, (DONE, [])
+        pending.wait()
+
+    def _collect(self) -> None:
+        while self._freed:
+            segment, room = self._freed.popleft()
+            segment.taken.remove(room)
+
+    def _take(self, nbytes: int) -> tuple[_Segment, tuple[int, int]]:
+        self._collect()
+        if len(self._segments) > 1 and not any(segment.taken for segment in self._segments):
+            self._merge()
+        for segment in self._segments:
+            if room := segment.take(nbytes):
+                return segment, room
+        self._segments.append(_Segment(self.store.allocate(nbytes, torch.uint8)))
+        return self._take(nbytes)
+
+    def _merge(self) -> None:
+        nbytes = sum(segment.stored.numel for segment in self._segments)
+        self._segments.clear()
+        self.store.close()
+        self.store = self._open_store()
+        self._segments.append(_Segment(self.store.allocate(nbytes, torch.uint8)))
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._ahead = DONE, []
+        self._segments.clear()
+        self.store.close()
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided((span(tensor),), (1,)).view(torch.uint8)

@@ -1,0 +1,194 @@
+"""Runs units again in backward instead of keeping their activations.
+
+torch's checkpoint drops what autograd saves and restores the random state and autocast. This module adds the rest of
+what makes a replay equal the first run and leave no trace: the inputs, the arguments' state, buffers and modes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from naught.activations.arguments import copied
+from naught.activations.checkpoints import Checkpoint, Checkpoints, version
+from naught.errors import UsageError
+
+SMALL_BUFFER = 2**16  # elements
+CACHE_KEYWORDS = ("use_cache", "cache", "past_key_values", "cache_params", "position_ids")
+
+Scope = Callable[[nn.Module], AbstractContextManager[Any]]
+
+
+def chosen(units: Sequence[nn.Module], fraction: float) -> list[nn.Module]:
+    """Return the first of the units. Backward has freed the others' activations before it replays these."""
+    return list(units[: math.ceil(round(fraction * len(units), 6))])
+
+
+class Recompute:
+    """Replaces the `forward` of each of `units`, inside its hooks, which therefore run once.
+
+    `scope(unit)` is entered around both runs. It must be re-entrant, and make the unit's weights readable.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        units: Sequence[nn.Module],
+        checkpoints: Checkpoints,
+        device: torch.device,
+        scope: Scope = contextlib.nullcontext,
+    ) -> None:
+        self.checkpoints = checkpoints
+        self._scope = scope
+        self._marker = torch.empty(0, device=device)  # tells torch whose random state to keep
+        self._latest: Callable[[], _Call | None] = lambda: None
+        self._undo = contextlib.ExitStack()
+        for unit in units:
+            self._wrap(unit)
+        recomputed = set(units)
+        for module in model.modules():
+            if _fills_a_cache(module) and any(inner in recomputed for inner in module.modules() if inner is not module):
+                self._undo.enter_context(module.register_forward_pre_hook(_without_cache, with_kwargs=True))
+
+    def _wrap(self, unit: nn.Module) -> None:
+        original = unit.forward
+
+        @functools.wraps(original)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return original(*args, **kwargs)
+            return self._run(unit, original, args, kwargs)
+
+        if "forward" in vars(unit):
+            self._undo.callback(setattr, unit, "forward", original)
+        else:
+            self._undo.callback(vars(unit).pop, "forward", None)
+        unit.forward = forward
+
+    @torch.compiler.disable
+    def _run(self, unit: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call = _Call(unit, (args, kwargs), self.checkpoints, self._latest)
+        first = [(args, kwargs)]
+
+        def run(_: Tensor) -> Any:
+            with self._scope(unit), contextlib.nullcontext(first.pop()) if first else call.replay() as (args, kwargs):
+                return forward(*args, **kwargs)
+
+        self._latest = weakref.ref(call)
+        output = checkpoint(run, self._marker, use_reentrant=False)
+        call.finish()
+        return output
+
+    def close(self) -> None:
+        self._undo.close()
+        self.checkpoints.close()
+
+
+@dataclass(eq=False)
+class _Input:
+    """A tensor among a call's arguments. `tensor` is let go after the first run if there is a checkpoint."""
+
+    tensor: Tensor | None
+    checkpoint: Checkpoint | None
+    version: int
+    requires_grad: bool
+    overwritten: bool = False
+
+
+class _Call:
+    """What one call of a unit saw. Autograd's graph owns it, so it goes when the graph does."""
+
+    def __init__(
+        self, unit: nn.Module, arguments: Any, checkpoints: Checkpoints, previous: Callable[[], _Call | None]
+    ) -> None:
+        self._unit, self._checkpoints, self._previous = unit, checkpoints, previous
+        self._inputs: list[_Input] = []
+        self._arguments = copied(arguments, self._note, Tensor)
+        self._modes = [(module, module.training) for module in unit.modules()]
+        self._buffers = [
+            (module, name, _Input(buffer, None, version(buffer), False), buffer.detach().clone())
+            for module in unit.modules()
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        ]
+        self._before: dict[tuple[nn.Module, str], Tensor] = {}
+
+    def _note(self, tensor: Tensor) -> _Input | Tensor:
+        if isinstance(tensor, nn.Parameter):
+            return tensor
+        kept = self._checkpoints.keep(tensor) if self._checkpoints.accepts(tensor) else None
+        self._inputs.append(_Input(tensor, kept, version(tensor), tensor.requires_grad))
+        return self._inputs[-1]
+
+    def finish(self) -> None:
+        """Learn what the first run changed, and let go of the rest."""
+        for each in self._inputs:
+            if each.checkpoint is not None:
+                each.overwritten = _changed(each)
+                each.tensor = None
+        for module, name, each, before in self._buffers:
+            # Batch norm's kernel writes its statistics without a new version, so small buffers are always kept.
+            if before.numel() <= SMALL_BUFFER or _changed(each) or getattr(module, name) is not each.tensor:
+                self._before[module, name] = before
+        self._buffers = []
+
+    @property
+    def kept(self) -> list[Checkpoint]:
+        return [each.checkpoint for each in self._inputs if each.checkpoint is not None]
+
+    @contextlib.contextmanager
+    def replay(self) -> Iterator[Any]:
+        """Put the unit back as it was before the first run, and yield that run's arguments."""
+        previous = self._previous()
+        tensors = self._checkpoints.fetch(self.kept, [] if previous is None else previous.kept)
+        fetched = dict(zip(self.kept, tensors, strict=True))
+        with contextlib.ExitStack() as undo:
+            for module, training in self._modes:
+                undo.callback(setattr, module, "training", module.training)
+                module.training = training
+                for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                    undo.callback(setattr, module, name, buffer)
+                    before = self._before.get((module, name), buffer)
+                    setattr(module, name, before.detach().clone().requires_grad_(buffer.requires_grad))
+            yield copied(self._arguments, lambda each: self._restored(each, fetched), _Input)
+
+    def _restored(self, each: _Input, fetched: dict[Checkpoint, Tensor]) -> Tensor:
+        if each.checkpoint is not None:
+            tensor = fetched[each.checkpoint].detach().requires_grad_(each.requires_grad)
+            return tensor.clone() if each.overwritten else tensor
+        if _changed(each):
+            raise UsageError(
+                f"recompute cannot run a {type(self._unit).__name__} again, because one of its inputs has been changed "
+                "in place since. Pass the unit a clone of that input, or leave recompute off."
+            )
+        assert each.tensor is not None
+        return each.tensor
+
+
+def _changed(each: _Input) -> bool:
+    assert each.tensor is not None
+    return version(each.tensor) != each.version
+
+
+def _fills_a_cache(module: nn.Module) -> bool:
+    wants = getattr(getattr(module, "config", None), "use_cache", False)
+    return bool(wants) and "use_cache" in inspect.signature(module.forward).parameters
+
+
+def _without_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A transformers model fills a key-value cache by default even in training, which would keep two activations per
+    layer. With `position_ids` it is left on: turning it off changes how packed sequences are masked."""
+    asked = len(args) > 1 or any(kwargs.get(key) is not None for key in CACHE_KEYWORDS)
+    if module.training and torch.is_grad_enabled() and not asked:
+        return args, {**kwargs, "use_cache": False}
+    return None

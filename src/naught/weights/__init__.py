@@ -1,5 +1,7 @@
 """Initial weights that come into being piece by piece: from a recorded initialization, or from files."""
 
-from naught.weights.source import Source, settle, source_of
+from naught.weights.deferral import deferred, settle
+from naught.weights.pretrained import from_pretrained
+from naught.weights.source import Source, fingerprint, source_of
 
-__all__ = ["Source", "settle", "source_of"]
+__all__ = ["Source", "deferred", "fingerprint", "from_pretrained", "settle", "source_of"]

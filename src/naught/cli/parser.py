@@ -1,0 +1,42 @@
+"""An argument parser whose every complaint is one line, with a suggestion where there is one."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from naught.errors import ConfigError
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    word, known = word.lower().replace("_", "-"), list(known)
+    close = [each for each in known if each.startswith(word)] or difflib.get_close_matches(word, known, 1, 0.7)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation would stop working when a later release adds a flag.
+        super().__init__(allow_abbrev=False, **settings)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown and unknown[0].startswith("-"):
+            name = unknown[0].split("=")[0]
+            flags = [each for action in self._actions for each in action.option_strings]
+            self.error(f"There is no option {name}.{suggestion('--' + name.lstrip('-'), flags)}")
+        if unknown:
+            self.error(f"{unknown[0]!r} belongs to no option.")
+        return parsed, unknown
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices:
+            choices = [str(choice) for choice in action.choices]
+            message = f"{value} is not one of {', '.join(choices)}.{suggestion(str(value), choices)}"
+            raise argparse.ArgumentError(action, message)
+
+    def error(self, message: str) -> NoReturn:
+        message = message.removeprefix("argument ")
+        raise ConfigError(f"{message}{'' if message.endswith(('.', '?')) else '.'} See {self.prog} --help.")

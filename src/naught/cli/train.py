@@ -1,0 +1,172 @@
+"""The flags of `naught train`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import signal
+import sys
+from typing import Any
+
+from naught.cli.parser import suggestion
+from naught.config import CHOICES, Config
+from naught.train import text
+from naught.train.messages import show_warnings
+from naught.train.options import LR_SCHEDULES, Options, flag
+from naught.train.progress import Progress
+
+# The name in `Options`, the type, the word for the value, and the help, in which {} is the default.
+_FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
+    "model": [
+        (
+            "model",
+            str,
+            "NAME",
+            "a Hugging Face causal language model: a hub name or a folder (default: a built-in GPT)",
+        ),
+        ("layers", int, "N", "blocks of the built-in GPT (default: {})"),
+        ("width", int, "N", "width of the built-in GPT, a multiple of 32 (default: {})"),
+        ("dropout", float, "P", "dropout of the built-in GPT (default: {})"),
+    ],
+    "data": [
+        ("data", list, "FILE", "text files (default for the built-in GPT: Python's standard library)"),
+        ("encoding", str, "NAME", "the encoding of files that are not UTF-8 or UTF-16, such as cp1252"),
+        ("sequence", int, "N", "tokens in a sequence (default: 256; 128 for the built-in GPT)"),
+        ("held_out", float, "N", "sequences to measure on and never train on, or a fraction (default: 5%%, up to 32)"),
+    ],
+    "training": [
+        ("ranks", int, "N", "processes to start (default: one per GPU, or one)"),
+        ("steps", int, "N", "optimizer steps (default: one epoch; 300 for the built-in GPT)"),
+        ("epochs", float, "N", "passes over the data, in place of --steps"),
+        ("batch_size", int, "N", "sequences in a step, over all ranks (default: 8; 16 for the built-in GPT)"),
+        ("micro_batch", int, "N", "the most sequences that a rank runs at once (default: its whole share)"),
+        ("lr", float, "RATE", "the peak learning rate of AdamW (default: 5e-5; 0.5 / width for the built-in GPT)"),
+        ("lr_schedule", str, "|".join(LR_SCHEDULES), "the rate after the warm-up (default: {})"),
+        ("warmup", int, "N", "steps over which the rate rises (default: a tenth of them, up to 1000)"),
+        ("weight_decay", float, "X", "the decay of weight matrices (default: {})"),
+        ("clip", float, "NORM", "the largest global gradient norm, or 0 for any (default: {})"),
+        ("seed", int, "N", "decides initial weights, batches and dropout (default: {})"),
+    ],
+    "output": [
+        ("output", str, "FOLDER", "where metrics, checkpoints and the model go (default: a new folder under runs/)"),
+        ("resume", bool, "", "go on from the last checkpoint in --output, with that run's flags"),
+        ("overwrite", bool, "", "replace the run in --output"),
+        ("save_every", int, "N", "steps between checkpoints; 0 saves only when stopped (default: {})"),
+        ("keep", int, "N", "checkpoints to keep (default: {})"),
+        ("eval_every", int, "N", "steps between held-out losses; 0 measures before and after only (default: {})"),
+        ("sample", int, "N", "tokens to generate at the end (default: 48; 240 for the built-in GPT)"),
+        ("prompt", str, "TEXT", "how the sample starts (default: with held-out text)"),
+    ],
+}
+
+# Every field of `Config` gets a flag, with or without a line here.
+_CONFIG_HELP = {
+    "stage": ("", "shard nothing (0), optimizer states (1), gradients too (2), or weights too (3, the default)"),
+    "precision": ("", "of the computation (default: bf16 where the hardware has instructions for it, else fp32)"),
+    "grad_precision": ("", "of the gradients (default: fp32)"),
+    "loss_scale": ("dynamic|X", "for fp16 (default: dynamic)"),
+    "device": ("cpu|cuda|cuda:N", "where to compute (default: a GPU per rank if there are any)"),
+    "transport": ("", "shared memory between CPU ranks, or torch.distributed alone (default: auto)"),
+    "units": ("CLASS", "the module classes to gather and release as one (default: found automatically)"),
+    "elementwise": ("", "whether the optimizer treats each value alone (default: true, as AdamW does)"),
+    "recompute": ("FRACTION", "recompute activations in backward, for all units or a fraction of them"),
+    "offload_optimizer": ("", "where to keep optimizer states and gradients"),
+    "offload_parameters": ("", "where to keep the weights; needs stage 3"),
+    "offload_activations": ("", "where to keep what --recompute saves"),
+    "offload_folder": ("FOLDER", "for offload to disk (default: OUTPUT/offload)"),
+    "timeout": ("SECONDS", "how long to wait for another rank (default: 1800)"),
+}
+_WORDS = {"none": None, "true": True, "false": False}
+
+
+def _value(word: str) -> Any:
+    """Read a field of `Config`: none, true, false, a number, a size such as 2GB, JSON, or else a word."""
+    if word.lower() in _WORDS:
+        return _WORDS[word.lower()]
+    if size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?)b", word.lower()):
+        return int(float(size[1]) * (1024 if size[3] else 1000) ** (1 + "kmgt".index(size[2])))
+    for read in (int, float, json.loads):
+        with contextlib.suppress(ValueError):
+            return read(word)
+    return word
+
+
+def _one_of(choices: tuple[Any, ...]) -> Any:
+    words = {str(choice).lower(): choice for choice in choices}
+
+    def read(word: str) -> Any:
+        if word.lower() not in words:
+            raise argparse.ArgumentTypeError(f"{word} is not one of {', '.join(words)}.{suggestion(word, words)}")
+        return words[word.lower()]
+
+    return read
+
+
+def _config_flag(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    metavar, help = _CONFIG_HELP.get(field.name, ("VALUE", "see docs/configuration.md"))
+    settings: dict[str, Any] = {"type": _value, "metavar": metavar, "help": help}
+    if choices := CHOICES.get(field.name):
+        settings.update(type=_one_of(choices), metavar="|".join(str(c).lower() for c in choices if c is not None))
+    if field.name == "units":
+        settings.update(type=str, nargs="+")
+    elif "PathLike" in str(field.type):
+        settings.update(type=lambda word: None if word == "none" else os.path.abspath(word))
+    elif "bool" in str(field.type):
+        settings.update(nargs="?", const=True)
+    return settings
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "train",
+        help="train or fine-tune a language model on text files",
+        usage="naught train [--model NAME] [--data FILE ...] [--ranks N] [--output FOLDER] [more flags]",
+        description="Fine-tune a Hugging Face causal language model, or train a small built-in GPT, on text files. "
+        "It starts its own ranks, or joins the job under `torchrun -m naught train`.",
+        # A resumed run must tell the flags that were given from those that were not.
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.set_defaults(run=run)
+    defaults = Options()
+    for title, flags in _FLAGS.items():
+        group = parser.add_argument_group(title)
+        for name, kind, metavar, help in flags:
+            settings: dict[str, Any] = {"type": kind, "metavar": metavar}
+            if kind is bool:
+                settings = {"action": "store_true"}
+            elif kind is list:
+                settings.update(type=str, nargs="+", action="extend")
+            elif "|" in metavar:
+                settings.update(choices=metavar.split("|"))
+            group.add_argument(flag(name), help=help.format(getattr(defaults, name)), **settings)
+    group = parser.add_argument_group("sharding (the fields of naught.Config)")
+    for field in dataclasses.fields(Config):
+        group.add_argument(flag(field.name), **_config_flag(field))
+
+
+def run(given: dict[str, Any]) -> int:
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        from naught.train.rank import join
+
+        return join(given)
+    # What can be refused without torch is refused before the seconds that its import takes.
+    if not given.get("resume"):
+        Options.of(given).config()
+        for path in given.get("data", ()):
+            text.size_of(path)
+    from naught.train.launch import launch
+    from naught.train.prepare import prepared
+
+    progress = Progress()
+    show_warnings(progress)
+    # Until the ranks take over, SIGTERM unwinds as Ctrl-C does, so that no half-written file stays.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        with prepared(given, progress) as job:
+            return launch(job, progress)
+    finally:
+        signal.signal(signal.SIGTERM, before)

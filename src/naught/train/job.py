@@ -1,0 +1,48 @@
+"""A run with nothing left open: what every rank is told. Plain data, and the arithmetic of its steps."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+
+from naught.train.data import Tokens
+from naught.train.models import Shape
+from naught.train.options import FINAL_LR, Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    options: Options
+    shape: Shape
+    tokens: Tokens
+    output: str
+    ranks: int
+    data_ranks: int
+    gpu: bool
+    batch_size: int
+    sequence: int
+    held_out: int
+    steps: int
+    lr: float
+    warmup: int
+    resumed: int = 0  # The step of the checkpoint to go on from.
+
+    def learning_rate(self, step: int) -> float:
+        """Return the rate of a step, counted from 1."""
+        if step <= self.warmup:
+            return self.lr * step / self.warmup
+        done = (step - self.warmup - 1) / max(1, self.steps - self.warmup - 1)
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
+        return self.lr * (FINAL_LR + (1 - FINAL_LR) * left[self.options.lr_schedule])
+
+    def dumps(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def loads(cls, text: str | bytes) -> Job:
+        fields = json.loads(text)
+        for name, kind in (("options", Options), ("shape", Shape), ("tokens", Tokens)):
+            fields[name] = kind(**fields[name])
+        return cls(**fields)

@@ -1,0 +1,220 @@
+"""The training loop, as each rank runs it."""
+
+from __future__ import annotations
+
+import math
+import re
+import resource
+import shlex
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import naught
+from naught import hardware
+from naught.errors import CheckpointError
+from naught.train.data import Batch, Order, Sequences
+from naught.train.job import Job
+from naught.train.models import open_model
+from naught.train.output import Output, bytes_under
+from naught.train.progress import Progress, duration, size
+
+_PROMPT_TOKENS = 16
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    # On Linux, getrusage would count the launcher's peak too.
+    if sys.platform == "linux" and (peak := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())):
+        return 1024 * int(peak[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+class Run:
+    """One rank's part in a job. Every rank calls every method."""
+
+    def __init__(self, job: Job, progress: Progress) -> None:
+        self.job, self.options, self.progress = job, job.options, progress
+        self.device = hardware.compute_device(job.options.config().device, ())
+        if job.gpu:
+            torch.cuda.set_device(self.device)
+        self.output = Output(job.output)
+        self.sequences = Sequences(self.output.tokens, job.tokens, job.sequence)
+        self.order = Order(len(self.sequences), job.held_out, job.options.seed)
+        with progress.task("Loading the model"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # They were shown when the job was prepared.
+                self.language = open_model(job.options)
+            self.model = self.language.module.train()
+            trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+            groups = [{"params": [p for p in trained if (p.ndim >= 2) == decays]} for decays in (True, False)]
+            self.optimizer = torch.optim.AdamW([group for group in groups if group["params"]], betas=(0.9, 0.95))
+            naught.shard(self.model, self.optimizer, job.options.config())
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.step = job.resumed
+        if job.resumed:
+            self._load()
+        # Set after loading, so that the flag counts in a resumed run too. Biases and norms do not decay.
+        self.optimizer.param_groups[0]["weight_decay"] = self.options.weight_decay
+        for group in self.optimizer.param_groups[1:]:
+            group["weight_decay"] = 0.0
+
+    def train(self, stop_signal: Callable[[], int]) -> int:
+        """Train to the last step and export, or save and return the signal that stopped some rank."""
+        job, options = self.job, self.options
+        if job.held_out and not job.resumed:
+            self.progress.say(f"Held-out loss before training: {self.held_out_loss():.4f}")
+        stop, seconds = 0, 0.0
+        while self.step < job.steps and not stop:
+            metrics, stop = self._take_step(stop_signal)
+            last, done = self.step == job.steps, self.step - job.resumed
+            # The first step pays for warming up, so it leaves the average at once.
+            seconds += (metrics["seconds"] - seconds) / min(max(done - 1, 1), 50)
+            self._show(metrics, seconds, force=last or done == 1)
+            if job.held_out and (last or (_due(self.step, options.eval_every) and not stop)):
+                metrics["held_out_loss"] = self.held_out_loss()
+                self.progress.say(f"Held-out loss after step {self.step}: {metrics['held_out_loss']:.4f}")
+            if self.rank == 0:
+                self.output.append_metrics(metrics)
+            if stop or _due(self.step, options.save_every) or (last and options.save_every):
+                self.save()
+        if self.step < job.steps:
+            self.progress.say(f"Stopped. To go on: naught train --resume --output {shlex.quote(job.output)}")
+            return stop
+        self.export()
+        self.sample()
+        return 0
+
+    def _take_step(self, stop_signal: Callable[[], int]) -> tuple[dict[str, float], int]:
+        job, start, skipped = self.job, time.perf_counter(), naught.report(self.model).skipped
+        batch = self.sequences.batch(self.order.take(self.step * job.batch_size, job.batch_size))
+        self.step += 1
+        self._seed(self.step, naught.data_rank(self.model))
+        for group in self.optimizer.param_groups:
+            group["lr"] = job.learning_rate(self.step)
+        loss = self._share_of_loss(batch, batch.tokens)
+        norm = naught.clip_grad_norm_(self.model, self.options.clip or math.inf)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        losses, signals, memory = self._exchange(float(loss), stop_signal(), peak_memory(self.device))
+        seconds = time.perf_counter() - start
+        metrics = {
+            "step": self.step,
+            "loss": float(losses.mean()),
+            "lr": job.learning_rate(self.step),
+            "grad_norm": float(norm),
+            "tokens": batch.tokens,
+            "seconds": round(seconds, 6),
+            "memory": int(memory.max()),
+        }
+        if naught.report(self.model).skipped > skipped:
+            metrics["skipped"] = True
+        return metrics, int(signals.max())
+
+    def _share_of_loss(self, batch: Batch, tokens: int) -> torch.Tensor:
+        """Run this rank's rows. The mean over ranks of the result, as of the gradient, is a mean over `tokens`."""
+        ranks = naught.data_size(self.model)
+        total = torch.zeros((), device=self.device)
+        for part in batch.split(naught.data_rank(self.model), ranks, self.options.micro_batch):
+            on_device = Batch(part.inputs.to(self.device), part.labels.to(self.device))
+            loss = self.language.loss(on_device) * (ranks * part.tokens / tokens)
+            if torch.is_grad_enabled():
+                naught.backward(self.model, loss)
+            total += loss.detach()
+        return total
+
+    def held_out_loss(self) -> float:
+        held_out, rows = self.order.held_out, self.job.batch_size
+        batches = [held_out[start : start + rows] for start in range(0, len(held_out), rows)]
+        tokens = sum(self.sequences.batch(indices).tokens for indices in batches)
+        self.model.eval()
+        with self.progress.task("Measuring the held-out loss"), torch.no_grad(), naught.uneven(self.model):
+            loss = sum(float(self._share_of_loss(self.sequences.batch(indices), tokens)) for indices in batches)
+        self.model.train()
+        return float(self._exchange(loss)[0].mean())
+
+    def _seed(self, *key: int) -> None:
+        # Dropout is a function of the step, so it resumes under any number of ranks.
+        torch.manual_seed(int(np.random.SeedSequence([self.options.seed, *key]).generate_state(1, np.uint64)[0]))
+
+    def _exchange(self, *values: float) -> torch.Tensor:
+        """Return a row for each value, with a column for each rank."""
+        table = torch.zeros(len(values), self.job.ranks, dtype=torch.float64)
+        table[:, self.rank] = torch.tensor(values, dtype=torch.float64)
+        if self.job.ranks > 1:
+            table = table.to(self.device)
+            dist.all_reduce(table)
+        return table.cpu()
+
+    def _show(self, metrics: dict[str, float], seconds: float, force: bool) -> None:
+        steps = self.job.steps
+        details = (
+            f"loss {metrics['loss']:.4f}  {self.job.batch_size * self.job.sequence / seconds:,.0f} tokens/s  "
+            f"{size(metrics['memory'])}  {duration((steps - self.step) * seconds)} left"
+        )
+        self.progress.status(f"step {self.step:>{len(str(steps))}}/{steps}", self.step / steps, details, force)
+
+    def _load(self) -> None:
+        folder = self.output.checkpoint(self.step)
+        try:
+            with self.progress.task(f"Loading {folder}"):
+                naught.load(folder, self.model, self.optimizer)
+        except CheckpointError as error:
+            if len(self.output.saved_steps()) < 2:
+                raise
+            raise CheckpointError(f"{error} To resume from the checkpoint before it, delete {folder}.") from error
+
+    def save(self) -> None:
+        folder, unfinished = self.output.checkpoint(self.step), self.output.unfinished
+        # An fp32 master and two moments for each parameter.
+        with self.progress.task(f"Saving {folder}", lambda: bytes_under(unfinished), 12 * self.job.shape.parameters):
+            naught.save(unfinished, self.model, self.optimizer, extra={"step": self.step})
+            self._exchange(0)
+            if self.rank == 0:
+                self.output.finish(folder)
+                self.output.prune(self.options.keep)
+            self._exchange(0)
+        self.progress.say(f"Saved {folder}")
+
+    def export(self) -> None:
+        unfinished = self.output.unfinished
+        with self.progress.task(f"Exporting {self.output.model}", lambda: bytes_under(unfinished)):
+            naught.export(unfinished, self.model)
+            self._exchange(0)
+            if self.rank == 0:
+                self.language.describe(unfinished)
+                self.output.finish(self.output.model)
+            self._exchange(0)
+        self.progress.say(f"Exported the model to {self.output.model}")
+
+    def sample(self) -> None:
+        options, tokenizer = self.options, self.language.tokenizer
+        count = options.sample if options.sample is not None else (48 if options.model else 240)
+        if options.prompt is None:
+            first = self.sequences.batch(self.order.held_out[:1] or [0])
+            prompt = first.inputs[0, : min(first.tokens, _PROMPT_TOKENS)].tolist()
+        else:
+            prompt = [*tokenizer.opening, *tokenizer.encode([options.prompt])[0]]
+        if context := self.job.shape.context:
+            prompt = prompt[-max(context // 2, context - count) :]
+            count = min(count, context - len(prompt))
+        if not count:
+            return
+        self.model.eval()
+        self._seed(0)
+        with self.progress.task("Sampling"), torch.no_grad(), naught.uneven(self.model):
+            if naught.data_rank(self.model) == 0:
+                prompt = self.language.generate(torch.tensor([prompt], device=self.device), count)[0].tolist()
+        # A barely trained model writes control characters, which a terminal would obey.
+        self.progress.say("Sample:\n" + re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", tokenizer.decode(prompt)))
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

@@ -1,0 +1,112 @@
+"""What the trainer needs of a language model and its tokenizer, and the built-in GPT in those terms."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+import naught
+from naught.train.data import Batch
+from naught.train.gpt import GPT, VOCABULARY
+from naught.train.options import Options
+
+TEMPERATURE = 0.7
+TOP_K = 40
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    layers: int
+    width: int
+    vocabulary: int
+    context: int | None = None  # The longest sequence, if there is a limit.
+
+
+class Tokenizer(Protocol):
+    size: int
+    opening: Sequence[int]  # The tokens before and after each file.
+    closing: Sequence[int]
+
+    def encode(self, pieces: Sequence[str]) -> Sequence[Sequence[int]]: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+
+class LanguageModel(Protocol):
+    """A model whose weights come into being when `module` is sharded."""
+
+    @property
+    def module(self) -> nn.Module: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def loss(self, batch: Batch) -> torch.Tensor:
+        """Return the mean cross entropy over the batch's tokens."""
+
+    def generate(self, prompt: torch.Tensor, count: int) -> torch.Tensor:
+        """Return a prompt of one row, followed by up to `count` sampled tokens."""
+
+    def describe(self, folder: Path) -> None:
+        """Add to exported weights whatever else it takes to use them."""
+
+
+class Bytes:
+    """The tokenizer that needs no download: each byte of UTF-8 is a token."""
+
+    size = VOCABULARY
+    opening: Sequence[int] = ()
+    closing: Sequence[int] = ()
+
+    def encode(self, pieces: Sequence[str]) -> Sequence[Sequence[int]]:
+        return [np.frombuffer(piece.encode(errors="replace"), dtype=np.uint8).data for piece in pieces]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+
+class BuiltIn:
+    def __init__(self, options: Options) -> None:
+        self._arguments = {"layers": options.layers, "width": options.width}
+        self._window = options.sequence or 0
+        with naught.deferred():
+            self.module = GPT(options.layers, options.width, options.dropout)
+        self.tokenizer = Bytes()
+        parameters = sum(parameter.numel() for parameter in self.module.parameters())
+        self.shape = Shape(parameters, options.layers, options.width, VOCABULARY)
+
+    def loss(self, batch: Batch) -> torch.Tensor:
+        return naught.chunked_cross_entropy(self.module(batch.inputs, logits=False), self.module.head, batch.labels)
+
+    def generate(self, prompt: torch.Tensor, count: int) -> torch.Tensor:
+        tokens = prompt
+        for _ in range(count):
+            best = self.module(tokens[:, -self._window :])[:, -1].float().topk(TOP_K)
+            choice = torch.multinomial((best.values / TEMPERATURE).softmax(-1), 1)
+            tokens = torch.cat([tokens, best.indices.gather(1, choice)], 1)
+        return tokens
+
+    def describe(self, folder: Path) -> None:
+        (folder / "config.json").write_text(json.dumps(self._arguments) + "\n")
+
+
+def open_model(options: Options) -> LanguageModel:
+    """Return the model that `options` name. It holds no weights yet."""
+    # The seed decides the initial weights; the engine makes them the same for any number of ranks.
+    torch.manual_seed(options.seed % 2**64)
+    if options.model is None:
+        return BuiltIn(options)
+    from naught.train.pretrained import Pretrained
+
+    return Pretrained(options.model)

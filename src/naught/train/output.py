@@ -1,0 +1,155 @@
+"""The folder of a run: its settings, tokens, metrics, checkpoints and exported model."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from naught.errors import CheckpointError, ConfigError
+
+RECORD_VERSION = 1
+
+
+def unused_folder() -> str:
+    """Return the name of a new folder under runs/."""
+    return next(name for number in itertools.count(1) if not os.path.lexists(name := f"runs/run-{number}"))
+
+
+def bytes_under(folder: Path) -> int:
+    """Return the bytes written so far under a folder that others are writing to."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                status = os.stat(os.path.join(parent, name))
+                total += min(status.st_size, 512 * status.st_blocks)
+    return total
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+class Output:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        self.record = self.folder / "run.json"
+        self.tokens = self.folder / "tokens.bin"
+        self.metrics = self.folder / "metrics.jsonl"
+        self.checkpoints = self.folder / "checkpoints"
+        self.model = self.folder / "model"
+        # Whatever is being written lies here, and is renamed when it is whole.
+        self.unfinished = self.folder / ".unfinished"
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Create the folder and keep other jobs out of it. Folders that stay empty are removed again."""
+        created = [folder for folder in (self.folder, *self.folder.parents) if not os.path.lexists(folder)]
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.folder, os.O_RDONLY)
+        except OSError as error:
+            reason = "it is a file" if self.folder.is_file() else error.strerror
+            raise ConfigError(f"--output {self.folder} cannot be used as a folder: {reason}.") from None
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(f"Another job is writing to {self.folder}. Choose another --output.") from None
+            except OSError:
+                pass  # Some network file systems have no locks.
+            try:
+                _remove(self.unfinished)
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    _remove(self.unfinished)
+                    for folder in created:
+                        folder.rmdir()
+        finally:
+            os.close(descriptor)
+
+    def results(self) -> list[Path]:
+        """Return what an earlier run left here that a new one would replace."""
+        files = [self.metrics] if self.metrics.is_file() and self.metrics.stat().st_size else []
+        return files + [path for path in (self.checkpoints, self.model) if path.is_file() or any(path.glob("*"))]
+
+    def clear(self) -> None:
+        for path in self.results():
+            _remove(path)
+
+    def read_record(self) -> dict[str, Any] | None:
+        """Return what `write_record` wrote, or None if no run was started here."""
+        try:
+            record = json.loads(self.record.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except ValueError as error:
+            raise CheckpointError(f"{self.record} is damaged: {error}. Choose another --output.") from None
+        if not isinstance(record, dict) or record.get("naught_train") != RECORD_VERSION:
+            raise CheckpointError(f"{self.record} is not from this version of naught train. Choose another --output.")
+        return record
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        self.unfinished.write_text(json.dumps({"naught_train": RECORD_VERSION, **record}, indent=2) + "\n")
+        self.finish(self.record)
+
+    def finish(self, target: Path) -> None:
+        """Put what is `unfinished` in the place of `target`."""
+        target.parent.mkdir(exist_ok=True)
+        replaced = self.folder / ".replaced"
+        _remove(replaced)
+        if target.is_dir():
+            target.rename(replaced)
+        self.unfinished.replace(target)
+        # The new name must be on the disk before the caller deletes an older checkpoint.
+        descriptor = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        _remove(replaced)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:06}"
+
+    def saved_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.checkpoints.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def prune(self, keep: int) -> None:
+        for step in self.saved_steps()[:-keep]:
+            # Renamed first, so that a crash leaves no half-deleted checkpoint under a good name.
+            _remove(self.checkpoint(step).rename(self.unfinished))
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drop the lines after `step`, which a resumed run writes again."""
+        with self.metrics.open("a+b") as file:
+            file.seek(0)
+            end = 0
+            for line in file:
+                try:
+                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                        break
+                except (ValueError, KeyError, TypeError):
+                    break
+                end += len(line)
+            file.truncate(end)
+
+    def append_metrics(self, values: Mapping[str, float]) -> None:
+        # JSON has no NaN.
+        line = json.dumps({name: value if math.isfinite(value) else None for name, value in values.items()})
+        with self.metrics.open("a") as file:
+            file.write(line + "\n")

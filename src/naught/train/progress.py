@@ -1,0 +1,108 @@
+"""What the user sees: a bar that redraws itself on a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TextIO
+
+REDRAW_SECONDS = 0.1
+LINE_SECONDS = 5.0
+_BAR_WIDTH = 20
+
+
+def size(count: float) -> str:
+    """Return bytes as people read them."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.{1 if count < 100 * scale else 0}f} {unit}"
+    return f"{count:.0f} B"
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{whole:02}" if hours else f"{minutes}:{whole:02}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Progress:
+    """Lines of output, with a status line below them. A `silent` one, as on all ranks but the first, shows nothing."""
+
+    def __init__(self, stream: TextIO | None = None, silent: bool = False) -> None:
+        self._stream = stream or sys.stdout
+        self._silent = silent
+        self._terminal = self._stream.isatty() and os.environ.get("TERM") != "dumb"
+        self._shown_at = -LINE_SECONDS
+        self._lock = threading.Lock()
+
+    def say(self, line: str) -> None:
+        self.clear()
+        self._write(line + "\n")
+
+    def clear(self) -> None:
+        if self._terminal:
+            self._write("\r\x1b[K")
+
+    def status(self, label: str, fraction: float | None, details: str, force: bool = False) -> None:
+        """Show how far something is, unless that was shown a moment ago."""
+        now = time.monotonic()
+        if not force and now - self._shown_at < (REDRAW_SECONDS if self._terminal else LINE_SECONDS):
+            return
+        self._shown_at = now
+        if not self._terminal:
+            self._write(f"{label}  {details}\n")
+            return
+        # A line that wraps cannot be redrawn, so the bar gives way to the figures.
+        columns = shutil.get_terminal_size().columns - 1
+        width = min(_BAR_WIDTH, columns - len(label) - len(details) - 4)
+        bar = ""
+        if fraction is not None and width >= 4:
+            bar = "[" + ("#" * int(min(fraction, 1) * width)).ljust(width, "-") + "] "
+        self._write("\r" + f"{label} {bar}{details}"[:columns] + "\x1b[K")
+
+    @contextlib.contextmanager
+    def task(self, label: str, done: Callable[[], int] | None = None, total: int = 0) -> Iterator[None]:
+        """Show `label` and the time taken while a long block runs, and the bytes `done` of `total`, if known."""
+        start, finished = time.monotonic(), threading.Event()
+
+        def tick() -> None:
+            while not finished.wait(3 * REDRAW_SECONDS if self._terminal else LINE_SECONDS):
+                fraction, details = None, duration(time.monotonic() - start)
+                if done is not None:
+                    count = done()
+                    fraction = count / total if total else None
+                    details = f"{size(count)}{f' of {size(max(total, count))}' if total else ''}  {details}"
+                self.status(label, fraction, details, force=True)
+
+        ticker = threading.Thread(target=tick, daemon=True)
+        if not self._silent:
+            ticker.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            if ticker.is_alive():
+                ticker.join()
+            self.clear()
+
+    def _write(self, text: str) -> None:
+        if self._silent:
+            return
+        encoding = self._stream.encoding or "utf-8"
+        with self._lock:
+            try:
+                self._stream.write(text.encode(encoding, errors="replace").decode(encoding))
+                self._stream.flush()
+            except OSError:
+                # A closed terminal or pipe must not cost the run its checkpoint, nor fail the flush at exit.
+                with open(os.devnull, "w") as nowhere:
+                    os.dup2(nowhere.fileno(), self._stream.fileno())

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import textwrap
+from itertools import pairwise
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ def read_in_ranges(tensor, cuts):
     if source is None:
         return tensor.detach().clone()
     bounds = sorted([0, tensor.numel(), *(cuts.randint(0, tensor.numel()) for _ in range(4))])
-    parts = [source.read(start, stop).clone() for start, stop in zip(bounds, bounds[1:], strict=False)]
+    parts = [source.read(start, stop).clone() for start, stop in pairwise(bounds)]
     assert all(part.dtype == tensor.dtype for part in parts)
     return torch.cat(parts).view(tensor.shape)
 
@@ -132,6 +133,7 @@ INITS = {
     "by_nonzero": lambda w: w.data.normal_().add_((w > 0).nonzero().float().mean()),
     "assigned": lambda w: setattr(w, "data", torch.randn(27, 19).t() * 0.1),
     "from_a_list": lambda w: w.data.copy_(torch.tensor(torch.rand(27).tolist())),
+    "from_scalars": lambda w: w.data.copy_(torch.tensor(list(torch.rand(27)))),
     "from_numpy": lambda w: w.data.copy_(torch.from_numpy(torch.rand(19, 27).numpy() * 2)),
     "low_rank": lambda w: w.data.copy_(torch.randn(19, 2) @ torch.randn(2, 27)),
     "joined": lambda w: w.data.copy_(torch.cat([torch.randn(19, 20), torch.ones(19, 7)], dim=-1)),
@@ -273,6 +275,7 @@ def test_an_ordinary_parameter_can_take_deferred_data():
         model.append(nn.Linear(4, 4))
         model[1].weight.data = model[0].weight.data.clone()
         model[1].weight.data[0].mul_(2)
+        model.append(copy.deepcopy(model[1])).double()
 
     model = assert_built_alike(lambda: nn.Sequential(nn.Linear(4, 4)), add_head)
     with pytest.raises(UsageError, match=r"naught\.shard"):
@@ -315,6 +318,8 @@ def test_saving_a_deferred_model_is_refused_but_looking_at_it_is_not():
         model = nn.LayerNorm(4)
     with pytest.raises(UsageError, match="cannot be saved"):
         torch.save(model.state_dict(), io.BytesIO())
+    with pytest.raises(UsageError, match="sent to another process"):
+        model.share_memory()
     assert "Deferred(shape=(4,)" in repr(model.weight)
     assert model.weight.sum().item() == 4
 
@@ -342,6 +347,14 @@ def test_a_meta_tensor_is_refused_but_one_that_was_initialized_later_is_not():
         model = nn.Linear(5, 5, device="meta")
     with pytest.raises(ConfigError, match="meta device"):
         source_of(model.weight)
+
+
+def test_a_subclass_of_parameter_is_refused_by_name():
+    class Expert(nn.Parameter):
+        pass
+
+    with pytest.raises(ConfigError, match="Expert is a subclass"), deferred():
+        Expert(torch.ones(3))
 
 
 def test_a_failed_block_ends_and_blocks_nest():
@@ -379,6 +392,7 @@ def test_building_and_reading_take_pieces_of_memory_not_tensors():
             with deferred():
                 table = torch.nn.Embedding(rows, 1024, padding_idx=1)
                 table.weight.data.mul_(0.02)
+                layers = [torch.nn.Linear(1024, 1024) for _ in range(rows // 1024)]
             source = source_of(table.to(torch.bfloat16).weight)
             for start in range(0, rows * 1024, 1 << 20):
                 source.read(start, start + (1 << 20))
@@ -389,4 +403,4 @@ def test_building_and_reading_take_pieces_of_memory_not_tensors():
         print(peak() - before)
     """
     result = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, check=True)
-    assert int(result.stdout) < 100  # Of a tensor of 256 MB.
+    assert int(result.stdout) < 100  # Of a table of 256 MB, and as much again in layers.

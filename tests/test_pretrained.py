@@ -144,6 +144,19 @@ def test_the_class_comes_from_the_config_or_the_caller(tmp_path, given):
     assert type(from_pretrained(saved(tmp_path), given)) is transformers.LlamaForCausalLM
 
 
+def test_code_in_a_folder_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    path = saved(tmp_path) / "config.json"
+    own = {"architectures": ["Own"], "auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | own))
+    (tmp_path / "own.py").write_text("from transformers import LlamaForCausalLM\nclass Own(LlamaForCausalLM): pass")
+    with pytest.raises(ConfigError, match=r"Own is not a model class.*trust_remote_code"):
+        from_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, trust_remote_code=True)
+    assert type(model).__name__ == "Own"
+    assert_same_tensors(model, transformers.LlamaForCausalLM.from_pretrained(tmp_path))
+
+
 def test_generation_settings_and_overrides_are_kept(tmp_path):
     transformers.GenerationConfig(do_sample=True, top_k=7).save_pretrained(saved(tmp_path))
     model = from_pretrained(str(tmp_path), attention_dropout=0.25, attn_implementation="eager")

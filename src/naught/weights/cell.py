@@ -24,11 +24,13 @@ class Cell:
 
 def attach(tensor: torch.Tensor, cell: Cell) -> None:
     # On the storage, not the tensor, so that it follows `parameter.data = ...`, which no subclass gets to see.
-    vars(tensor.untyped_storage()).update(naught_cell=cell, data_ptr=refuse_to_save)
+    attributes = vars(tensor.untyped_storage())
+    attributes["naught_cell"] = cell
+    attributes.update(dict.fromkeys(("data_ptr", "clone", "share_memory_"), refuse_to_save))
 
 
 def refuse_to_save(*_: object) -> NoReturn:
-    raise UsageError(f"This model cannot be saved or have its memory read: {NO_VALUE}")
+    raise UsageError(f"This model cannot be saved or sent to another process: {NO_VALUE}")
 
 
 def cell_of(tensor: torch.Tensor) -> Cell | None:

@@ -6,13 +6,14 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from naught import private
-from naught.errors import UsageError
+from naught.errors import ConfigError, UsageError
 from naught.weights.cell import NO_VALUE, Cell, attach, cell_of, refuse_to_save, view_of
 from naught.weights.recipe import whole
 from naught.weights.recording import Operation
@@ -34,7 +35,7 @@ def in_block() -> bool:
 class Deferred(torch.Tensor):
     """A tensor that records what is done to it. It claims a real device, because init functions skip meta tensors."""
 
-    __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]
+    __torch_function__ = nn.Parameter.__torch_function__
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -63,11 +64,20 @@ class Deferred(torch.Tensor):
 
     __reduce_ex__ = data_ptr = refuse_to_save
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"Deferred(shape={tuple(self.shape)}, dtype={self.dtype}, requires_grad={self.requires_grad})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else repr(self)
+
+    def detach(self) -> torch.Tensor:
+        # Parameter.__new__ would hand back this result in place of an instance of the subclass, without a word.
+        if (kind := _running("__new__", type, "cls")) is not None and nn.Parameter in kind.__mro__[1:]:
+            raise ConfigError(
+                f"{kind.__name__} is a subclass of nn.Parameter, which cannot be deferred. Use nn.Parameter and set "
+                "attributes on it, or build the module that has it outside `with naught.deferred():`."
+            )
+        return super().detach()
 
     # These two derive a device from the dispatch keys, and stumble over the spare one.
     def new(self, *args: Any, **kwargs: Any) -> Any:
@@ -151,9 +161,17 @@ def _dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return Operation(operator, args, kwargs, wrap, in_block()).result()
 
 
+def _kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return _dispatch(operator, args, kwargs)
+
+
 # An ordinary tensor that was given deferred `.data` has a cell but not the class, and its operators arrive here.
-_library = torch.library.Library("_", "IMPL")
-_library.fallback(lambda operator, *args, **kwargs: _dispatch(operator, args, kwargs), private.SPARE_DISPATCH_KEY)
+# The named ones would miss the fallback: most have one kernel for all backends, which would read the null pointer,
+# and `torch.tensor([deferred, ...])` calls the last in a way that fallbacks written in Python do not support.
+_libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+_libraries[0].fallback(_kernel, private.SPARE_DISPATCH_KEY)
+for _name in ("copy_", "clone", "_to_copy", "empty_like", "zeros_like", "full_like", "_local_scalar_dense"):
+    _libraries[1].impl(_name, partial(_kernel, getattr(torch.ops.aten, _name).default), private.SPARE_DISPATCH_KEY)
 
 
 def _value(tensor: torch.Tensor) -> torch.Tensor:
@@ -161,11 +179,11 @@ def _value(tensor: torch.Tensor) -> torch.Tensor:
     return view.of(whole([view.recipe])[0])
 
 
-def _running(method: str, kind: type) -> object | None:
+def _running(method: str, kind: type, argument: str = "self") -> Any:
     """The innermost `kind` whose `method` is on the call stack. Unlike a hook, this leaves nothing on the model."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == method and isinstance(owner := frame.f_locals.get("self"), kind):
+        if frame.f_code.co_name == method and isinstance(owner := frame.f_locals.get(argument), kind):
             return owner
         frame = frame.f_back
     return None

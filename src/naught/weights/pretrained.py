@@ -137,9 +137,11 @@ def _model_class(name: str, config: Any, given: Any, hub: dict[str, Any], trust_
         if isinstance(chosen, tuple):
             chosen = next((each for each in chosen if each.__name__ in (config.architectures or ())), chosen[0])
     if not (isinstance(chosen, type) and issubclass(chosen, transformers.PreTrainedModel)):
+        if hasattr(config, "auto_map") and not trust_remote_code:
+            advice = f"If {name} brings its own code and you trust it, pass trust_remote_code=True."
         raise ConfigError(f"{label} is not a model class of transformers {transformers.__version__}. {advice}")
     for part in (config, config.get_text_config()):
-        if chosen.config_class is None or isinstance(part, chosen.config_class):
+        if isinstance(part, getattr(chosen, "config_class", None) or object):
             return chosen, part
     raise ConfigError(f"{label} does not take the {type(config).__name__} of {name}. {advice}")
 
@@ -166,7 +168,10 @@ def _weight_files(name: str, config: Any, hub: dict[str, Any]) -> list[Safetenso
     from transformers.utils import cached_file
 
     def find(filename: str) -> str | None:
-        return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **hub)
+        try:
+            return cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **hub)
+        except OSError as error:
+            raise CheckpointError(f"Cannot get {filename} of {name}: {error}") from error
 
     named = getattr(config, "transformers_weights", None)
     path = find(named) if named else find("model.safetensors") or find("model.safetensors.index.json")

@@ -8,6 +8,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ import torch
 from naught.weights.safetensors_file import SafetensorsFile
 
 PIECE = 1 << 20
+SKIP = 1 << 14  # How many random numbers are drawn at a time when they are only to be dropped.
 # Streaming recurses, and holds a piece for each level.
 MAX_STREAM_DEPTH = 48
 CPU = torch.device("cpu")
@@ -265,28 +268,33 @@ class Drawn(Recipe):
         self, numel: int, dtype: torch.dtype, method: str, args: Sequence[float], generator: torch.Generator
     ) -> None:
         self._method, self._args = method, tuple(args)
-        self._bounds = [*range(0, max(1, numel - 15), PIECE), numel]
+        self._bounds = _cuts(numel, PIECE)
         self._states = []
-        scratch = torch.empty(min(numel, PIECE + 15), dtype=dtype, device=CPU)
-        for start, stop in zip(self._bounds, self._bounds[1:], strict=False):
-            # As bytes: small tensors between the scratch buffers would fragment the heap.
-            self._states.append(bytearray(as_bytes(generator.get_state())))
-            getattr(scratch[: stop - start], method)(*args, generator=generator)
-        super().__init__(numel, dtype, (method, self._args, hashlib.sha256(self._states[0]).digest()))
+        # Small, because what outlives a large buffer on the heap keeps the next one from reusing its place.
+        scratch = torch.empty(min(numel, SKIP + 15), dtype=dtype, device=CPU)
+        for start, stop in pairwise(self._bounds):
+            self._states.append(generator.get_state())
+            for begin, end in pairwise(_cuts(stop - start, SKIP)):
+                getattr(scratch[: end - begin], method)(*args, generator=generator)
+        super().__init__(numel, dtype, (method, self._args, hashlib.sha256(as_bytes(self._states[0])).digest()))
 
     def read(self, start: int, stop: int, memo: Memo) -> torch.Tensor:
         first, last = (min(position // PIECE, len(self._states) - 1) for position in (start, stop - 1))
         parts = []
         for index in range(first, last + 1):
             begin = self._bounds[index]
-            piece = memo.get((self, index), lambda index=index: self._draw(index))  # type: ignore[misc]
+            piece = memo.get((self, index), partial(self._draw, index))
             parts.append(piece[max(0, start - begin) : stop - begin])
         return _joined(parts)
 
     def _draw(self, index: int) -> torch.Tensor:
-        generator = torch.Generator(CPU).set_state(torch.frombuffer(self._states[index], dtype=torch.uint8))
+        generator = torch.Generator(CPU).set_state(self._states[index])
         piece = torch.empty(self._bounds[index + 1] - self._bounds[index], dtype=self.dtype, device=CPU)
         return getattr(piece, self._method)(*self._args, generator=generator)
+
+
+def _cuts(numel: int, step: int) -> list[int]:
+    return [*range(0, max(1, numel - 15), step), numel]
 
 
 class Joined(Recipe):

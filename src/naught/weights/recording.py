@@ -35,7 +35,7 @@ _FACTORIES = _EMPTY | _ZEROS | _ONES | _FULL | _DRAWS.keys()
 
 # Operators that round alike in vector and scalar code, so that where the pieces are cut cannot change a bit.
 _EXACT = {
-    *("clone", "_to_copy", "add", "sub", "mul", "div", "neg", "abs", "clamp", "where", "masked_fill"),
+    *("add", "sub", "mul", "div", "neg", "abs", "clamp", "where", "masked_fill"),
     *("lt", "le", "gt", "ge", "eq", "ne", "bitwise_or", "bitwise_and", "bitwise_not"),
 }
 # In-place operators that do not read what they write to.
@@ -59,6 +59,8 @@ class Operation:
         self.written: list[torch.Tensor] = leaves(private.written_arguments(operator, args, kwargs), torch.Tensor)
         devices = leaves((args, kwargs), torch.device) or [tensor.device for tensor in self.tensors]
         self.device = next((device for device in devices if device != CPU), CPU)
+        if self.device.index is None and self.device not in (CPU, META):
+            self.device = torch.empty(0, device=self.device).device
         self.random = torch.Tag.nondeterministic_seeded in operator.tags
 
     def result(self) -> Any:
@@ -154,7 +156,9 @@ class Operation:
         if self.name in ("cat", "stack") and all(tensor.dtype == like.dtype for tensor in self.tensors):
             dim = self.args[1] if len(self.args) > 1 else 0
             return Joined([view_of(tensor) for tensor in self.tensors], math.prod(like.shape[:dim]))
-        return Elementwise(self._call(), like, in_place=False) if self._elementwise(self.name, like) else None
+        if self.name in ("clone", "_to_copy") or self._elementwise(self.name, like):
+            return Elementwise(self._call(on_cpu=True), like, in_place=False)
+        return None
 
     def _streaming_write(self, target: torch.Tensor) -> bool:
         """Record a write to a contiguous range as a new recipe for that range, between what lies around it."""
@@ -171,7 +175,7 @@ class Operation:
             new = self._drawn(like, self.name, self.args[1:])
         elif self.name in _OVERWRITES and self._same_shapes(like):
             blank = laid_out(Filled(view.numel, view.dtype, 0), like)
-            new = Elementwise(self._call(first=blank, device=CPU), like, in_place=True)
+            new = Elementwise(self._call(first=blank, on_cpu=True), like, in_place=True)
         elif self.name.endswith("_") and self._elementwise(self.name[:-1], like):
             new = Elementwise(self._call(), like, in_place=True)
         if new is not None:
@@ -196,12 +200,15 @@ class Operation:
         given = leaves((self.args, self.kwargs), torch.Generator)
         return given[0] if given else default_generator(self.device)
 
-    def _call(self, first: View | None = None, device: torch.device | None = None) -> Call:
+    def _call(self, first: View | None = None, on_cpu: bool = False) -> Call:
+        """`on_cpu` is for operators that give the same bits on every device."""
         arguments = mapped((self.args, self.kwargs), torch.Generator, lambda _: None)
+        if on_cpu:
+            arguments = mapped(arguments, torch.device, lambda _: CPU)
         args, kwargs = mapped(arguments, torch.Tensor, view_of)
         args = args if first is None else (first, *args[1:])
         state = self._generator().get_state() if self.random else None
-        return Call(self.operator, args, kwargs, device or self.device, torch.get_default_dtype(), state)
+        return Call(self.operator, args, kwargs, CPU if on_cpu else self.device, torch.get_default_dtype(), state)
 
     def _run_now(self, keep: bool = True) -> Any:
         """Run the operator on the real values. With `keep`, what it writes to a deferred tensor stays."""

@@ -34,12 +34,12 @@ def source_of(tensor: torch.Tensor) -> Source | None:
     if view in cell.readers:
         return cell.readers[view]
     reader = Reader(view)
-    if view.recipe.suspect:
-        if count := sum(int(piece.isnan().sum()) for piece in reader.pieces()):
-            raise ConfigError(
-                f"{count} of its {view.numel} elements are uninitialized memory: they come from torch.empty, and "
-                "nothing wrote to them. Initialize them, for example with torch.nn.init."
-            )
+    count = sum(int(piece.isnan().sum()) for piece in reader.pieces()) if view.recipe.suspect else 0
+    if count:
+        raise ConfigError(
+            f"{count} of its {view.numel} elements are uninitialized memory: they come from torch.empty, and "
+            "nothing wrote to them. Initialize them, for example with torch.nn.init."
+        )
     cell.readers[view] = reader
     return reader
 

@@ -33,6 +33,9 @@ class Span(NamedTuple):
         """Where this span lies in a tensor that holds `outer`."""
         return slice(self.start - outer.start, self.stop - outer.start)
 
+    def shifted(self, by: int) -> Span:
+        return Span(self.start + by, self.stop + by)
+
     def without(self, other: Span) -> list[Span]:
         sides = Span(self.start, min(self.stop, other.start)), Span(max(self.start, other.stop), self.stop)
         return [side for side in sides if side.size > 0]

@@ -1,0 +1,148 @@
+"""The public functions. Every rank makes each call, in the same order, unless its docstring says that it is local."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from naught.config import Config
+from naught.engine.admission import admit, listed
+from naught.engine.core import Engine
+from naught.engine.finding import Models, engine_of, slots_of
+from naught.engine.report import Report, report_on
+from naught.errors import UsageError
+from naught.zero import whole
+from naught.zero.guard import find_slot
+from naught.zero.policy import master_dtype
+
+M = TypeVar("M", bound=Models)
+Opt = TypeVar("Opt")
+
+
+def shard(model: M, optimizer: Opt = None, config: Config | None = None, **fields: Any) -> tuple[M, Opt]:  # type: ignore[assignment]
+    """Partition a model's states over the ranks, in place, and return `model` and `optimizer` as they were given.
+
+    Either may be a list. The keywords are the fields of `Config`, and replace those of `config`.
+    """
+    with torch.inference_mode(False):
+        Engine(*admit(model, optimizer, config, fields))
+    return model, optimizer
+
+
+def backward(model: Models, loss: torch.Tensor, **options: Any) -> None:
+    """`loss.backward(**options)` at any precision. fp16 needs it, for the loss scale."""
+    engines = list(slots_of(model))
+    peers, scale = engines[0].peers, max(engine.scale.value for engine in engines)
+    outer, peers.loss_scale = peers.loss_scale, scale
+    try:
+        (loss if scale == 1 else loss.float() * scale).backward(**options)
+    finally:
+        peers.loss_scale = outer
+
+
+def clip_grad_norm_(model: Models, max_norm: float) -> torch.Tensor:
+    """Scale the gradients so that their global 2-norm is at most `max_norm`, and return the norm that they had."""
+    if not float(max_norm) >= 0:
+        raise UsageError(f"max_norm must be 0 or more, not {max_norm!r}. Pass math.inf to measure without clipping.")
+    found = slots_of(model)
+    for engine in found:
+        engine.settle("naught.clip_grad_norm_()")
+    norm = math.sqrt(sum(engine.ledger.square(slots) for engine, slots in found.items()))
+    if math.isfinite(norm) and (factor := float(max_norm) / (norm + 1e-6)) < 1:
+        for engine, slots in found.items():
+            engine.ledger.scale(slots, factor)
+    return torch.tensor(norm, device=engine.resources.device)
+
+
+def full_state_dict(model: Models, rank: int | None = None) -> Any:
+    """Return whole CPU tensors under their original names, at master precision, with rank 0's buffers.
+
+    Given `rank`, the other ranks get `{}`. For a list of models, it returns a list.
+    """
+    if not isinstance(model, nn.Module):
+        return [full_state_dict(each, rank) for each in listed(model, nn.Module, "The model")]
+    for engine in slots_of(model):
+        engine.meet(f"naught.full_state_dict(rank={rank})")
+    if rank is not None and rank not in range(engine.peers.size):
+        raise UsageError(f"rank={rank!r}, but the ranks are 0 to {engine.peers.size - 1}.")
+    cpu = torch.device("cpu")
+    keep = rank is None or rank == engine.peers.rank
+    state, made = model.state_dict(keep_vars=True), {}
+    buffers = {id(buffer) for buffer in model.buffers() if buffer.layout is torch.strided}
+    for name, value in state.items():
+        if id(value) in made:
+            pass
+        elif isinstance(value, torch.Tensor) and (slot := find_slot(value)) is not None:
+            weight = slot.host.full_weight(slot, cpu if keep else None)
+            frozen = weight is not None and not slot.flat.trainable
+            made[id(value)] = weight.to(slot.given_dtype) if frozen else weight
+        elif id(value) in buffers:
+            made[id(value)] = whole.first_ranks(engine.resources.transport, value, cpu)
+        elif isinstance(value, torch.Tensor):
+            made[id(value)] = value.detach().to(cpu, copy=True)
+        state[name] = made.get(id(value), value)
+    return state if keep else {}
+
+
+def full_grad(parameter: nn.Parameter) -> torch.Tensor | None:
+    """Return a parameter's whole gradient, averaged over the ranks, or None if no rank has one."""
+    slot = find_slot(parameter)
+    if slot is None:
+        raise UsageError("naught.full_grad takes a parameter of a sharded model. For any other, read parameter.grad.")
+    engine: Engine = slot.host
+    engine.settle(f"naught.full_grad({slot.name})")
+    if not engine.has_gradient(slot):
+        return None
+    read = partial(engine.backward.gradients[slot.flat].read, slot)
+    return whole.assemble(slot, read, master_dtype(slot.flat.dtype), engine.resources.device)
+
+
+@contextlib.contextmanager
+def gathered(module: Models) -> Iterator[None]:
+    """Make the module's parameters real, whole tensors to read and write. Writes reach the master weights.
+
+    Where ranks write different values, the lowest rank that changed a tensor wins. An exception undoes the writes.
+    """
+    with contextlib.ExitStack() as stack:
+        if any(True for each in listed(module, nn.Module, "The module") for _ in each.parameters()):
+            for engine, slots in slots_of(module).items():
+                stack.enter_context(engine.lending(slots))
+        yield
+
+
+@contextlib.contextmanager
+def uneven(model: Models) -> Iterator[None]:
+    """A rank that leaves the block early serves its shard until all have left.
+
+    It is needed only before a collective of your own: in naught's calls a waiting rank serves anyway.
+    """
+    engine = engine_of(model)
+    yield
+    engine.meet("the end of naught.uneven()")
+
+
+def close(model: Models) -> None:
+    """Free all memory, files and threads that naught holds for the model. Its weights are gone afterwards."""
+    for engine in slots_of(model):
+        engine.close()
+
+
+def data_rank(model: Models) -> int:
+    """Which share of the data this rank reads. Local."""
+    return engine_of(model).peers.rank
+
+
+def data_size(model: Models) -> int:
+    """How many shares of the data there are. Local."""
+    return engine_of(model).peers.size
+
+
+def report(model: Models) -> Report:
+    """This rank's bytes, by kind and by tier, with its traffic and skipped steps. Local."""
+    return report_on(slots_of(model))

@@ -1,0 +1,1 @@
+"""Everything that talks to other ranks: agreeing on what to do, and moving the bytes."""

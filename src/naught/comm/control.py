@@ -1,0 +1,132 @@
+"""Small messages between ranks. They travel on the CPU, so they never make a GPU wait."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from naught.errors import NaughtError, RankError
+
+_GRACE = 2.0  # seconds in which the other ranks can say what they were doing
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """'rank 1', 'ranks 0, 2' or 'ranks 0, 1, ... (64 in all)'."""
+    listed = ", ".join(map(str, ranks[:8])) + (f", ... ({len(ranks)} in all)" if len(ranks) > 8 else "")
+    return f"rank{'s' * (len(ranks) > 1)} {listed}"
+
+
+class Control:
+    """The line between the ranks of a group. After one failure it stays down, and says why."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.world_ranks = [0] if group is None else dist.get_process_group_ranks(group)
+        self.doing = "naught.shard()"
+        self.failure: NaughtError | None = None
+        self.lines = [] if group is None else [group]  # every gloo group to hang up on after a failure
+        self._lock = threading.Lock()
+
+    def swap(self, message: bytes) -> list[bytes]:
+        """Return every rank's message. All must have one length."""
+        if self.size == 1:
+            return [message]
+        received = bytearray(len(message) * self.size)
+        # Each rank hears from each directly, so all of them notice at once when one has died.
+        with self.watching():
+            dist.all_to_all_single(
+                torch.frombuffer(received, dtype=torch.uint8),
+                torch.frombuffer(bytearray(message * self.size), dtype=torch.uint8),
+                group=self.group,
+            )
+        return [bytes(received[at : at + len(message)]) for at in range(0, len(received), len(message))]
+
+    def share(self, value: Any) -> list[Any]:
+        """Return every rank's value, which is anything that JSON holds."""
+        text = json.dumps(value).encode()
+        longest = max(int.from_bytes(length, "big") for length in self.swap(len(text).to_bytes(8, "big")))
+        return [json.loads(each) for each in self.swap(text.ljust(longest))]
+
+    def add_up(self, values: torch.Tensor) -> None:
+        """Replace a CPU tensor by its sum over the ranks."""
+        if self.size > 1:
+            with self.watching():
+                dist.all_reduce(values, group=self.group)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Turn an error of torch.distributed into one that says which rank was doing what."""
+        if self.failure:
+            raise self.failure
+        try:
+            yield
+        except (NaughtError, torch.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            raise self._explain(error) from error
+
+    def give_up(self, error: Exception) -> None:
+        """This rank cannot play its part any more: end the others' waiting now."""
+        with self._lock:
+            if self.size > 1 and not self.failure:
+                self.failure = RankError(f"This rank failed earlier, in {self.doing}: {error}")
+                self._roll_call(f"failed in {self.doing} ({error})", 0)
+
+    def _explain(self, error: RuntimeError) -> NaughtError:
+        with self._lock:
+            if not self.failure:
+                timed_out = re.search(r"Timed out waiting (\d+)ms", str(error))
+                cause = f"No answer in {int(timed_out[1]) / 1000:g} s" if timed_out else "A connection was lost"
+                answers = self._roll_call(f"was waiting in {self.doing}", _GRACE)
+                by_answer: dict[str, list[int]] = {}
+                for rank, world_rank in enumerate(self.world_ranks):
+                    answer = answers.get(rank, "did not answer (dead, stuck, or busy outside naught)")
+                    by_answer.setdefault(answer, []).append(world_rank)
+                story = "; ".join(f"{name_ranks(ranks)} {answer}" for answer, ranks in by_answer.items())
+                self.failure = RankError(
+                    f"{cause}: {story}. Look at the output of a rank that failed or did not answer. If it went on to "
+                    "a collective of your own, put the code before that in `with naught.uneven(model):`; if it is "
+                    "only slow, raise `timeout`."
+                )
+            return self.failure
+
+    def _roll_call(self, answer: str, patience: float) -> dict[int, str]:
+        """Post this rank's answer in the job's store, hang up, and collect the answers of the others."""
+        assert self.group is not None
+        store, answers = self.group.get_group_store(), {self.rank: answer}
+
+        def call() -> None:
+            deadline = time.monotonic() + patience
+            with contextlib.suppress(RuntimeError):
+                store.set(f"naught/doing/{self.rank}", answer)
+            self._hang_up()
+            with contextlib.suppress(RuntimeError):
+                while len(answers) < self.size and time.monotonic() < deadline:
+                    for rank in range(self.size):
+                        if rank not in answers and store.check([f"naught/doing/{rank}"]):
+                            answers[rank] = store.get(f"naught/doing/{rank}").decode()
+                    time.sleep(0.02)
+
+        # The store's host may be the very rank that froze.
+        caller = threading.Thread(target=call, daemon=True)
+        caller.start()
+        caller.join(patience + 1)
+        return dict(answers)
+
+    def _hang_up(self) -> None:
+        # Gloo closes all connections of a group when a receive times out, and offers no other way to.
+        for group in self.lines:
+            for rank in range(self.size):
+                if rank != self.rank:
+                    with contextlib.suppress(RuntimeError):
+                        group.recv([torch.empty(1)], rank, 2**20).wait(timedelta(milliseconds=1))

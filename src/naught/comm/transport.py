@@ -1,0 +1,178 @@
+"""Moves weights and gradients between ranks through torch.distributed.
+
+Apart from `submit` and `run`, a transport's methods are work for its stream: call them only from there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from naught.comm.peers import Peers
+from naught.layout import Layout, Span
+from naught.memory.arena import zeroed
+from naught.memory.store import piece
+from naught.streams import Pending
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Part(NamedTuple):
+    """This rank's contribution to a span of a flat buffer."""
+
+    span: Span
+    values: torch.Tensor
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
+
+
+def pack(box: torch.Tensor, parts: Sequence[Part], layout: Layout, columns: Span, own: int) -> None:
+    """Fill a row of `box` for each other rank with `columns` of that rank's shard: zeros where no part lies."""
+    for side in layout.whole.without(layout.shard(own)):
+        for gap in side.gaps(part.span for part in parts):
+            for rows, covered in layout.tiles(gap, columns):
+                box[rows.start : rows.stop, covered.within(columns)].zero_()
+        for span, values in parts:
+            for rows, covered in layout.tiles(span & side, columns):
+                first = int(values.storage_offset()) + rows.start * layout.width + covered.start - span.start
+                tile = values.as_strided((rows.size, covered.size), (layout.width, 1), first)
+                box[rows.start : rows.stop, covered.within(columns)].copy_(tile)
+
+
+class Transport:
+    """The backend's own collectives: what NCCL runs."""
+
+    name = "collective"
+    shares_weights = False
+
+    def __init__(self, peers: Peers, device: torch.device) -> None:
+        self.rank, self.size, self.device = peers.rank, peers.size, device
+        self.sent = 0
+        self._control = peers.control
+        self._group = peers.data_group(device)
+        self._stream = peers.stream(device)
+        self._box = zeroed(0, device)
+
+    @property
+    def columns(self) -> int:
+        """The most elements of one shard that a reduction handles at once."""
+        return max(1024, piece(self.device) // max(1, self.size - 1) // 1024 * 1024)
+
+    @property
+    def nbytes(self) -> int:
+        return self._box.numel()
+
+    def submit(self, work: Callable[[], object], overwrites: Sequence[torch.Tensor] = ()) -> Pending:
+        def watched() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._control.give_up(error)
+                raise
+
+        return self._stream.submit(watched, overwrites)
+
+    def run(self, work: Callable[[], object], overwrites: Sequence[torch.Tensor] = ()) -> None:
+        self.submit(work, overwrites).wait()
+
+    def gather(self, whole: torch.Tensor) -> None:
+        """Fill in the other ranks' shards of `whole`, in place."""
+        if self._group is not None:
+            rows = as_bytes(whole).view(self.size, -1)
+            with self._control.watching():
+                self._gather(rows)
+            self.sent += rows.shape[1] * (self.size - 1)
+
+    def reduce(
+        self, parts: Sequence[Part], layout: Layout, columns: Span, out: torch.Tensor, wire: torch.dtype
+    ) -> None:
+        """Add to `out`, which is `columns` of this rank's shard, the other ranks' parts there.
+
+        The parts ascend, and lose nothing that matters when they travel as `wire`.
+        """
+        if self._group is not None:
+            with self._control.watching():
+                wire = self._reduce(parts, layout, columns, out, wire)
+            self.sent += columns.size * wire.itemsize * (self.size - 1)
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        if self.size > 1 and tensor.numel():
+            with self._control.watching():
+                dist.broadcast(as_bytes(tensor), group=self._group, group_src=source)
+            self.sent += tensor.nbytes * (self.size - 1) * (source == self.rank)
+
+    def exchange(self, sends: Sequence[Sequence[torch.Tensor]], receives: Sequence[Sequence[torch.Tensor]]) -> None:
+        """Send each rank its list of flat tensors, and fill each rank's list with what it sends here."""
+        empty = torch.empty(0, dtype=torch.uint8, device=self.device)
+        sizes, expected = ([sum(tensor.nbytes for tensor in each) for each in side] for side in (sends, receives))
+        outbox = inbox = torch.cat([empty, *(as_bytes(tensor).to(self.device) for each in sends for tensor in each)])
+        if self.size > 1:
+            inbox = empty.new_empty(sum(expected))
+            with self._control.watching():
+                dist.all_to_all_single(inbox, outbox, expected, sizes, group=self._group)
+        targets = [as_bytes(tensor) for each in receives for tensor in each]
+        for target, arrived in zip(targets, inbox.split([len(target) for target in targets]), strict=False):
+            target.copy_(arrived)
+        self.sent += sum(sizes) - sizes[self.rank]
+
+    def close(self) -> None:
+        self._box = zeroed(0, self.device)
+        if self.size == 1:
+            self._stream.close()
+
+    def _rows(self, count: int, columns: Span, dtype: torch.dtype) -> torch.Tensor:
+        nbytes = count * columns.size * dtype.itemsize
+        if self._box.numel() < nbytes:
+            self._box = zeroed(nbytes, self.device)
+        return self._box[:nbytes].view(dtype).view(count, -1)
+
+    def _gather(self, rows: torch.Tensor) -> None:
+        _all_gather(rows.view(-1), rows[self.rank], group=self._group)
+
+    def _reduce(
+        self, parts: Sequence[Part], layout: Layout, columns: Span, out: torch.Tensor, wire: torch.dtype
+    ) -> torch.dtype:
+        # The backend adds on the way, so the parts travel in the precision of the sum.
+        box = self._rows(self.size, columns, out.dtype)
+        pack(box, parts, layout, columns, self.rank)
+        box[self.rank].zero_()
+        _reduce_scatter(box[self.rank], box.view(-1), group=self._group)
+        out.add_(box[self.rank])
+        return out.dtype
+
+
+class Pairwise(Transport):
+    """Each rank sends straight to each other. Gloo's own gather and reduction copy more and take 3 times as long."""
+
+    @property
+    def _others(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
+
+    def _trade(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> None:
+        """Send a tensor to each of the other ranks, and receive one from each."""
+        assert self._group is not None
+        started = [self._group.recv([tensor], rank, 0) for rank, tensor in zip(self._others, incoming, strict=True)]
+        started += [self._group.send([tensor], rank, 0) for rank, tensor in zip(self._others, outgoing, strict=True)]
+        for work in started:
+            work.wait()
+
+    def _gather(self, rows: torch.Tensor) -> None:
+        self._trade([rows[self.rank]] * (self.size - 1), [rows[rank] for rank in self._others])
+
+    def _reduce(
+        self, parts: Sequence[Part], layout: Layout, columns: Span, out: torch.Tensor, wire: torch.dtype
+    ) -> torch.dtype:
+        rows = self._rows(2 * self.size - 1, columns, wire)
+        pack(rows, parts, layout, columns, self.rank)
+        arrived = list(rows[self.size :])
+        self._trade([rows[rank] for rank in self._others], arrived)
+        for row in arrived:
+            out.add_(row)
+        return wire

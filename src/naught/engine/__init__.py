@@ -1,0 +1,1 @@
+"""Puts the parts together: one engine for each call of `naught.shard`."""

@@ -1,0 +1,69 @@
+"""Makes the methods of nn.Module that touch weights or gradients right for a sharded model, or refuses them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from naught import private
+from naught.errors import UsageError
+from naught.zero.flat import Slot
+from naught.zero.guard import SAVE_FIX
+from naught.zero.ledger import Ledger
+
+
+def install(roots: Sequence[nn.Module], slots: Mapping[int, Slot], ledger: Ledger) -> None:
+    for root in roots:
+        own = [slots[id(parameter)] for parameter in root.parameters()]
+        vars(root)["zero_grad"] = partial(_zero_grad, own, ledger)
+        vars(root)[private.MODULE_CONVERSION] = partial(_convert, root, own)
+    for module in dict.fromkeys(module for root in roots for module in root.modules()):
+        if own := [slots[id(parameter)] for parameter in module.parameters(recurse=False)]:
+            module.register_state_dict_pre_hook(partial(_before_state_dict, own))
+            module.register_load_state_dict_pre_hook(partial(_before_load_state_dict, own))
+        if isinstance(module, nn.RNNBase):  # cuDNN would move the weights into a buffer of its own
+            vars(module)["flatten_parameters"] = _nothing
+
+
+def _nothing() -> None:
+    pass
+
+
+def _zero_grad(slots: Sequence[Slot], ledger: Ledger, set_to_none: bool = True) -> None:
+    slots[0].host.check_open()
+    ledger.drop(slots, set_to_none)
+
+
+def _convert(root: nn.Module, slots: Sequence[Slot], convert: Callable[..., Any], recurse: bool = True) -> nn.Module:
+    """`.to()`, `.cuda()`, `.float()` and their like. Batch norm, which stays in fp32, has no say."""
+    slot = max(slots, key=lambda each: each.span.size)
+    now = torch.empty(0, dtype=slot.flat.dtype, device=slot.flat.resources.device)
+    asked = convert(now)
+    if (asked.device, asked.dtype) != (now.device, now.dtype):
+        raise UsageError(
+            f"A sharded model cannot be converted with .to() or its like: {slot.name} is {now.dtype} on {now.device}, "
+            f"and would become {asked.dtype} on {asked.device}. Choose device and precision in naught.shard."
+        )
+    return root
+
+
+def _before_state_dict(slots: Sequence[Slot], module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """The stage decides, not the transport, so that a program does the same on CPUs and GPUs."""
+    for slot in (slot for slot in slots if not slot.lent and not keep_vars):
+        if slot.flat.resources.policy.config.stage == 3:
+            raise UsageError(f"state_dict() needs all of {slot.name}, but at stage 3 a rank has its shard. {SAVE_FIX}")
+        if slot.flat.precise.dtype != slot.flat.dtype:
+            raise UsageError(f"state_dict() would give {slot.name} in {slot.flat.dtype}, not its master. {SAVE_FIX}")
+
+
+def _before_load_state_dict(slots: Sequence[Slot], module: nn.Module, *arguments: Any) -> None:
+    _, _, metadata, *_ = arguments
+    if metadata.get("assign_to_params_buffers"):
+        raise UsageError(
+            f"load_state_dict(assign=True) would replace the sharded parameter {slots[0].name} by one that nothing "
+            "trains. Leave assign out."
+        )

@@ -1,0 +1,1 @@
+"""Runs the user's own optimizer on this rank's share of the master weights."""

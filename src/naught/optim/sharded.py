@@ -1,0 +1,135 @@
+"""The user's optimizer, with its `step` and `zero_grad` turned to the shards. Its groups keep the user's parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn, Protocol
+
+import torch
+
+from naught import private
+from naught.errors import ConfigError, UsageError
+from naught.hardware import share_of_cores
+from naught.optim.kinds import Kind
+from naught.optim.pieces import PiecewiseUpdate
+from naught.optim.tensors import TensorwiseUpdate
+from naught.optim.update import Update
+from naught.zero.backward import Backward
+from naught.zero.flat import Slot
+from naught.zero.ledger import Ledger
+from naught.zero.resources import Resources
+
+
+class Host(Protocol):
+    """What an optimizer asks of the engine."""
+
+    resources: Resources
+    backward: Backward
+    ledger: Ledger
+    slots: dict[int, Slot]
+
+    def step(self, optimizer: ShardedOptimizer) -> None: ...
+
+    def check_open(self) -> None: ...
+
+
+def foreign(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> ConfigError:
+    return ConfigError(
+        f"{type(optimizer).__name__} holds a parameter of shape {tuple(parameter.shape)} that is not in the model. "
+        "Build the optimizer over model.parameters(), or pass all the models that it trains to naught.shard as a list."
+    )
+
+
+class ShardedOptimizer:
+    def __init__(self, optimizer: torch.optim.Optimizer, kind: Kind, host: Host) -> None:
+        self.optimizer, self._host = optimizer, host
+        gradients, resources = host.backward.gradients, host.resources
+        self.update: Update = (
+            PiecewiseUpdate(optimizer, gradients, resources)
+            if kind is Kind.ELEMENTWISE
+            else TensorwiseUpdate(optimizer, gradients, resources, once=kind is Kind.UNKNOWN)
+        )
+        self._adopted: set[Slot] = set()
+        self.groups()
+        self._install()
+
+    def groups(self) -> dict[Slot, int]:
+        """The group of each parameter. Parameters that the user has added since the last call are taken on."""
+        groups = {}
+        for index, group in enumerate(self.optimizer.param_groups):
+            for parameter in group["params"]:
+                if (slot := self._host.slots.get(id(parameter))) is None:
+                    raise foreign(self.optimizer, parameter)
+                groups[slot] = index
+        if new := [slot for slot in groups if slot not in self._adopted]:
+            states = {slot: self.optimizer.state.pop(slot.parameter, {}) for slot in new}
+            if type(self.optimizer) is torch.optim.Adagrad and isinstance(self.update, PiecewiseUpdate):
+                states = {slot: state if state and state["step"] else {} for slot, state in states.items()}
+            self.update.adopt(states)
+            self._adopted.update(new)
+        return groups
+
+    def apply(self, groups: Mapping[Slot, int]) -> None:
+        """Update these parameters, and bring every copy of their weights up to date."""
+        with self._cores(), torch.no_grad():
+            publishing = [flat.publish() for flat in self.update.step(groups)]
+        for pending in publishing:
+            pending.wait()
+
+    @contextlib.contextmanager
+    def _cores(self) -> Iterator[None]:
+        """An update that is offloaded from a GPU takes this rank's cores, though torchrun allows one thread."""
+        policy, threads = self._host.resources.policy, torch.get_num_threads()
+        more = policy.update_device != policy.device and share_of_cores() > threads
+        if more:
+            torch.set_num_threads(share_of_cores())
+        try:
+            yield
+        finally:
+            if more:
+                torch.set_num_threads(threads)
+
+    def _install(self) -> None:
+        host = self._host
+
+        @torch.compiler.disable
+        def step(optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            private.tell_schedulers(optimizer)
+            host.step(self)
+            return loss
+
+        @torch.compiler.disable
+        def zero_grad(optimizer: torch.optim.Optimizer, set_to_none: bool = True) -> None:
+            host.check_open()
+            host.ledger.drop(self.groups(), set_to_none)
+
+        def add_param_group(optimizer: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
+            type(optimizer).add_param_group(optimizer, param_group)
+            try:
+                self.groups()
+            except ConfigError:
+                optimizer.param_groups.pop()
+                raise
+
+        def refuse(optimizer: torch.optim.Optimizer, *_: Any) -> NoReturn:
+            raise UsageError(
+                f"The state of this {type(optimizer).__name__} is sharded, so no rank can give, take or copy it as one "
+                "dict. Use naught.save and naught.load, or call load_state_dict before naught.shard."
+            )
+
+        hooked = torch.optim.Optimizer.profile_hook_step(step)
+        private.mark_for_schedulers(hooked)
+        methods: dict[str, Any] = {"step": hooked, "zero_grad": zero_grad, "add_param_group": add_param_group}
+        for name, method in (
+            methods | dict.fromkeys(["state_dict", "load_state_dict", "__reduce_ex__"], refuse)
+        ).items():
+            # Schedulers built later want a bound method.
+            setattr(self.optimizer, name, types.MethodType(method, self.optimizer))
+
+
+def is_sharded(optimizer: torch.optim.Optimizer) -> bool:
+    return getattr(vars(optimizer).get("zero_grad"), "__module__", None) == __name__

@@ -1,0 +1,145 @@
+"""Every private torch API that naught uses, each with its reason. tests/test_private.py holds them to account."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch, _pytree
+
+# Arguments nest in lists, dicts and transformers' outputs, and torch has no public way to walk them.
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+
+# A guarded parameter has to be used as a plain one without calling its guard again.
+unguarded: Any = torch._C.DisableTorchFunctionSubclass
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many objects refer to a storage: a buffer may be reused only when no view of it is left."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of in-place writes. Autograd stops checking it for tensors that a hook saved, so the hook must."""
+    return tensor._version
+
+
+def saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
+    """The innermost pack and unpack hooks. Autograd calls only those, so new ones must pass work on to them."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def backward_id() -> int | None:
+    """Which backward pass this thread is running, if any. Reentrant checkpoints nest one in another."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def will_run(node: torch.autograd.graph.Node) -> bool:
+    """Whether this backward pass reaches `node`: a unit is reduced without waiting for its unused parameters."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when this backward pass ends, as DDP does."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_accumulation_hooks(parameter: torch.Tensor) -> bool:
+    """Whether hooks wait for `parameter.grad`, which naught never fills: they are refused, not dropped."""
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Run the optimizer's own update. It runs once for each piece, but the user's step hooks once in all."""
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    optimizer._optimizer_step_pre_hooks = type(hooks[0])()
+    optimizer._optimizer_step_post_hooks = type(hooks[1])()
+    step: Any = type(optimizer).step
+    try:
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
+
+
+def mark_for_schedulers(step: Any) -> None:
+    """Mark a replacement for `optimizer.step` as a scheduler marks its own, or it warns of the replacement."""
+    step._wrapped_by_lr_sched = True
+
+
+def tell_schedulers(optimizer: torch.optim.Optimizer) -> None:
+    """Record a step as a scheduler's own wrapper would, or it warns that it was stepped first."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# The method of nn.Module that `to`, `cuda`, `float` and their like all go through.
+MODULE_CONVERSION = "_apply"
+
+
+def dispatch_mode(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+    """A context that sends every operator to `handle`: the only way to see `torch.empty` and its like, below Python."""
+
+    class Mode(_python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handle(func, args, kwargs or {})
+
+    return Mode()
+
+
+def without_dispatch_modes() -> Any:
+    """A context in which tensors are real again: `tolist` and `numpy` are no operators, so no mode steps aside."""
+    return _python_dispatch._disable_current_modes()
+
+
+def operator_name(operator: Any) -> str:
+    """An aten operator's name without its overload. Any other keeps its namespace, so that none is mistaken."""
+    return operator._schema.name.removeprefix("aten::")
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator writes to, which only its schema tells."""
+    declared = operator._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    names = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
+    if operator_name(operator).endswith("batch_norm") and given.get("training"):
+        names += ["running_mean", "running_var"]  # The schemas leave these out.
+    return [given.get(name) for name in names]
+
+
+# A dispatch key that no tensor of torch's own has, and that comes after a subclass's turn.
+SPARE_DISPATCH_KEY = "CustomRNGKeyId"
+
+
+def tensor_without_memory(kind: Any, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A `kind` with the layout of `like` that claims to be on `device`.
+
+    `ordinary.data = tensor` copies its null pointer but not its class. The spare key does get copied, and keeps the
+    real kernels, which would crash the process, away from that tensor.
+    """
+    keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(SPARE_DISPATCH_KEY))
+    layout = like.shape, like.stride(), like.storage_offset()
+    tensor = torch.Tensor._make_wrapper_subclass(
+        kind, *layout, dtype=like.dtype, device=device, _extra_dispatch_keys=keys
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def become_ordinary(tensor: torch.Tensor, data: torch.Tensor, subclass: type) -> None:
+    """Give this very object the data of `data`, and take `subclass` off it.
+
+    Assigning `.data` leaves a subclass's dispatch on, and `swap_tensors` refuses an RNN's weakly referenced weights.
+    """
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    other = data.data.requires_grad_(tensor.requires_grad)  # Unlike detach(), it has its own count of writes.
+    if type(tensor) is subclass:
+        vars(tensor).pop("_is_param", None)
+        tensor.__class__, other.__class__ = torch.nn.Parameter if is_parameter else torch.Tensor, subclass
+    torch._C._swap_tensor_impl(tensor, other)
+    if hooks[0]:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1]:
+        tensor._post_accumulate_grad_hooks = hooks[1]

@@ -1,0 +1,129 @@
+"""Takes gradients from autograd, and decides when to reduce them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from naught import private
+from naught.errors import UsageError
+from naught.zero.flat import Slot
+from naught.zero.gradient import Gradient
+from naught.zero.policy import is_real
+from naught.zero.residency import Residency
+from naught.zero.resources import Resources
+from naught.zero.unit import Unit
+
+
+class Backward:
+    """Follows backward passes. Only speed rests on seeing them begin and end: `flush` sends whatever is left."""
+
+    def __init__(self, units: Sequence[Unit], resources: Resources) -> None:
+        self._resources = resources
+        self.residency = Residency(self.notice)
+        self.gradients = {flat: Gradient(flat) for unit in units for flat in unit.flats}
+        self._units = {flat: unit for unit in units for flat in unit.flats}
+        self._nodes: dict[Slot, torch.autograd.graph.Node] = {}
+        self._handles: list[Any] = []
+        self._awaited: dict[tuple[int | None, Gradient], set[Slot]] = {}
+        self._running = False
+        self.passes = 0  # since the last step
+        self.expected_passes = 1  # stages 0 and 1 reduce in the pass that was the last one in the step before
+        self.arrivals = 0  # gradients taken, ever
+
+    def attach(self) -> None:
+        """Hook every parameter that could ever get a gradient, so that unfreezing needs no telling."""
+        receive = weakref.WeakMethod(self._receive)  # autograd's references are hidden from the garbage collector
+
+        def hook_for(reference: weakref.ref[Slot]) -> Any:
+            def hook(gradients: tuple[torch.Tensor | None]) -> tuple[None] | None:
+                method, slot = receive(), reference()
+                return None if method is None or slot is None else (method(slot, gradients[0]),)
+
+            return torch.compiler.disable(hook)
+
+        with private.unguarded(), torch.inference_mode(False):
+            for slot in (slot for flat in self.gradients if is_real(flat.dtype) for slot in flat.slots):
+                trainable = slot.parameter.requires_grad
+                self._nodes[slot] = node = torch.autograd.graph.get_gradient_edge(slot.parameter.requires_grad_()).node
+                slot.parameter.requires_grad_(trainable)
+                self._handles.append(node.register_prehook(hook_for(weakref.ref(slot))))
+
+    @property
+    def _reducing(self) -> bool:
+        return not self._resources.policy.holds_gradients or self.passes == self.expected_passes
+
+    def notice(self) -> None:
+        """Note whether a backward pass is running. One that an exception ended has left no word."""
+        if private.backward_id() is None:
+            self._running = False
+        elif not self._running:
+            self._running = True
+            self._awaited.clear()
+            self.passes += 1
+            private.after_backward(self._finish)
+
+    def _receive(self, slot: Slot, values: torch.Tensor | None) -> None:
+        self.notice()
+        gradient = self.gradients[slot.flat]
+        key = private.backward_id(), gradient
+        if key not in self._awaited:
+            self._awaited[key] = {each for each in slot.flat.slots if private.will_run(self._nodes[each])}
+        with private.unguarded():
+            frozen = not slot.parameter.requires_grad
+        if values is not None and not frozen:
+            self.add(slot, values, self._scale_in_force())
+        self._awaited[key].discard(slot)
+        if not self._awaited[key]:
+            self.residency.done_with(self._units[slot.flat])
+            if self._reducing and gradient.unsent:
+                self._resources.conductor.need(gradient, gradient.verb)
+
+    def _scale_in_force(self) -> float:
+        scale = self._resources.peers.loss_scale
+        if scale is None and self._resources.policy.config.precision == "fp16":
+            raise UsageError(
+                'With precision="fp16" the loss must be scaled, or small gradients round to zero. '
+                "Call naught.backward(model, loss) in place of loss.backward()."
+            )
+        return scale or 1.0
+
+    def add(self, slot: Slot, values: torch.Tensor, scale: float) -> None:
+        """Take a gradient of `scale` times the loss. The loss may be another model's, with another scale."""
+        with torch.no_grad():
+            if scale != self._resources.loss_scale:
+                values = values * (self._resources.loss_scale / scale)
+            self.gradients[slot.flat].add(slot, values, hold=not self._reducing)
+        self.arrivals += 1
+
+    @torch.compiler.disable
+    def _finish(self) -> None:
+        self._running = False
+        self.residency.release_idle()
+        if self._reducing:
+            self.flush()
+            self._resources.finish_reductions()
+            # So that a collective of the user's own may follow, though the ranks took different paths.
+            self._resources.conductor.pause("the end of backward")
+
+    def flush(self) -> None:
+        """Reduce all that this rank has not sent."""
+        unsent = [(gradient, gradient.verb) for gradient in reversed(self.gradients.values()) if gradient.unsent]
+        for index, (gradient, verb) in enumerate(unsent):
+            if gradient.unsent:  # it may have gone with another rank's request in the meantime
+                self._resources.conductor.need(gradient, verb, then=unsent[index + 1 :])
+
+    def stepped(self) -> None:
+        self.expected_passes, self.passes = self.passes or self.expected_passes, 0
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._nodes.clear()
+        self._awaited.clear()
+        self.residency.close()
+        for gradient in self.gradients.values():
+            gradient.close()

@@ -1,0 +1,143 @@
+"""A flat buffer of parameters with one dtype, and this rank's share of its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from naught.layout import Layout, Span
+from naught.memory.arena import Arena, Resident
+from naught.memory.store import Access, Stored, piece, walk
+from naught.streams import DONE, Pending
+from naught.zero.policy import is_real, master_dtype
+from naught.zero.resources import Resources
+
+
+@dataclass(eq=False)
+class Slot:
+    """A parameter's place in a flat buffer."""
+
+    name: str
+    parameter: nn.Parameter
+    shape: torch.Size
+    given_dtype: torch.dtype
+    flat: Flat = field(repr=False)
+    span: Span
+    host: Any = field(default=None, repr=False)  # the engine, which the parameter's guard calls
+    lent: int = 0  # how many `naught.gathered` blocks the user holds it in
+
+    @property
+    def owned(self) -> Span:
+        """The part that this rank updates, in the coordinates of the flat buffer."""
+        return self.span & self.flat.owned
+
+    def view(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole[self.span.start : self.span.stop].view(self.shape)
+
+
+def read_into(out: torch.Tensor, stored: Stored, start: int = 0) -> None:
+    """Fill `out` from `stored`, beginning at its element `start`."""
+    if (view := stored.view(out.device)) is not None:
+        out.copy_(view[start : start + out.numel()])
+        return
+    span = Span(start, start + out.numel())
+    pieces = list(span.pieces(piece(out.device)))
+    for (values,), each in zip(walk(([Access(stored, *each)] for each in pieces), out.device), pieces, strict=True):
+        out[each.within(span)].copy_(values)
+
+
+def write_from(values: torch.Tensor, stored: Stored, start: int = 0) -> None:
+    """Store `values`, beginning at the element `start` of `stored`."""
+    span = Span(start, start + values.numel())
+    for each in span.pieces(piece(values.device)):
+        window = stored.open(*each, values.device, read=False)
+        window.get().copy_(values[each.within(span)])
+        window.close(True)
+
+
+class Flat:
+    """`weights` and `master` hold the span `owned`. `whole` is all the weights, while they are at hand."""
+
+    weights: Stored
+
+    def __init__(
+        self, name: str, named: Sequence[tuple[str, nn.Parameter]], dtype: torch.dtype, resources: Resources
+    ) -> None:
+        self.name, self.dtype, self.resources = name, dtype, resources
+        self.layout = Layout(tuple(parameter.numel() for _, parameter in named), resources.peers.size)
+        self.owned = resources.policy.owned(self.layout, resources.peers.rank)
+        self.slots = [
+            Slot(name, parameter, parameter.shape, parameter.dtype, self, span)
+            for (name, parameter), span in zip(named, self.layout.spans, strict=True)
+        ]
+        self.trainable = any(parameter.requires_grad for _, parameter in named)
+        self.master: Stored | None = None
+        self.whole: torch.Tensor | None = None
+        with torch.inference_mode(False):
+            self._nothing = torch.full((), torch.nan if is_real(dtype) else 0, device=resources.device).to(dtype)
+
+    @property
+    def precise(self) -> Stored:
+        """The owned weights at the best precision that is kept: what the optimizer updates."""
+        return self.weights if self.master is None else self.master
+
+    def placeholder(self, slot: Slot) -> torch.Tensor:
+        """The data of a released parameter: the true shape on one element, so that even a stray read is safe."""
+        return self._nothing.expand(slot.shape)
+
+    def allocate(self, whole_store: Arena) -> None:
+        resources = self.resources
+        if resources.policy.resident:
+            self.whole = whole = whole_store.allocate(self.layout.whole.size, self.dtype).tensor
+            self.weights = Resident(whole[self.owned.start : self.owned.stop])
+        else:
+            self.weights = resources.weight_store.allocate(self.owned.size, self.dtype)
+        if self.trainable and resources.policy.has_master(self.dtype):
+            self.master = resources.optimizer_store.allocate(self.owned.size, master_dtype(self.dtype))
+
+    def thaw(self) -> None:
+        """Give weights that were frozen at first their master copy."""
+        if not self.trainable:
+            self.trainable = True
+            if self.resources.policy.has_master(self.dtype):
+                self.master = self.resources.optimizer_store.allocate(self.owned.size, master_dtype(self.dtype))
+                for each in Span(0, self.owned.size).pieces(piece(self.resources.device)):
+                    values = torch.empty(each.size, dtype=self.dtype, device=self.resources.device)
+                    read_into(values, self.weights, each.start)
+                    write_from(values, self.master, each.start)
+
+    def write(self, span: Span, values: torch.Tensor, changes_only: bool = False) -> None:
+        """Set a span of the weights, in every copy that this rank answers for.
+
+        With `changes_only`, an element that equals its compute weight keeps its more precise master.
+        """
+        if (mine := span & self.owned).size:
+            start, own = mine.start - self.owned.start, values[mine.within(span)]
+            if self.master is not None:
+                precise = own
+                if changes_only:
+                    before, precise = torch.empty_like(own), torch.empty_like(own, dtype=self.master.dtype)
+                    read_into(before, self.weights, start)
+                    read_into(precise, self.master, start)
+                    precise = torch.where(own == before, precise, own)
+                write_from(precise, self.master, start)
+            write_from(own, self.weights, start)
+        if self.whole is not None and not self.resources.policy.one_copy:
+            self.whole[span.start : span.stop].copy_(values)
+
+    def publish(self) -> Pending:
+        """Start to bring every rank's whole copy up to date with the shards. All ranks call it in one order."""
+        policy, transport = self.resources.policy, self.resources.transport
+        if self.whole is None or policy.config.stage in (0, 3) or policy.one_copy:
+            return DONE
+        stale = [self.whole[side.start : side.stop] for side in self.layout.whole.without(self.owned)]
+        return transport.submit(partial(transport.gather, self.whole), stale)
+
+    def close(self) -> None:
+        self.weights = Resident(self._nothing.new_empty(0))
+        self.master = self.whole = None

@@ -1,0 +1,209 @@
+"""The gradient of a flat buffer, from autograd's tensors to this rank's reduced shard.
+
+Note [One gradient path]
+A tensor from autograd is kept as it is until its flat buffer is reduced or, where several backward passes are to
+share one reduction, added into the rank's whole `sums`. A reduction adds this rank's part and then the others'
+to the shard, piece by piece. Any rank may ask for one at any time: the others give what they have, perhaps nothing.
+
+The shard holds a sum over ranks at the loss scale. Averaging, unscaling and clipping only change a parameter's
+`factor`, which the step applies while the piece is in the cache anyway.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from naught.comm.conductor import Verb
+from naught.comm.transport import Part
+from naught.layout import Span
+from naught.memory.arena import Resident
+from naught.memory.store import Access, Stored, piece, walk
+from naught.streams import DONE, Pending
+from naught.zero.flat import Flat, Slot, read_into
+
+
+@dataclass
+class Tally:
+    """Where one parameter's gradient stands on this rank."""
+
+    used: bool = False  # False is `grad is None`. True on every rank, once settled, if on any
+    fresh: torch.Tensor | None = None  # from autograd, not sent yet
+    held: bool = False  # the sums have a part that is not sent yet
+    filled: bool = False  # the shard has a value; if not, it counts as zero
+    factor: float = 1.0  # times the shard is the gradient
+    squares: list[torch.Tensor] = field(default_factory=list)  # of this rank's pieces
+    square: float = 0.0  # of the whole, once settled
+
+    def true(self, stored: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """Fill `out` with the gradient that a piece of the shard stands for."""
+        if not self.filled:
+            return out.zero_()
+        return torch.mul(stored if stored.dtype is out.dtype else out.copy_(stored), self.factor, out=out)
+
+
+class _Target(NamedTuple):
+    """What a reduction finds in the shard for one parameter, and this rank's own part to add to it."""
+
+    span: Span
+    tally: Tally
+    rescale: float | None  # None: the shard has no value yet
+    part: Part | None
+
+
+def _put(target: torch.Tensor, values: torch.Tensor, add: bool) -> None:
+    if not add:
+        target.copy_(values)
+        return
+    # Adding another dtype converts it first, on a CPU into a temporary tensor.
+    for start, stop in Span(0, target.numel()).pieces(piece(target.device)):
+        target[start:stop].add_(values[start:stop])
+
+
+def _square(values: torch.Tensor) -> torch.Tensor:
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    return torch.dot(values, values) if values.device.type == "cpu" else torch.linalg.vector_norm(values).square()
+
+
+class Gradient:
+    number: int
+
+    def __init__(self, flat: Flat) -> None:
+        self.flat, self.name = flat, flat.name
+        self._resources = resources = flat.resources
+        self.dtype = resources.policy.gradient_dtype(flat.dtype)
+        self.tallies = {slot: Tally() for slot in flat.slots}
+        self.shard: Stored | None = None
+        self.sums: torch.Tensor | None = None
+        self._cut = flat.layout.shard(resources.peers.rank)
+        self._pending: Pending = DONE
+        self._holding = False
+
+    @property
+    def unsent(self) -> bool:
+        return any(tally.held or tally.fresh is not None for tally in self.tallies.values())
+
+    @property
+    def verb(self) -> Verb:
+        # At stage 0 a reduction overwrites the sums, so none may leave them out.
+        return Verb.REDUCE_SUMS if self._holding or self._resources.policy.config.stage == 0 else Verb.REDUCE
+
+    def allocate(self) -> Stored:
+        if self.shard is None:
+            flat, resources = self.flat, self._resources
+            flat.thaw()
+            if resources.policy.holds_gradients:
+                self.sums = resources.arena.allocate(flat.layout.whole.size, self.dtype).tensor
+            if self.sums is not None and resources.policy.gradient_in_place:
+                self.shard = Resident(self.sums[flat.owned.start : flat.owned.stop])
+            else:
+                self.shard = resources.optimizer_store.allocate(flat.owned.size, self.dtype)
+        return self.shard
+
+    def add(self, slot: Slot, values: torch.Tensor, hold: bool) -> None:
+        """Take a gradient from autograd. `hold` says that no reduction will follow in this pass."""
+        tally = self.tallies[slot]
+        values = (values.to_dense() if values.layout is not torch.strided else values).detach().contiguous().view(-1)
+        if tally.fresh is not None:
+            values, tally.fresh = tally.fresh + values, None
+        tally.used = True
+        if hold or self._holding:
+            self._hold(slot, tally, values)
+        else:
+            tally.fresh = values
+
+    def _hold(self, slot: Slot, tally: Tally, values: torch.Tensor) -> None:
+        self.allocate()
+        assert self.sums is not None
+        self._pending.wait()
+        spans = [slot.span]
+        if self._resources.policy.gradient_in_place:
+            spans, own = slot.span.without(self._cut), slot.span & self._cut
+            rescale, target = self._claim(tally), self.sums[own.start : own.stop]
+            if rescale not in (None, 1.0):
+                target.mul_(rescale)
+            if own.size:
+                _put(target, values[own.within(slot.span)], add=rescale is not None)
+        for span in spans:
+            _put(self.sums[span.start : span.stop], values[span.within(slot.span)], add=tally.held)
+        tally.held = self._holding = True
+
+    def _claim(self, tally: Tally) -> float | None:
+        """Note that the shard is about to be added to. Return what to multiply its value by first, if it has one."""
+        factor = 1 / (self._resources.peers.size * self._resources.loss_scale)
+        rescale = tally.factor / factor if tally.filled else None
+        tally.filled, tally.factor = True, factor
+        return rescale
+
+    def start(self, verb: Verb) -> None:
+        """Start a reduction with all that this rank has not sent yet."""
+        resources, shard = self._resources, self.allocate()
+        parts: list[Part] = []
+        targets: list[_Target] = []
+        for slot, tally in self.tallies.items():
+            mine = self._take(slot, tally, verb)
+            parts += mine
+            rescale = self._claim(tally)
+            if (own := slot.span & self._cut).size:
+                targets.append(_Target(own, tally, rescale, next((p for p in mine if (p.span & own).size), None)))
+        narrow = verb is Verb.REDUCE and self.flat.dtype.itemsize < self.dtype.itemsize
+        self._holding &= verb is Verb.REDUCE
+        resources.finish_reductions(but=1)
+        work = partial(self._reduce, shard, parts, targets, self.flat.dtype if narrow else self.dtype)
+        self._pending = resources.transport.submit(work)
+        resources.reductions.append(self._pending)
+
+    def _take(self, slot: Slot, tally: Tally, verb: Verb) -> list[Part]:
+        if tally.fresh is not None:
+            values, tally.fresh = tally.fresh, None
+            return [Part(slot.span, values)]
+        if not tally.held or verb is Verb.REDUCE:
+            return []
+        assert self.sums is not None
+        tally.held = False
+        spans = slot.span.without(self._cut) if self._resources.policy.gradient_in_place else [slot.span]
+        return [Part(span, self.sums[span.start : span.stop]) for span in spans]
+
+    def _reduce(self, shard: Stored, parts: Sequence[Part], targets: Sequence[_Target], wire: torch.dtype) -> None:
+        transport, flat = self._resources.transport, self.flat
+        pieces = [(each, [t for t in targets if (t.span & each).size]) for each in self._cut.pieces(transport.columns)]
+        stops = (
+            [Access(shard, *each.shifted(-flat.owned.start), any(t.rescale is not None for t in here), write=True)]
+            for each, here in pieces
+        )
+        for target in targets:
+            target.tally.squares = []
+        for (out,), (each, here) in zip(walk(stops, transport.device), pieces, strict=True):
+            views = [out[(target.span & each).within(each)] for target in here]
+            for (span, _, rescale, part), view in zip(here, views, strict=True):
+                if rescale not in (None, 1.0):
+                    view.mul_(rescale)
+                if part is not None:
+                    _put(view, part.values[(span & each).within(part.span)], add=rescale is not None)
+                elif rescale is None:
+                    view.zero_()
+            transport.reduce(parts, flat.layout, each.shifted(-self._cut.start), out, wire)
+            for target, view in zip(here, views, strict=True):
+                target.tally.squares.append(_square(view))
+        if self.sums is not None and flat.owned != self._cut:
+            transport.gather(self.sums)
+
+    def read(self, slot: Slot, span: Span, out: torch.Tensor) -> None:
+        """Fill `out` with the true gradient in a span that this rank owns. The gradient must be settled."""
+        read_into(out, self.allocate(), span.start - self.flat.owned.start)
+        self.tallies[slot].true(out, out)
+
+    def drop(self, slot: Slot, to_none: bool) -> None:
+        """Forget a parameter's gradient. No reduction may be under way."""
+        self.tallies[slot] = Tally(used=self.tallies[slot].used and not to_none)
+        if self._holding:
+            self._holding = any(tally.held for tally in self.tallies.values())
+
+    def close(self) -> None:
+        self.tallies = {slot: Tally() for slot in self.tallies}
+        self.shard = self.sums = None
+        self._pending = DONE

@@ -1,0 +1,144 @@
+"""Decides which units stay gathered, and lets autograd save a weight without keeping it.
+
+Note [Saved weights]
+Autograd keeps the weights that backward will need, which would keep every unit gathered. So a hook saves only
+where the weight lies, and gathers its unit when backward asks for it. Backward thus needs no knowledge of the
+model's outputs, and gathers just what it uses.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from naught import private
+from naught.errors import UsageError
+from naught.zero.flat import Flat, Slot
+from naught.zero.unit import State, Unit
+
+
+class _SavedWeight(NamedTuple):
+    unit: Unit
+    slot: Slot
+    version: int
+    dtype: torch.dtype
+    geometry: tuple[int, torch.Size, tuple[int, ...]]
+
+
+class Residency:
+    """Keeps the units in use, and the one that was used last in case it is needed again."""
+
+    def __init__(self, in_backward: Callable[[], None]) -> None:
+        self._in_backward = in_backward
+        self._gathered: dict[Unit, bool] = {}  # oldest use first; True once the unit is not expected to be needed
+        self._by_memory: dict[int, tuple[Unit, Flat]] = {}
+
+    def gather(self, unit: Unit) -> None:
+        if unit.state is State.RELEASED:
+            idle = [each for each in self._gathered if each.state is State.GATHERED]
+            wanted = [each for each in idle if not self._gathered[each]]
+            for each in idle:
+                if each not in wanted[-1:]:
+                    self._release(each)
+        unit.gather()
+        if not unit.resident:
+            if self._gathered.pop(unit, None) is None:
+                self._by_memory |= {
+                    flat.whole.data_ptr(): (unit, flat) for flat in unit.flats if flat.whole is not None
+                }
+            self._gathered[unit] = False
+
+    def done_with(self, unit: Unit) -> None:
+        """Let the next gather have this unit's buffer. Until then, using it again costs nothing."""
+        if unit in self._gathered:
+            self._gathered[unit] = True
+
+    def release_idle(self) -> None:
+        for unit in [each for each in self._gathered if each.state is State.GATHERED]:
+            self._release(unit)
+
+    def _release(self, unit: Unit) -> None:
+        del self._gathered[unit]
+        for flat in unit.flats:
+            assert flat.whole is not None
+            del self._by_memory[flat.whole.data_ptr()]
+        unit.release()
+
+    def saving(self, over_others: bool) -> contextlib.AbstractContextManager[object]:
+        """A context in which autograd saves weights by reference.
+
+        A checkpoint must see the same tensors saved when it recomputes. A unit's forward always runs in this
+        context, but a stray read may be guarded only the second time, so it leaves others' hooks alone.
+        """
+        outer = private.saved_tensor_hooks()
+        if outer is not None:
+            ours = getattr(getattr(outer[0], "__self__", None), "residency", None) is self
+            if ours or not over_others:
+                return contextlib.nullcontext()
+        saver = _Saver(self, outer)
+        return torch.autograd.graph.saved_tensors_hooks(saver.pack, saver.unpack)
+
+    def refer_to(self, tensor: torch.Tensor) -> _SavedWeight | None:
+        if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+            return None
+        if (found := self._by_memory.get(tensor.untyped_storage().data_ptr())) is None:
+            return None
+        unit, flat = found
+        offset = int(tensor.storage_offset())
+        element = offset * tensor.dtype.itemsize // flat.dtype.itemsize
+        slot = flat.slots[bisect.bisect_right(flat.slots, element, key=lambda slot: slot.span.start) - 1]
+        with private.unguarded():
+            version = private.version(slot.parameter)
+        return _SavedWeight(unit, slot, version, tensor.dtype, (offset, tensor.shape, tensor.stride()))
+
+    def fetch(self, saved: _SavedWeight) -> torch.Tensor:
+        unit, slot, version, dtype, (offset, shape, stride) = saved
+        with private.unguarded():
+            if private.version(slot.parameter) != version:
+                raise UsageError(
+                    f"Backward needs {slot.name} as it was in the forward pass, but a step or a write has changed it "
+                    "since. Call backward before optimizer.step(), or run the forward pass again."
+                )
+        self._in_backward()
+        self.gather(unit)
+        assert slot.flat.whole is not None
+        return slot.flat.whole.view(dtype).as_strided(shape, stride, offset)
+
+    def close(self) -> None:
+        self._gathered.clear()
+        self._by_memory.clear()
+
+
+class _Saver:
+    """A pair of saved-tensor hooks that takes the weights and passes all else on."""
+
+    def __init__(self, residency: Residency, outer: Any) -> None:
+        self.residency = residency
+        self._pack, self._unpack = outer or (_keep, _check)
+
+    @torch.compiler.disable
+    def pack(self, tensor: torch.Tensor) -> Any:
+        return self.residency.refer_to(tensor) or (self._pack(tensor),)
+
+    @torch.compiler.disable
+    def unpack(self, saved: Any) -> torch.Tensor:
+        return self.residency.fetch(saved) if isinstance(saved, _SavedWeight) else self._unpack(saved[0])
+
+
+def _keep(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return tensor.detach(), private.version(tensor)
+
+
+def _check(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
+    tensor, version = saved
+    if private.version(tensor) != version:
+        raise UsageError(
+            f"A tensor of shape {tuple(tensor.shape)} that is needed for gradient computation has been modified by "
+            "an inplace operation. Use the operation's out-of-place form."
+        )
+    return tensor

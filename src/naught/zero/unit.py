@@ -1,0 +1,148 @@
+"""A unit: the parameters that are gathered and released together."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+from naught import private
+from naught.comm.conductor import Verb
+from naught.errors import UsageError
+from naught.memory.pool import Pool
+from naught.streams import Pending
+from naught.zero.flat import Flat, Slot, read_into
+from naught.zero.guard import WRITE_FIX, Sharded
+from naught.zero.resources import Resources
+
+
+class State(enum.Enum):
+    """RELEASED -gather-> GATHERED -bind-> BOUND -unbind-> GATHERED -release-> RELEASED, and from any to CLOSED."""
+
+    RELEASED = enum.auto()  # this rank has its shard alone; never so where the weights are resident
+    GATHERED = enum.auto()  # the whole weights are at hand, and the parameters are guarded
+    BOUND = enum.auto()  # the parameters are plain ones that show the whole weights
+    CLOSED = enum.auto()
+
+
+@dataclass
+class _Arrival:
+    wholes: list[torch.Tensor]
+    pending: Pending
+    pool: Pool
+
+    def discard(self) -> None:
+        self.pending.wait()
+        while self.wholes:
+            self.pool.take_back(self.wholes.pop())
+
+
+class Unit:
+    """One flat buffer as a rule; several where its parameters differ in dtype, or some are frozen."""
+
+    number: int
+
+    def __init__(self, name: str, flats: list[Flat], resources: Resources) -> None:
+        self.name, self.flats = name, flats
+        self.slots = [slot for flat in flats for slot in flat.slots]
+        self._resources = resources
+        self.resident = resources.policy.resident
+        self.state = State.GATHERED if self.resident else State.RELEASED
+        self._depth = 0
+        self._marks: list[tuple[int, int]] = []
+
+    def start(self, verb: Verb) -> _Arrival:
+        pool = self._resources.pool
+        wholes = [pool.lend(flat.layout.whole.size, flat.dtype) for flat in self.flats]
+        return _Arrival(wholes, self._resources.transport.submit(partial(self._fill, list(wholes)), wholes), pool)
+
+    def _fill(self, wholes: list[torch.Tensor]) -> None:
+        for flat, whole in zip(self.flats, wholes, strict=True):
+            read_into(whole[flat.owned.start : flat.owned.stop], flat.weights)
+            self._resources.transport.gather(whole)
+
+    def gather(self) -> None:
+        if self.state is State.CLOSED:
+            raise closed(self.name)
+        if self.state is State.RELEASED:
+            arrival = self._resources.conductor.need(self, Verb.GATHER)
+            assert isinstance(arrival, _Arrival)
+            arrival.pending.wait()
+            for flat, whole in zip(self.flats, arrival.wholes, strict=True):
+                flat.whole = whole
+            self.state = State.GATHERED
+
+    def release(self) -> None:
+        if self.state is State.GATHERED and not self.resident:
+            for flat in self.flats:
+                assert flat.whole is not None
+                self._resources.pool.take_back(flat.whole)
+                flat.whole = None
+            self.state = State.RELEASED
+
+    def bind(self) -> None:
+        """Make the parameters plain. Binding nests, as a tied weight's modules may."""
+        self._depth += 1
+        if self._depth == 1:
+            self.state = State.BOUND
+            for slot in self.slots:
+                self.show(slot, data=not self.resident)
+            self._marks = self._mark()
+
+    def unbind(self) -> None:
+        self._depth -= 1
+        if self._depth == 0 and self.state is State.BOUND:
+            marks = zip(self.slots, self._marks, self._mark(), strict=True)
+            written = [slot.name for slot, before, after in marks if before != after and not slot.lent]
+            self.state = State.GATHERED
+            for slot in self.slots:
+                self.show(slot, data=bool(written) or not self.resident)
+            if written:
+                raise UsageError(f"A forward pass wrote to the sharded parameter {written[0]}. {WRITE_FIX}")
+
+    def _mark(self) -> list[tuple[int, int]]:
+        return [(private.version(slot.parameter), slot.parameter.data_ptr()) for slot in self.slots]
+
+    def show(self, slot: Slot, data: bool = True) -> None:
+        """Give a parameter the class, and with `data` the data, that the unit's state calls for."""
+        if slot.lent:
+            return
+        parameter, whole = slot.parameter, slot.flat.whole
+        if data:
+            parameter.__class__ = nn.Parameter
+            shown = whole is not None and (self.resident or self.state is State.BOUND)
+            parameter.data = slot.view(whole) if whole is not None and shown else slot.flat.placeholder(slot)
+        parameter.__class__ = nn.Parameter if self.state is State.BOUND else Sharded
+
+    def take_back(self, slot: Slot) -> None:
+        """Show a parameter again after the user has held it, and may have written to it."""
+        self.show(slot)
+        if self.state is State.BOUND:
+            self._marks = self._mark()
+
+    def borrow(self, slot: Slot) -> torch.Tensor:
+        """A view of a gathered weight that passes gradients on to its parameter, and outlives a release."""
+        parameter, whole = slot.parameter, slot.flat.whole
+        assert whole is not None
+        with private.unguarded():
+            shown, parameter.data = parameter.data, slot.view(whole)
+            view = parameter.view_as(parameter)
+            parameter.data = shown
+        return view
+
+    def close(self) -> None:
+        self.state = State.CLOSED
+        for flat in self.flats:
+            flat.close()
+        for slot in self.slots:
+            self.show(slot)
+
+
+def closed(name: str) -> UsageError:
+    return UsageError(
+        f"naught.close has freed the weights of {name}. Take them with naught.full_state_dict or naught.export "
+        "before closing, and build a new model to go on."
+    )

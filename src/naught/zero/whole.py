@@ -1,0 +1,70 @@
+"""Puts one whole tensor together from the ranks' shards, or deals one out to them, a piece at a time.
+
+All ranks call these in the same order, after they have met.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from naught.comm.transport import Transport
+from naught.layout import Span
+from naught.memory.store import Stored, piece
+from naught.zero.flat import Slot, read_into
+
+Reader = Callable[[Span, torch.Tensor], None]  # fills a tensor with a span of the flat buffer that this rank owns
+
+
+def reader(slot: Slot, stored: Stored) -> Reader:
+    return lambda span, out: read_into(out, stored, span.start - slot.flat.owned.start)
+
+
+def pieces_of(slot: Slot, read: Reader, dtype: torch.dtype) -> Iterator[tuple[Span, torch.Tensor]]:
+    """Yield the whole tensor in order, as spans of its own elements with their values on the compute device."""
+    flat, transport = slot.flat, slot.flat.resources.transport
+    everywhere = flat.owned == flat.layout.whole
+    for rank, part in flat.layout.holders(slot.span):
+        for span in part.pieces(piece(transport.device)):
+            values = torch.empty(span.size, dtype=dtype, device=transport.device)
+            if everywhere or rank == transport.rank:
+                read(span, values)
+            if not everywhere:
+                transport.run(partial(transport.broadcast, values, rank), [] if rank == transport.rank else [values])
+            yield span.shifted(-slot.span.start), values
+
+
+def assemble(slot: Slot, read: Reader, dtype: torch.dtype, device: torch.device | None) -> torch.Tensor | None:
+    """Return the whole tensor on `device`. A rank that gives none only takes part."""
+    whole = None if device is None else torch.empty(slot.shape, dtype=dtype, device=device)
+    for span, values in pieces_of(slot, read, dtype):
+        if whole is not None:
+            whole.view(-1)[span.start : span.stop].copy_(values)
+    return whole
+
+
+def _from_rank(transport: Transport, value: torch.Tensor, source: int) -> Iterator[tuple[Span, torch.Tensor]]:
+    elements = value.detach().contiguous().view(-1) if transport.rank == source else None
+    for span in Span(0, value.numel()).pieces(piece(transport.device)):
+        if elements is None:
+            values = torch.empty(span.size, dtype=value.dtype, device=transport.device)
+        else:
+            values = elements[span.start : span.stop].to(transport.device)
+        transport.run(partial(transport.broadcast, values, source), [values] if elements is None else [])
+        yield span, values
+
+
+def deal(slot: Slot, value: torch.Tensor, source: int = 0, changes_only: bool = False) -> None:
+    """Make the `value` of rank `source` the parameter's weights. The others' give only shape and dtype."""
+    for span, values in _from_rank(slot.flat.resources.transport, value, source):
+        slot.flat.write(span.shifted(slot.span.start), values, changes_only)
+
+
+def first_ranks(transport: Transport, value: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return a copy of rank 0's `value` on `device`."""
+    copy = torch.empty(value.shape, dtype=value.dtype, device=device)
+    for span, values in _from_rank(transport, value, 0):
+        copy.view(-1)[span.start : span.stop].copy_(values)
+    return copy

@@ -1,0 +1,28 @@
+import pytest
+import torch
+from harness.ranks import Ranks
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n)` is a job of n real processes, which later tests use again."""
+    jobs = {}
+    yield lambda size: jobs.setdefault(size, Ranks(size))
+    for job in jobs.values():
+        job.stop()
+
+
+@pytest.fixture
+def fresh_ranks():
+    """Like `ranks`, for a test that leaves its processes unfit for another."""
+    jobs = []
+
+    def start(size):
+        jobs.append(Ranks(size))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.stop()

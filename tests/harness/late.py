@@ -1,0 +1,83 @@
+"""A backend that shows on a CPU the races that CUDA streams would have.
+
+Work starts only when somebody waits for it, and until then its outputs are NaN. So a missing wait reads NaN, or
+changes an input before the work has read it. The collectives are the ones that NCCL is given.
+"""
+
+import contextlib
+import threading
+import time
+from unittest import mock
+
+import torch
+
+from naught import streams
+from naught.comm import shared
+from naught.comm.transport import Transport
+from naught.memory.pool import Pool
+from naught.private import storage_users
+
+PATIENCE = 0.03  # seconds; then work starts unasked, since another rank may be waiting for it
+
+
+def poison(tensor):
+    tensor.fill_(torch.nan if tensor.is_floating_point() else 1 if tensor.dtype is torch.bool else 113)
+
+
+class LateStream(streams.ThreadStream):
+    late = False
+
+    def __init__(self):
+        super().__init__()
+        self.submitted = self.wanted = 0
+        self.wanting = threading.Condition()
+
+    def submit(self, work, overwrites=()):
+        if not LateStream.late:
+            return super().submit(work)
+        for tensor in overwrites:
+            poison(tensor)
+        self.submitted += 1
+        number, deadline = self.submitted, time.monotonic() + PATIENCE
+
+        def delayed():
+            with self.wanting:
+                self.wanting.wait_for(lambda: self.wanted >= number, deadline - time.monotonic())
+            work()
+
+        return LatePending(self, number, super().submit(delayed))
+
+
+class LatePending:
+    def __init__(self, stream, number, pending):
+        self.stream, self.number, self.pending = stream, number, pending
+
+    def wait(self):
+        with self.stream.wanting:
+            self.stream.wanted = max(self.stream.wanted, self.number)
+            self.stream.wanting.notify()
+        self.pending.wait()
+
+
+def install():
+    """Make this process's CPU streams able to run late. Streams outlive a test, so this comes first."""
+    real = streams.open_stream
+    streams.open_stream = lambda device: LateStream() if device.type == "cpu" else real(device)
+
+
+@contextlib.contextmanager
+def running_late():
+    take_back = Pool.take_back
+
+    def take_back_poisoned(pool, tensor):
+        storage, users = pool._lent[tensor.data_ptr()]
+        if storage_users(storage) == users + 1:  # nobody but the borrower looks into it
+            poison(tensor)
+        take_back(pool, tensor)
+
+    with (
+        mock.patch.object(LateStream, "late", True),
+        mock.patch.object(shared, "Pairwise", Transport),
+        mock.patch.object(Pool, "take_back", take_back_poisoned),
+    ):
+        yield

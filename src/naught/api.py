@@ -17,6 +17,8 @@ from naught.engine.core import Engine
 from naught.engine.finding import Models, engine_of, slots_of
 from naught.engine.report import Report, report_on
 from naught.errors import UsageError
+from naught.weights import deferred as deferred
+from naught.weights import from_pretrained as from_pretrained
 from naught.zero import whole
 from naught.zero.guard import find_slot
 from naught.zero.policy import master_dtype

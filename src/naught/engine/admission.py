@@ -20,7 +20,7 @@ from naught.errors import ConfigError, NaughtError, UsageError
 from naught.hardware import compute_device
 from naught.optim.kinds import Kind, kind_of
 from naught.optim.sharded import foreign, is_sharded
-from naught.weights import Source, fingerprint, source_of
+from naught.weights import Source, address_of, fingerprint, source_of
 from naught.zero.guard import Sharded, find_slot
 from naught.zero.partition import Scope, find_scopes
 
@@ -41,7 +41,7 @@ class Order:
     sources: dict[int, Source]  # by id, for tensors that have no value yet
     optimizers: list[tuple[torch.optim.Optimizer, Kind]]
     scopes: list[Scope]
-    same_sources: bool = True  # whether every rank can make rank 0's values by itself
+    differing: frozenset[int] = frozenset()  # the ids whose source is not the same on all ranks, so rank 0 must send
 
 
 def listed(given: Any, kind: type[T], what: str) -> list[T]:
@@ -67,7 +67,7 @@ def admit(model: Any, optimizer: Any, config: Config | None, fields: Mapping[str
     peers.conductor.meet("naught.shard()")
     facts = [] if order is None else list(_facts(order))
     recipes = [] if order is None else [fingerprint(source) for source in order.sources.values()]
-    answers = peers.control.share([complaint and str(complaint), _digest(facts), _digest(recipes)])
+    answers = peers.control.share([complaint and str(complaint), _digest(facts), recipes])
     if complaint is not None:
         raise complaint
     assert order is not None
@@ -75,7 +75,8 @@ def admit(model: Any, optimizer: Any, config: Config | None, fields: Mapping[str
         raise ConfigError(f"naught.shard failed on {name_ranks(ranks)}: {answers[ranks[0]][0]}")
     if len({answer[1] for answer in answers}) > 1:
         raise _difference(peers.control.share(facts))
-    order.same_sources = len({answer[2] for answer in answers}) == 1
+    by_tensor = zip(order.sources, *(answer[2] for answer in answers), strict=True)
+    order.differing = frozenset(key for key, *prints in by_tensor if len(set(prints)) > 1)
     return order, peers
 
 
@@ -104,9 +105,9 @@ def _order(model: Any, optimizer: Any, config: Config) -> Order:
         except ConfigError as error:
             raise ConfigError(f"{name} cannot be sharded: {error}") from None
     real = [(name, parameter) for name, parameter in parameters if id(parameter) not in sources]
-    for name, parameter in real:
-        _check_parameter(name, parameter)
-    _check_overlap(real)
+    for name, parameter in parameters:
+        _check_parameter(name, parameter, deferred=id(parameter) in sources)
+    _check_overlap(parameters)
     optimizers = [] if optimizer is None else listed(optimizer, torch.optim.Optimizer, "The optimizer")
     known = {id(parameter) for _, parameter in parameters}
     for each in optimizers:
@@ -126,10 +127,10 @@ def _distinct(named: Iterator[tuple[str, T]]) -> list[tuple[str, T]]:
     return list(first.values())
 
 
-def _check_parameter(name: str, parameter: nn.Parameter) -> None:
+def _check_parameter(name: str, parameter: nn.Parameter, deferred: bool) -> None:
     if isinstance(parameter, nn.parameter.UninitializedTensorMixin):
         raise ConfigError(f"{name} belongs to a lazy module and has no shape yet. Run one forward pass before shard.")
-    if type(parameter) is not nn.Parameter:
+    if type(parameter) is not nn.Parameter and not deferred:
         raise ConfigError(
             f"{name} is a {type(parameter).__name__}, whose own behaviour would be lost in a flat buffer. "
             "naught shards plain nn.Parameters: load the model without quantization or other wrappers."
@@ -146,7 +147,7 @@ def _check_parameter(name: str, parameter: nn.Parameter) -> None:
 
 def _check_overlap(parameters: list[tuple[str, nn.Parameter]]) -> None:
     extents = sorted(
-        (str(parameter.device), parameter.data_ptr(), parameter.nbytes if parameter.is_contiguous() else 1, name)
+        (*address_of(parameter), parameter.nbytes if parameter.is_contiguous() else 1, name)
         for name, parameter in parameters
         if parameter.numel()
     )

@@ -90,7 +90,7 @@ def load(unit: Unit, order: Order) -> None:
                 whole.deal(slot, parameter.detach())
                 parameter.grad = None
             else:
-                _create(slot, source, order.same_sources)
+                _create(slot, source, id(parameter) not in order.differing)
                 settle(parameter, flat.placeholder(slot))
             unit.show(slot)
         flat.publish().wait()

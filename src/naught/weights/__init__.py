@@ -2,6 +2,6 @@
 
 from naught.weights.deferral import deferred, settle
 from naught.weights.pretrained import from_pretrained
-from naught.weights.source import Source, fingerprint, source_of
+from naught.weights.source import Source, address_of, fingerprint, source_of
 
-__all__ = ["Source", "deferred", "fingerprint", "from_pretrained", "settle", "source_of"]
+__all__ = ["Source", "address_of", "deferred", "fingerprint", "from_pretrained", "settle", "source_of"]

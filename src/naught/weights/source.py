@@ -1,5 +1,6 @@
 """What the engine sees of a tensor whose value does not exist yet."""
 
+import hashlib
 from typing import Protocol
 
 import torch
@@ -51,4 +52,11 @@ def fingerprint(source: Source) -> str:
     tensor. Its random states would not do: what an initializer such as `trunc_normal_` calls depends on its draws.
     """
     assert isinstance(source, Reader)
-    return repr(source.view)
+    return hashlib.sha256(repr(source.view).encode()).hexdigest()[:16]
+
+
+def address_of(tensor: torch.Tensor) -> tuple[str, int]:
+    """An address space, and the byte in it where `tensor` starts. Each deferred storage is a space of its own."""
+    if (cell := cell_of(tensor)) is None:
+        return str(tensor.device), tensor.data_ptr()
+    return f"deferred {id(cell)}", int(tensor.storage_offset()) * tensor.itemsize

@@ -9,6 +9,7 @@ from naught.errors import CheckpointError, ConfigError, NaughtError, NaughtWarni
 if TYPE_CHECKING:
     from naught.api import (
         backward,
+        chunked_cross_entropy,
         clip_grad_norm_,
         close,
         data_rank,
@@ -35,6 +36,7 @@ __all__ = [
     "RankError",
     "UsageError",
     "backward",
+    "chunked_cross_entropy",
     "clip_grad_norm_",
     "close",
     "data_rank",

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from naught.activations.cross_entropy import chunked_cross_entropy as chunked_cross_entropy
 from naught.config import Config
 from naught.engine.admission import admit, listed
 from naught.engine.core import Engine

@@ -28,7 +28,7 @@ def checkpoints(request, tmp_path):
 def same_with_recompute(checkpoints, model, units_of, run):
     """Check that gradients, buffers and the random state are equal bit for bit, and return the recomputed model."""
     twin, results = copy.deepcopy(model), []
-    Recompute(twin, units_of(twin), checkpoints, CPU)
+    Recompute([twin], units_of(twin), checkpoints, CPU)
     for each in (model, twin):
         torch.manual_seed(1)
         returned = [run(each), run(each)]
@@ -174,16 +174,25 @@ def test_a_cache_that_nobody_asked_for_is_left_out_in_training_alone(checkpoints
 
 def test_an_input_that_is_not_copied_and_then_changed_is_an_error(checkpoints):
     model, strided = stack(mlp), torch.randn(5, 60)[:, ::10]
-    Recompute(model, list(model), checkpoints, CPU)
+    Recompute([model], list(model), checkpoints, CPU)
     loss = model(strided).sum()
     strided.zero_()
     with pytest.raises(naught.UsageError, match="changed in place"):
         loss.backward()
 
 
+def test_a_weight_that_changed_before_backward_is_an_error(checkpoints):
+    model = stack(mlp)
+    Recompute([model], list(model), checkpoints, CPU)
+    loss = model(torch.randn(5, 6)).sum()
+    nn.init.zeros_(model[1][3].weight)
+    with pytest.raises(naught.UsageError, match=r"needs 3\.weight"):
+        loss.backward()
+
+
 def test_no_activation_outlives_forward_and_no_checkpoint_outlives_its_graph(checkpoints):
     model, seen = stack(mlp, 4), []
-    Recompute(model, list(model), checkpoints, CPU)
+    Recompute([model], list(model), checkpoints, CPU)
     for unit in model:
         for module in (unit, unit[1]):
             module.register_forward_pre_hook(lambda _, args: seen.append(weakref.ref(args[0].untyped_storage())))
@@ -202,7 +211,7 @@ def test_no_activation_outlives_forward_and_no_checkpoint_outlives_its_graph(che
 
 def test_after_the_first_step_the_arena_is_one_piece_that_is_reused(checkpoints):
     model = stack(mlp, 4)
-    Recompute(model, list(model), checkpoints, CPU)
+    Recompute([model], list(model), checkpoints, CPU)
     for _ in range(2):
         step(model, (512, 6))
     (segment,) = checkpoints._segments
@@ -239,7 +248,7 @@ def test_a_checkpoint_larger_than_a_window_comes_back_whole_and_is_kept_once(che
 @pytest.mark.parametrize("checkpoints", ["disk"], indirect=True)
 def test_backward_reads_each_checkpoint_before_its_unit_needs_it(checkpoints):
     model, reads = stack(mlp, 4), []
-    Recompute(model, list(model), checkpoints, CPU)
+    Recompute([model], list(model), checkpoints, CPU)
     loss = model(torch.randn(512, 6)).sum()
 
     def note(*_):
@@ -254,7 +263,7 @@ def test_backward_reads_each_checkpoint_before_its_unit_needs_it(checkpoints):
 
 def test_hooks_run_once_and_close_gives_the_forward_back(checkpoints):
     model, calls = stack(mlp), []
-    recompute = Recompute(model, list(model), checkpoints, CPU)
+    recompute = Recompute([model], list(model), checkpoints, CPU)
     model[0].register_forward_hook(lambda *_: calls.append("unit"))
     model[0][0].register_forward_hook(lambda *_: calls.append("inner"))
     step(model)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from naught import private
+from naught import private, streams
 from naught.memory.store import Access, Store, Stored, piece, walk
-from naught.streams import DONE, Pending, Stream, open_stream
+from naught.streams import DONE, Pending, Stream
 
 ALIGNMENT = 4096  # a disk then writes a checkpoint without reading its neighbours
 
@@ -66,14 +66,16 @@ class Checkpoints:
         self._segments: list[_Segment] = []
         self._freed: collections.deque[tuple[_Segment, tuple[int, int]]] = collections.deque()
         self._known = WeakIdKeyDictionary()
-        self._stream: Stream | None = None if self.store.tier == "device" else open_stream(device)
+        self._stream: Stream | None = None if self.store.tier == "device" else streams.open_stream(device)
         self._ahead: tuple[Pending, list[torch.Tensor]] = DONE, []
+        self._used = 0
+        self.most = 0  # the most bytes that were ever used at once
 
     @property
     def used(self) -> int:
         """The bytes of the checkpoints that await a backward."""
         self._collect()
-        return sum(last - first for segment in self._segments for first, last in segment.taken)
+        return self._used
 
     def accepts(self, tensor: torch.Tensor) -> bool:
         """Weights, subclasses and slices with wide gaps are better left where they are."""
@@ -152,6 +154,7 @@ class Checkpoints:
         while self._freed:
             segment, room = self._freed.popleft()
             segment.taken.remove(room)
+            self._used -= room[1] - room[0]
 
     def _take(self, nbytes: int) -> tuple[_Segment, tuple[int, int]]:
         self._collect()
@@ -159,6 +162,8 @@ class Checkpoints:
             self._merge()
         for segment in self._segments:
             if room := segment.take(nbytes):
+                self._used += nbytes
+                self.most = max(self.most, self._used)
                 return segment, room
         self._segments.append(_Segment(self.store.allocate(nbytes, torch.uint8)))
         return self._take(nbytes)
@@ -173,7 +178,7 @@ class Checkpoints:
     def close(self) -> None:
         if self._stream is not None:
             self._stream.close()
-        self._ahead = DONE, []
+        self._ahead, self.most = (DONE, []), 0
         self._segments.clear()
         self.store.close()
 

@@ -43,7 +43,7 @@ class Recompute:
 
     def __init__(
         self,
-        model: nn.Module,
+        models: Sequence[nn.Module],
         units: Sequence[nn.Module],
         checkpoints: Checkpoints,
         device: torch.device,
@@ -57,17 +57,21 @@ class Recompute:
         for unit in units:
             self._wrap(unit)
         recomputed = set(units)
-        for module in model.modules():
+        for module in dict.fromkeys(module for model in models for module in model.modules()):
             if _fills_a_cache(module) and any(inner in recomputed for inner in module.modules() if inner is not module):
                 self._undo.enter_context(module.register_forward_pre_hook(_without_cache, with_kwargs=True))
 
     def _wrap(self, unit: nn.Module) -> None:
         original = unit.forward
+        traceable = self.checkpoints.store.tier == "device" and next(unit.buffers(), None) is None
 
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return original(*args, **kwargs)
+            if torch.compiler.is_compiling() and traceable and _is_plain((*args, *kwargs.values())):
+                # The compiler recomputes inside its own graph. It cannot replay buffers or mutable arguments.
+                return checkpoint(functools.partial(original, **kwargs), *args, use_reentrant=False)
             return self._run(unit, original, args, kwargs)
 
         if "forward" in vars(unit):
@@ -115,6 +119,7 @@ class _Call:
         self._unit, self._checkpoints, self._previous = unit, checkpoints, previous
         self._inputs: list[_Input] = []
         self._arguments = copied(arguments, self._note, Tensor)
+        self._weights = [(name, weight, version(weight)) for name, weight in unit.named_parameters()]
         self._modes = [(module, module.training) for module in unit.modules()]
         self._buffers = [
             (module, name, _Input(buffer, None, version(buffer), False), buffer.detach().clone())
@@ -149,6 +154,11 @@ class _Call:
     @contextlib.contextmanager
     def replay(self) -> Iterator[Any]:
         """Put the unit back as it was before the first run, and yield that run's arguments."""
+        for name in (name for name, weight, then in self._weights if version(weight) != then):
+            raise UsageError(
+                f"recompute needs {name} of a {type(self._unit).__name__} as it was in the forward pass, but a step or "
+                "a write has changed it since. Call backward before optimizer.step(), or run the forward pass again."
+            )
         previous = self._previous()
         tensors = self._checkpoints.fetch(self.kept, [] if previous is None else previous.kept)
         fetched = dict(zip(self.kept, tensors, strict=True))
@@ -178,6 +188,12 @@ class _Call:
 def _changed(each: _Input) -> bool:
     assert each.tensor is not None
     return version(each.tensor) != each.version
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(_is_plain(item) for item in value)
+    return value is None or isinstance(value, (Tensor, bool, int, float, str))
 
 
 def _fills_a_cache(module: nn.Module) -> bool:

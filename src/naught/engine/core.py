@@ -12,7 +12,7 @@ import torch
 from naught import private
 from naught.comm.peers import Peers
 from naught.comm.shared import open_transport
-from naught.engine import building, methods
+from naught.engine import building, methods, offload
 from naught.engine.admission import Order
 from naught.errors import NaughtWarning, UsageError
 from naught.hardware import has_native_bf16
@@ -35,6 +35,7 @@ class Engine:
         self.skipped = 0
         transport = open_transport(order.config.transport, peers, order.device)
         policy = Policy(order.config, peers.size, order.device, transport.shares_weights)
+        offload.check_disk(order, policy, peers)
         self.resources = resources = Resources(policy, peers, transport)
         self.scale = Scale.of(order.config)
         self.units = building.lay_out(order, resources)
@@ -79,6 +80,7 @@ class Engine:
             building.load_buffers(order, resources)
         self.backward.attach()
         self.forward.attach(roots, order.scopes, self._unit_of)
+        self.recompute = offload.start_recompute(order, self.forward, self._unit_of)
         methods.install(roots, self.slots, self.ledger)
         self.optimizers = [ShardedOptimizer(optimizer, kind, self) for optimizer, kind in order.optimizers]
         for optimizer in self.optimizers:
@@ -253,4 +255,6 @@ class Engine:
             self.peers.conductor.dismiss([*self.units, *self.backward.gradients.values()])
             for part in [self.forward, self.backward, *(each.update for each in self.optimizers), *self.units]:
                 part.close()
+            if self.recompute is not None:
+                self.recompute.close()
             self.resources.close()

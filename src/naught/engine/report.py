@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from naught.engine.core import Engine
-from naught.memory.store import Stored
+from naught.memory.store import Store, Stored
 
 KINDS = ("parameters", "gradients", "optimizer", "activations", "buffers")
 TIERS = ("device", "cpu", "disk")
@@ -27,7 +27,7 @@ class Report:
     parameters: int
     gradients: int
     optimizer: int  # with the master weights
-    activations: int  # the checkpoints that `recompute` keeps
+    activations: int  # the checkpoints that `recompute` keeps, at their most
     buffers: int  # temporary, and reused
     tiers: Mapping[str, Mapping[str, int]]  # by kind, then "device", "cpu" or "disk"
     reserved: int  # what was taken from the tiers to hold all that
@@ -52,6 +52,10 @@ def _nbytes(stored: Stored | None) -> int:
     return 0 if stored is None else stored.numel * stored.dtype.itemsize
 
 
+def _stores(engine: Engine) -> list[Store]:
+    return engine.resources.stores + ([] if engine.recompute is None else [engine.recompute.checkpoints.store])
+
+
 def _entries(engine: Engine) -> Iterator[tuple[str, str, int]]:
     resources = engine.resources
     policy, states = resources.policy, resources.optimizer_store.tier
@@ -67,7 +71,9 @@ def _entries(engine: Engine) -> Iterator[tuple[str, str, int]]:
         yield from (("optimizer", tier, nbytes) for tier, nbytes in optimizer.update.bytes_by_tier().items())
         yield "buffers", "device" if policy.update_device == policy.device else "cpu", optimizer.update.scratch
     yield "buffers", "device", resources.pool.nbytes + resources.transport.nbytes
-    for store in resources.stores:
+    if engine.recompute is not None:
+        yield "activations", engine.recompute.checkpoints.store.tier, engine.recompute.checkpoints.most
+    for store in _stores(engine):
         yield "buffers", "device" if policy.device.type == "cpu" else "cpu", store.staging
 
 
@@ -81,7 +87,7 @@ def report_on(engines: Iterable[Engine]) -> Report:
             tiers[kind][tier] += nbytes
         outside_stores = ("buffers", "parameters") if resources.policy.one_copy else ("buffers",)
         in_stores = sum(nbytes for kind, _, nbytes in entries if kind not in outside_stores)
-        reserved += max(in_stores, sum(store.reserved for store in resources.stores))
+        reserved += max(in_stores, sum(store.reserved for store in _stores(engine)))
         reserved += sum(nbytes for kind, _, nbytes in entries if kind in outside_stores)
         sent, skipped = sent + resources.transport.sent, skipped + engine.skipped
         titles.append(

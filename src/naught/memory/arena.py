@@ -40,7 +40,7 @@ class _Slice:
 
     def close(self, write: bool) -> None:
         if write and self.tensor is not self.home:
-            self.home.copy_(self.tensor)
+            self.home.copy_(self.tensor, non_blocking=self.home.is_cuda)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,10 @@ class Resident:
         home = self.tensor[start:stop]
         if home.device == device:
             return _Slice(home, home)
-        return _Slice(home, home.to(device) if read else torch.empty_like(home, device=device))
+        if read:
+            return _Slice(home, home.to(device))
+        # Pinned, so that an update on the CPU goes on while its last piece travels. torch reuses these buffers.
+        return _Slice(home, torch.empty(home.shape, dtype=home.dtype, device=device, pin_memory=home.is_cuda))
 
 
 class Arena:

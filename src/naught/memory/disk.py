@@ -39,6 +39,7 @@ class DiskStore:
         if _file_system(self._folder) in ("tmpfs", "ramfs"):
             message = f"offload_folder {self._folder} lies in memory (tmpfs), so offloading to it frees none."
             warnings.warn(f"{message} Set it to a folder on a disk.", NaughtWarning, stacklevel=2)
+        self.disk = os.fstat(self._file.fileno()).st_dev
         self.direct = _bypass_cache(self._file.fileno())
         self.moved = {"read": 0, "write": 0}
         self._staging = Staging()
@@ -47,17 +48,13 @@ class DiskStore:
 
     def check_room(self, nbytes: int, ranks: int = 1) -> None:
         """Fail unless `ranks` ranks can each take `nbytes` more."""
-        free = shutil.disk_usage(self._folder).free
-        if nbytes * ranks + min(SPARE, nbytes) > free:
-            raise self._no_room(nbytes, ranks, free)
-
-    def _no_room(self, nbytes: int, ranks: int, free: int) -> ConfigError:
-        whose = f"the {ranks} ranks of this host need" if ranks > 1 else "this rank needs"
-        return ConfigError(
-            f"offload_folder {self._folder} has {free / 1e9:.3g} GB free, but {whose} "
-            f"{(nbytes * ranks + min(SPARE, nbytes)) / 1e9:.3g} GB more there. "
-            "Free some space, choose a larger disk, or offload less."
-        )
+        needed, free = nbytes * ranks + min(SPARE, nbytes), shutil.disk_usage(self._folder).free
+        if needed > free:
+            whose = f"the {ranks} ranks of this host need" if ranks > 1 else "this rank needs"
+            raise ConfigError(
+                f"offload_folder {self._folder} has {free / 1e9:.3g} GB free, but {whose} {needed / 1e9:.3g} GB more "
+                "there. Free some space, choose a larger disk, or offload less."
+            )
 
     def reserve(self, nbytes: int) -> None:
         with self._lock:

@@ -1,0 +1,85 @@
+"""Sets up what offload and recomputation need: room on the disk, and the blocks that run twice."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+
+from naught.activations.checkpoints import Checkpoints
+from naught.activations.recompute import Recompute, chosen
+from naught.comm.control import name_ranks
+from naught.comm.peers import Peers
+from naught.engine.admission import Order
+from naught.errors import ConfigError
+from naught.memory.disk import DiskStore
+from naught.memory.tiers import open_store
+from naught.zero.forward import Forward
+from naught.zero.policy import Policy, master_dtype
+from naught.zero.unit import Unit
+
+
+def _states(optimizer: torch.optim.Optimizer, group: Mapping[str, object]) -> int:
+    """The values per element that the optimizer is sure to keep. The first step checks the space for any others."""
+    if isinstance(optimizer, torch.optim.Adam):  # AdamW is one
+        return 2 + bool(group["amsgrad"])
+    return bool(group["momentum"]) if isinstance(optimizer, torch.optim.SGD) else 0
+
+
+def disk_bytes(order: Order, policy: Policy) -> int:
+    """The bytes of model states that one rank puts on the disk."""
+    config, total = order.config, 0
+    states = {id(p): _states(each, g) for each, _ in order.optimizers for g in each.param_groups for p in g["params"]}
+    for _, parameter in order.parameters:
+        dtype = policy.compute_dtype(parameter.dtype, batch_norm=False)
+        each = dtype.itemsize * (config.offload_parameters == "disk")
+        if config.offload_optimizer == "disk" and parameter.requires_grad:
+            each += master_dtype(dtype).itemsize * (policy.has_master(dtype) + states.get(id(parameter), 0))
+            if id(parameter) in states and not policy.gradient_in_place:
+                each += policy.gradient_dtype(dtype).itemsize
+        total += each * parameter.numel()
+    return total // (policy.ranks if config.stage else 1)
+
+
+def check_disk(order: Order, policy: Policy, peers: Peers) -> None:
+    """Fail on every rank unless each disk has room for all its ranks. No rank takes any before all have looked."""
+    if order.config.offload_folder is None:
+        return
+    store = disk = complaint = None
+    try:
+        store = DiskStore(order.config.offload_folder)
+        disk = f"{socket.gethostname()} {store.disk}"
+    except ConfigError as error:
+        complaint = error
+    disks = peers.control.share(disk)
+    if store is not None:
+        try:
+            store.check_room(disk_bytes(order, policy), disks.count(disk))
+        except ConfigError as error:
+            complaint = error
+        store.close()
+    complaints = peers.control.share(complaint and str(complaint))
+    if complaint is not None:
+        raise complaint
+    if ranks := [rank for rank, each in enumerate(complaints) if each]:
+        raise ConfigError(f"naught.shard failed on {name_ranks(ranks)}: {complaints[ranks[0]]}")
+
+
+def start_recompute(order: Order, forward: Forward, units: Mapping[int, Unit]) -> Recompute | None:
+    """Recompute the model's blocks or, if it has no stack of them, its innermost units."""
+    config, modules = order.config, {scope.module for scope in order.scopes}
+    if not config.recompute:
+        return None
+    blocks = [scope for scope in order.scopes if scope.is_block]
+    blocks = blocks or [scope for scope in order.scopes if len(modules.intersection(scope.module.modules())) == 1]
+    needs = {scope.module: list(dict.fromkeys(units[id(p)] for p in scope.parameters)) for scope in blocks}
+    new_store = partial(open_store, config.offload_activations, order.device, config.offload_folder)
+    return Recompute(
+        [root for _, root in order.roots],
+        chosen(list(needs), config.recompute),
+        Checkpoints(new_store, order.device),
+        order.device,
+        scope=lambda module: forward.using(needs[module]),
+    )

@@ -149,9 +149,8 @@ class Run:
         table = torch.zeros(len(values), self.job.ranks, dtype=torch.float64)
         table[:, self.rank] = torch.tensor(values, dtype=torch.float64)
         if self.job.ranks > 1:
-            table = table.to(self.device)
             dist.all_reduce(table)
-        return table.cpu()
+        return table
 
     def _show(self, metrics: dict[str, float], seconds: float, force: bool) -> None:
         steps = self.job.steps

@@ -97,8 +97,6 @@ def _train(job: Job, progress: Progress, rank: int, foreign: bool) -> int:
             signal.signal(number, lambda number, frame: received.append(number))
     stop = run.train(lambda: received[-1])
     naught.close(run.model)
-    if dist.is_initialized():
-        dist.destroy_process_group()
     return 128 + stop if stop else 0
 
 

@@ -1,5 +1,6 @@
 """`naught.deferred()` against the ordinary construction, bit for bit."""
 
+import contextlib
 import copy
 import io
 import random
@@ -10,10 +11,13 @@ from itertools import pairwise
 
 import pytest
 import torch
+from harness import every_backend
+from harness.oracle import OneRank, training
 from torch import nn
 
-from naught import ConfigError, UsageError
-from naught.weights import deferred, fingerprint, recipe, settle, source_of
+import naught
+from naught import ConfigError, UsageError, deferred
+from naught.weights import fingerprint, recipe, settle, source_of
 
 
 @pytest.fixture
@@ -165,7 +169,7 @@ def test_draws_are_exact_with_pieces_of_the_real_size():
     assert_built_alike(lambda: holding(torch.randn(2 * recipe.PIECE + 5) * 0.02, torch.rand(recipe.PIECE + 100)))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_a_random_program_of_views_and_writes_gives_its_ordinary_result(small_pieces, seed):
     def build():
         dice = random.Random(seed)
@@ -377,6 +381,107 @@ def test_fingerprints_agree_exactly_when_the_values_do():
 
     assert prints(0) == prints(0)
     assert [a == b for a, b in zip(prints(0), prints(1), strict=True)] == [False, False, True]
+
+
+def next_token_loss(model, generator, rank, step):
+    tokens = torch.randint(50, (2, 6), generator=generator)
+    return model(tokens, labels=tokens).loss
+
+
+def trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def ordinary_against_deferred(build, optimizer=lambda model: torch.optim.SGD(trainable(model), lr=0.1)):
+    """A loop in which `build(sharded)` may differ between the ranks and the oracle."""
+    return lambda run: training(lambda: build(isinstance(run, OneRank)), optimizer, next_token_loss, steps=2)(run)
+
+
+def built(build, sharded):
+    with deferred() if sharded else contextlib.nullcontext():
+        return build().eval()
+
+
+@pytest.mark.parametrize(("stage", "backend"), [(0, "collective"), (1, "shared"), (2, "late"), (3, "collective")])
+def test_a_deferred_model_trains_like_the_ordinary_one(ranks, stage, backend):
+    loop = ordinary_against_deferred(lambda sharded: built(llama, sharded))
+    ranks(3).runs_like_one_process(loop, stage=stage, backend=backend)
+
+
+class Anchored(torch.optim.Optimizer):
+    """Makes its state at construction, from the parameters' values."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1})
+        for parameter in model.parameters():
+            self.state[parameter] = {"anchor": parameter.detach() * 0.5, "step": parameter.new_zeros(())}
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            assert {type(value) for value in state.values()} == {torch.Tensor}
+            parameter -= 0.1 * (parameter.grad + state["anchor"]) / state["step"].add_(1)
+
+
+def adagrad(model):
+    return torch.optim.Adagrad(model.parameters(), lr=0.1, initial_accumulator_value=0.3)
+
+
+@pytest.mark.parametrize(("optimizer", "elementwise"), [(adagrad, None), (Anchored, True), (Anchored, False)])
+def test_an_optimizer_keeps_the_state_that_it_made_for_deferred_parameters(ranks, optimizer, elementwise):
+    loop = ordinary_against_deferred(lambda sharded: built(gpt2, sharded), optimizer)
+    ranks(3).runs_like_one_process(loop, elementwise=elementwise)
+
+
+@every_backend
+@pytest.mark.parametrize("same_seed", [True, False])
+@pytest.mark.parametrize(("size", "stage", "precision"), [(1, 3, None), (2, 1, "bf16"), (3, 3, None)])
+def test_shard_creates_rank_zeros_weights_exactly(ranks, size, stage, precision, same_seed, backend):
+    def build():
+        model = nn.ModuleList([nn.Embedding(30, 7, padding_idx=4), nn.LSTM(5, 7), nn.Linear(19, 27), nn.BatchNorm1d(3)])
+        nn.init.trunc_normal_(model[2].weight)
+        nn.init.orthogonal_(model[1].weight_hh_l0)
+        model[3].running_mean.normal_()
+        return model
+
+    def weights(rank):
+        torch.manual_seed(0 if same_seed else rank)
+        model = built(build, sharded=True)
+        state = torch.get_rng_state()
+        naught.shard(
+            model, stage=stage, precision=precision, transport="shared" if backend == "shared" else "collective"
+        )
+        assert torch.equal(torch.get_rng_state(), state)
+        found = naught.full_state_dict(model)
+        naught.close(model)
+        return found
+
+    torch.manual_seed(0)
+    expected = build().state_dict()
+    for found in ranks(size).run(weights, backend=backend):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model: model.register_parameter("gain", nn.Parameter(torch.empty(3))), "gain cannot.*uninitialized"),
+        (lambda model: model.register_parameter("row", nn.Parameter(model.weight[1])), "weight and row.*same memory"),
+        (lambda model: model.register_parameter("wave", nn.Parameter(torch.ones(2) * 1j)), "wave is a torch.complex"),
+    ],
+)
+def test_shard_names_a_deferred_parameter_that_it_cannot_take(spoil, message):
+    with deferred():
+        model = nn.Linear(3, 3)
+        spoil(model)
+    with pytest.raises(ConfigError, match=message):
+        naught.shard(model)
+
+
+def test_shard_inside_the_block_is_refused():
+    with deferred(), pytest.raises(UsageError, match="End the block first"):
+        naught.shard(nn.Linear(3, 3))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")

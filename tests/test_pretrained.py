@@ -3,14 +3,17 @@
 import json
 import os
 import struct
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
-from test_deferred import assert_same_tensors, small_pieces  # noqa: F401
+from harness import every_backend
+from test_deferred import assert_same_tensors, ordinary_against_deferred, small_pieces  # noqa: F401
 
-from naught import CheckpointError, ConfigError, NaughtWarning, UsageError
-from naught.weights import from_pretrained, settle, source_of
+import naught
+from naught import CheckpointError, ConfigError, NaughtWarning, UsageError, from_pretrained
+from naught.weights import source_of
 from naught.weights.safetensors_file import DTYPES, SafetensorsFile
 
 transformers = pytest.importorskip("transformers")
@@ -253,11 +256,43 @@ def test_a_published_model_gives_transformers_logits(name):
     tokens = torch.arange(100, 108)[None]
     inputs = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if "t5" in name else {})
     model = from_pretrained(name, dtype=torch.float32)
-    for tensor in (*model.parameters(), *model.buffers()):
-        if source := source_of(tensor):
-            settle(tensor, source.read(0, tensor.numel()).view(tensor.shape))
+    naught.shard(model, device="cpu")
     with torch.no_grad():
         assert torch.equal(model(**inputs).logits, expected(**inputs).logits)
+    naught.close(model)
+
+
+@every_backend
+@pytest.mark.parametrize(("architecture", "lora"), [("MixtralForCausalLM", False), (LLAMA, True)])
+def test_a_loaded_model_trains_like_transformers_own(ranks, tmp_path, architecture, lora, backend):
+    def build(sharded):
+        model = (naught if sharded else getattr(transformers, architecture)).from_pretrained(tmp_path)
+        if not lora:
+            return model
+        peft = pytest.importorskip("peft")
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
+
+    saved(tmp_path, architecture, max_shard_size="8KB")
+    ranks(3).runs_like_one_process(ordinary_against_deferred(build), backend=backend)
+
+
+def test_each_rank_reads_only_its_share_even_when_the_seeds_differ(ranks, tmp_path):
+    def load(rank):
+        torch.manual_seed(rank)
+        with pytest.warns(NaughtWarning, match="score.weight"):
+            model = from_pretrained(tmp_path, "AutoModelForSequenceClassification")
+        with mock.patch.object(SafetensorsFile, "read", autospec=True, side_effect=SafetensorsFile.read) as read:
+            naught.shard(model, transport="collective")
+        weights = naught.full_state_dict(model)
+        naught.close(model)
+        return sum(call.args[3] - call.args[2] for call in read.call_args_list), weights
+
+    stored = sum(entry.numel for entry in SafetensorsFile(saved(tmp_path) / "model.safetensors").entries.values())
+    counts, weights = zip(*ranks(3).run(load), strict=True)
+    assert sum(counts) == stored and max(counts) < 0.4 * stored
+    torch.manual_seed(0)
+    expected = transformers.LlamaForSequenceClassification.from_pretrained(tmp_path).state_dict()
+    torch.testing.assert_close(weights, (expected,) * 3, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)

@@ -14,6 +14,7 @@ from naught.layout import Layout, Span
 from naught.memory.arena import aligned, zeroed
 from naught.memory.store import Access, Stored, piece, walk
 from naught.optim.update import StandIn, State, showing
+from naught.weights import made_real
 from naught.zero.flat import Flat, Slot, write_from
 from naught.zero.gradient import Gradient
 from naught.zero.resources import Resources
@@ -93,15 +94,17 @@ class PiecewiseUpdate:
                         write_from(mine_, self.stored(stretch, key, dtype), stretch.places[slot].start)
                         record.keys.add(key)
                     else:
-                        record.scalars[key] = value
+                        record.scalars[key] = made_real(value)
 
     def stored(self, stretch: Stretch, key: str, dtype: torch.dtype) -> Stored:
-        """The state under `key`. Its first use makes room for all parameters that are likely to need it."""
+        """The state under `key`. Its first use makes room, in one piece, for all that are likely to need it."""
         if key not in stretch.stored:
-            store, batch = self._resources.optimizer_store, next(each for each in self.batches if stretch in each)
-            if not any(key in each.stored for each in batch):
-                store.reserve(sum(aligned(each.size * dtype.itemsize) for each in batch if each.flat.trainable))
-            stretch.stored[key] = store.allocate(stretch.size, dtype)
+            batch = next(each for each in self.batches if stretch in each)
+            needy = [each for each in batch if key not in each.stored and (each.flat.trainable or each is stretch)]
+            store = self._resources.optimizer_store
+            store.reserve(sum(aligned(each.size * dtype.itemsize) for each in needy))
+            for each in needy:
+                each.stored[key] = store.allocate(each.size, dtype)
         return stretch.stored[key]
 
     def step(self, groups: Mapping[Slot, int]) -> Iterator[Flat]:

@@ -17,6 +17,7 @@ from naught import private
 from naught.layout import Span, balance
 from naught.memory.store import Stored, piece
 from naught.optim.update import StandIn, State, showing
+from naught.weights import made_real
 from naught.zero.flat import Flat, Slot, read_into, write_from
 from naught.zero.gradient import Gradient
 from naught.zero.resources import Resources
@@ -52,7 +53,7 @@ class TensorwiseUpdate:
             if self.owners[slot] == self._transport.rank:
                 self._tensors[slot] = nn.Parameter(torch.empty(0, device=self._device))
                 self._tensors[slot].__dict__.update(slot.parameter.__dict__)
-                self.keep(slot, private.tree_map(partial(self._placed, slot), state))
+                self.keep(slot, private.tree_map(partial(self._placed, slot), made_real(state)))
 
     def _placed(self, slot: Slot, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value.dim() == 0:

@@ -1,7 +1,7 @@
 """Initial weights that come into being piece by piece: from a recorded initialization, or from files."""
 
-from naught.weights.deferral import deferred, settle
+from naught.weights.deferral import deferred, made_real, settle
 from naught.weights.pretrained import from_pretrained
 from naught.weights.source import Source, address_of, fingerprint, source_of
 
-__all__ = ["Source", "address_of", "deferred", "fingerprint", "from_pretrained", "settle", "source_of"]
+__all__ = ["Source", "address_of", "deferred", "fingerprint", "from_pretrained", "made_real", "settle", "source_of"]

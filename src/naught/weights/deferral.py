@@ -119,6 +119,11 @@ def settle(tensor: torch.Tensor, placeholder: torch.Tensor) -> None:
         tensor.data = placeholder
 
 
+def made_real(tree: Any) -> Any:
+    """`tree` with each deferred tensor replaced by its value, for state that an optimizer derived from parameters."""
+    return private.tree_map(lambda leaf: _value(leaf).to(leaf.device) if isinstance(leaf, Deferred) else leaf, tree)
+
+
 @contextmanager
 def deferred() -> Iterator[None]:
     """Build a model without allocating its parameters: `naught.shard` creates them, each rank its own share.

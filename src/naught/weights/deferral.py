@@ -64,7 +64,7 @@ class Deferred(torch.Tensor):
 
     __reduce_ex__ = data_ptr = refuse_to_save
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Deferred(shape={tuple(self.shape)}, dtype={self.dtype}, requires_grad={self.requires_grad})"
 
     def __format__(self, spec: str) -> str:

@@ -7,6 +7,7 @@ import errno
 import math
 import os
 import re
+import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from naught.train.options import flag
 from naught.train.progress import size
 
 if TYPE_CHECKING:
@@ -97,12 +99,15 @@ class Footprint:
     def total(self) -> float:
         return self.states + self.activations
 
-    def remedies(self) -> Iterator[tuple[str, Footprint]]:
+    def remedies(self, budget: float) -> Iterator[tuple[str, Footprint]]:
         """Yield flags that leave the result as it is and save memory, cheapest first, each added to those before."""
         tier = "cpu" if self.gpu else "disk"
+        rows = self.micro_batch
+        while rows > 1 and dataclasses.replace(self, stage=3, micro_batch=rows).total >= budget:
+            rows = math.ceil(rows / 2)
         steps: list[dict[str, Any]] = [
             {"stage": 3},
-            {"micro_batch": math.ceil(self.micro_batch / 2)},
+            {"micro_batch": rows},
             {"micro_batch": 1},
             {"recompute": True},
             {"offload_optimizer": tier},
@@ -115,28 +120,27 @@ class Footprint:
             if changed.total < 0.9 * current.total:
                 applied.update({name: value for name, value in step.items() if getattr(self, name) != value})
                 current = changed
-                words = (f"--{n.replace('_', '-')}" + ("" if v is True else f" {v}") for n, v in applied.items())
-                yield " ".join(words), current
+                yield " ".join(flag(n) + ("" if v is True else f" {v}") for n, v in applied.items()), current
 
 
-def advise(footprint: Footprint, capacity: int) -> str:
+def advise(footprint: Footprint, capacity: float) -> str:
     """Return what the run needs, and the flags that would lower it."""
     where = "each GPU" if footprint.gpu else "this host"
     lines = [
         f"By a rough estimate the run needs {size(footprint.total)} on {where} ({size(footprint.states)} of model "
-        f"states and {size(footprint.activations)} of activations), which has {size(capacity)}."
+        f"states and {size(footprint.activations)} of activations), where it may use {size(capacity)}."
     ]
     if footprint.total < capacity / 2:
         lines.append("That should fit, so check what else is using the memory.")
-    remedies = list(footprint.remedies())
+    # The run has just failed, so whatever the estimate says, it takes clearly less than now to fit.
+    budget = 0.7 * min(capacity, footprint.total)
+    remedies = list(footprint.remedies(budget))
+    enough = next((index for index, (_, smaller) in enumerate(remedies) if smaller.total < budget), None)
     if remedies:
         lines.append("These flags train to the same result in less:")
-    fits = False
-    for flags, smaller in remedies:
-        first = not fits and smaller.total < 0.8 * min(capacity, footprint.total)
-        lines.append(f"  {size(smaller.total):>8}  {flags}{'   <- try this' if first else ''}")
-        fits = fits or first
-    if not fits:
+    for index, (flags, smaller) in enumerate(remedies[: None if enough is None else enough + 3]):
+        lines.append(f"  {size(smaller.total):>8}  {flags}{'   <- try this' if index == enough else ''}")
+    if enough is None:
         more = "more GPUs" if footprint.gpu else "more hosts"
         lines.append(f"To go lower, use a shorter --sequence, {more} or a smaller model.")
     return "\n".join(lines)
@@ -165,4 +169,8 @@ def advise_on(job: Job, host: bool) -> str:
         offload_parameters=config.offload_parameters,
         offload_activations=config.offload_activations,
     )
-    return advise(footprint, torch.cuda.get_device_properties(0).total_memory if job.gpu else host_memory())
+    if job.gpu:
+        return advise(footprint, torch.cuda.get_device_properties(0).total_memory)
+    per_process = resource.getrlimit(resource.RLIMIT_AS)[0]
+    limited = math.inf if per_process == resource.RLIM_INFINITY else per_process * footprint.local_ranks
+    return advise(footprint, min(host_memory(), limited))

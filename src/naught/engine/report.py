@@ -13,7 +13,7 @@ KINDS = ("parameters", "gradients", "optimizer", "activations", "buffers")
 TIERS = ("device", "cpu", "disk")
 
 
-def _readable(nbytes: int) -> str:
+def readable(nbytes: int) -> str:
     for unit, size in ("GB", 10**9), ("MB", 10**6), ("kB", 10**3):
         if nbytes >= size:
             return f"{nbytes / size:.1f} {unit}"
@@ -43,8 +43,8 @@ class Report:
         rows = {kind: [self.tiers[kind].get(tier, 0) for tier in TIERS] for kind in KINDS}
         rows["used"] = [sum(column) for column in zip(*rows.values(), strict=True)]
         lines = [self.title, " " * 12 + "".join(f"{head:>11}" for head in (*TIERS, "total"))]
-        lines += [f"{kind:12}" + "".join(f"{_readable(n):>11}" for n in (*row, sum(row))) for kind, row in rows.items()]
-        lines += [f"{'reserved':12}{_readable(self.reserved):>44}", f"{'sent':12}{_readable(self.sent):>44}"]
+        lines += [f"{kind:12}" + "".join(f"{readable(n):>11}" for n in (*row, sum(row))) for kind, row in rows.items()]
+        lines += [f"{'reserved':12}{readable(self.reserved):>44}", f"{'sent':12}{readable(self.sent):>44}"]
         return "\n".join([*lines, f"{'skipped steps':13}{self.skipped:>43}"])
 
 

@@ -13,13 +13,11 @@ from naught.errors import UsageError
 from naught.layout import Layout, Span
 from naught.memory.arena import aligned, zeroed
 from naught.memory.store import Access, Stored, piece, walk
-from naught.optim.update import StandIn, State, showing
+from naught.optim.update import Share, StandIn, State, first_state, is_elementwise, showing
 from naught.weights import made_real
 from naught.zero.flat import Flat, Slot, write_from
 from naught.zero.gradient import Gradient
 from naught.zero.resources import Resources
-
-_COUNTERS = {"step", "mu_product", "eta", "mu"}  # torch's own scalars, which a scalar parameter's shape does not tell
 
 
 @dataclass(eq=False)
@@ -74,6 +72,7 @@ class PiecewiseUpdate:
         self._device = resources.policy.update_device
         self.batches: list[list[Stretch]] = []  # one for each adoption; no flat buffer is twice in one
         self.records: dict[Slot, Record] = {}
+        self._stretches: dict[Slot, Stretch] = {}
         self._scratch = zeroed(0, self._device)
 
     def adopt(self, states: Mapping[Slot, State]) -> None:
@@ -86,9 +85,10 @@ class PiecewiseUpdate:
         self.batches.append(batch)
         for stretch in batch:
             for slot in stretch.places:
+                self._stretches[slot] = stretch
                 self.records[slot] = record = Record()
                 for key, value in _copied(states[slot]).items():
-                    if isinstance(value, torch.Tensor) and value.shape == slot.shape and key not in _COUNTERS:
+                    if is_elementwise(key, value, slot.shape):
                         mine_ = value.reshape(-1)[slot.owned.within(slot.span)].to(self._device)
                         dtype = slot.flat.precise.dtype if value.is_floating_point() else value.dtype
                         write_from(mine_, self.stored(stretch, key, dtype), stretch.places[slot].start)
@@ -175,11 +175,7 @@ class PiecewiseUpdate:
             rest[-1].copy_(master)
 
     def _first_state(self, tensor: torch.Tensor, record: Record) -> State:
-        """Adagrad makes its state when it is built, for whole parameters."""
-        if type(self._optimizer) is not torch.optim.Adagrad or record.keys:
-            return {}
-        start = self._optimizer.defaults["initial_accumulator_value"]
-        return {"step": torch.tensor(0.0), "sum": torch.full_like(tensor, start)}
+        return {} if record.keys else first_state(self._optimizer, tensor)
 
     def _keep(self, stretch: Stretch, slot: Slot, part: Span, state: State, views: Mapping[str, torch.Tensor]) -> None:
         """Move the state that the optimizer has made anew into the store."""
@@ -201,6 +197,22 @@ class PiecewiseUpdate:
         if part.stop == slot.owned.stop:
             self.records[slot] = record
 
+    def held(self, slot: Slot) -> State | None:
+        if (record := self.records.get(slot)) is None:
+            return None
+        stretch, span = self._stretches[slot], slot.owned.shifted(-slot.span.start)
+        start = stretch.places[slot].start
+        return record.scalars | {key: Share(stretch.stored[key], start, span) for key in sorted(record.keys)}
+
+    def speaks_for(self, slot: Slot) -> bool:
+        return slot.first_rank == self._resources.peers.rank
+
+    def reset(self, slot: Slot, other: State, elementwise: Mapping[str, torch.dtype]) -> State:
+        for key, dtype in elementwise.items():
+            self.stored(self._stretches[slot], key, dtype)
+        self.records[slot] = Record(set(elementwise), dict(other))
+        return self.held(slot) or {}
+
     @property
     def scratch(self) -> int:
         return self._scratch.numel()
@@ -212,6 +224,7 @@ class PiecewiseUpdate:
     def close(self) -> None:
         self.batches.clear()
         self.records.clear()
+        self._stretches.clear()
         self._scratch = zeroed(0, self._device)
 
 

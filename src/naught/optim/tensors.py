@@ -15,8 +15,9 @@ from torch import nn
 
 from naught import private
 from naught.layout import Span, balance
+from naught.memory.arena import Resident
 from naught.memory.store import Stored, piece
-from naught.optim.update import StandIn, State, showing
+from naught.optim.update import Share, StandIn, State, first_state, is_elementwise, showing
 from naught.weights import made_real
 from naught.zero.flat import Flat, Slot, read_into, write_from
 from naught.zero.gradient import Gradient
@@ -139,12 +140,38 @@ class TensorwiseUpdate:
 
     def state(self, slot: Slot) -> State:
         """The state of a parameter that this rank owns, in memory."""
-        state = dict(self.states[slot])
-        for key, value in state.items():
-            if isinstance(value, Parked):
-                state[key] = torch.empty(value.shape, dtype=value.stored.dtype, device=self._device)
-                read_into(state[key].view(-1), value.stored)
+        state = {key: self._in_memory(value) for key, value in self.states[slot].items()}
+        return state or first_state(self._optimizer, self._tensors[slot].data)
+
+    def _in_memory(self, value: Any) -> Any:
+        if not isinstance(value, Parked):
+            return value
+        tensor = torch.empty(value.shape, dtype=value.stored.dtype, device=self._device)
+        read_into(tensor.view(-1), value.stored)
+        return tensor
+
+    def held(self, slot: Slot) -> State | None:
+        if slot not in self.states:
+            return None
+        state, span = {}, Span(0, slot.span.size)
+        for key, value in self.states[slot].items():
+            if isinstance(value, Parked) and isinstance(key, str) and value.shape == slot.shape:
+                state[key] = Share(value.stored, 0, span)
+            elif is_elementwise(key, value, slot.shape):
+                state[key] = Share(Resident(value.detach().contiguous().view(-1)), 0, span)
+            else:
+                state[key] = self._in_memory(value)
         return state
+
+    def speaks_for(self, slot: Slot) -> bool:
+        return self._transport.rank == (slot.first_rank if self._alone else self.owners[slot])
+
+    def reset(self, slot: Slot, other: State, elementwise: Mapping[str, torch.dtype]) -> State:
+        # The tensors in memory go before new ones come; those on the disk keep their places.
+        self.states[slot] = {key: value for key, value in self.states[slot].items() if isinstance(value, Parked)}
+        fresh = {key: torch.empty(slot.shape, dtype=dtype, device=self._device) for key, dtype in elementwise.items()}
+        self.keep(slot, other | fresh)
+        return self.held(slot) or {}
 
     def keep(self, slot: Slot, state: State) -> None:
         store, before = self._resources.optimizer_store, self.states.get(slot, {})

@@ -8,10 +8,39 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from naught.layout import Span
+from naught.memory.store import Stored
 from naught.optim.kinds import can_fuse
 from naught.zero.flat import Flat, Slot
 
 State = dict[str, Any]
+
+_COUNTERS = {"step", "mu_product", "eta", "mu"}  # torch's own scalars, which a scalar parameter's shape does not tell
+
+
+def is_elementwise(key: str, value: Any, shape: Sequence[int]) -> bool:
+    """Whether an entry of a whole parameter's state has one value for each element."""
+    if not isinstance(key, str) or not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        return False
+    return value.shape == tuple(shape) and (bool(shape) or key not in _COUNTERS)
+
+
+def first_state(optimizer: torch.optim.Optimizer, like: torch.Tensor) -> State:
+    """The state before the first step. Adagrad makes it when it is built, and others in that step."""
+    if type(optimizer) is not torch.optim.Adagrad:
+        return {}
+    return {"step": torch.tensor(0.0), "sum": torch.full_like(like, optimizer.defaults["initial_accumulator_value"])}
+
+
+class Share(NamedTuple):
+    """The row-major elements `span` of a tensor with a parameter's shape. They begin at `start` in `stored`."""
+
+    stored: Stored
+    start: int
+    span: Span
+
+    def position(self, part: Span) -> int:
+        return self.start + part.start - self.span.start
 
 
 class Update(Protocol):
@@ -20,6 +49,15 @@ class Update(Protocol):
 
     def step(self, groups: Mapping[Slot, int]) -> Iterator[Flat]:
         """Update these parameters, each in its group. Yield each flat buffer that changed, alike on all ranks."""
+
+    def held(self, slot: Slot) -> State | None:
+        """This rank's part of a parameter's state, if it keeps one. What has a value for each element is a `Share`."""
+
+    def speaks_for(self, slot: Slot) -> bool:
+        """True on one of the ranks that keep a parameter's state."""
+
+    def reset(self, slot: Slot, other: State, elementwise: Mapping[str, torch.dtype]) -> State:
+        """Replace the state that this rank keeps, and return it as `held` does. The caller fills its shares."""
 
     @property
     def scratch(self) -> int:

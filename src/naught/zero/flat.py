@@ -36,6 +36,11 @@ class Slot:
         """The part that this rank updates, in the coordinates of the flat buffer."""
         return self.span & self.flat.owned
 
+    @property
+    def first_rank(self) -> int:
+        """The rank in whose shard it begins."""
+        return min(self.span.start // self.flat.layout.width, self.flat.layout.ranks - 1)
+
     def view(self, whole: torch.Tensor) -> torch.Tensor:
         return whole[self.span.start : self.span.stop].view(self.shape)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,7 +13,10 @@ import torch
 from torch import nn
 
 from naught.activations.cross_entropy import chunked_cross_entropy as chunked_cross_entropy
-from naught.config import Config
+from naught.checkpoint import exporting, loading, saving
+from naught.checkpoint.background import Saving
+from naught.checkpoint.background import finish as finish_saving
+from naught.config import Config, Precision
 from naught.engine.admission import admit, listed
 from naught.engine.core import Engine
 from naught.engine.finding import Models, engine_of, slots_of
@@ -26,6 +30,7 @@ from naught.zero.policy import master_dtype
 
 M = TypeVar("M", bound=Models)
 Opt = TypeVar("Opt")
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 
 def shard(model: M, optimizer: Opt = None, config: Config | None = None, **fields: Any) -> tuple[M, Opt]:  # type: ignore[assignment]
@@ -130,10 +135,42 @@ def uneven(model: Models) -> Iterator[None]:
     engine.meet("the end of naught.uneven()")
 
 
+def save(
+    folder: str | os.PathLike[str],
+    model: Models,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    background: bool = False,
+) -> Saving | None:
+    """Write a checkpoint that loads under any layout. One that the folder has stays whole until the new one is.
+
+    `extra` is tensors and plain data. With `background`, return after a copy to CPU memory, with an object whose
+    `wait()` waits for the disk; so does the next `save`, `load`, `export` or `close`, and the end of the program.
+    """
+    return saving.save(folder, model, optimizer, extra, background)
+
+
+def load(folder: str | os.PathLike[str], model: Models, optimizer: Optimizers = None) -> Any:
+    """Restore a checkpoint into a sharded or plain model, and return its `extra`. Gradients are dropped.
+
+    Nothing changes unless all its files match their checksums, and it fits the model and the optimizer.
+    """
+    return loading.load(folder, model, optimizer)
+
+
+def export(folder: str | os.PathLike[str], model: Models, precision: Precision | None = None) -> None:
+    """Write safetensors that `from_pretrained` or `load_state_dict` reads; by default in the model's own dtypes.
+
+    A Hugging Face model gets its config, and a peft model its adapter alone. Models of a list get numbered folders.
+    """
+    exporting.export(folder, model, precision)
+
+
 def close(model: Models) -> None:
     """Free all memory, files and threads that naught holds for the model. Its weights are gone afterwards."""
     for engine in slots_of(model):
         engine.close()
+    finish_saving()
 
 
 def data_rank(model: Models) -> int:

@@ -1,0 +1,204 @@
+"""What a checkpoint says of models, optimizers and ranks: each rank's part of the manifest, and their merger."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import naught
+from naught.checkpoint import files, holdings, randomness, values
+from naught.checkpoint.description import describe
+from naught.checkpoint.holdings import Piece
+from naught.checkpoint.reader import tensor_from
+from naught.checkpoint.subject import Model, Subject, Weight, key_of, together
+from naught.errors import CheckpointError, NaughtError
+from naught.optim.update import Share, Update, is_elementwise
+
+# How an optimizer computes on the machine at hand, which a checkpoint has no say in.
+UNSAVED_OPTIONS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
+Tensors = dict[str, torch.Tensor]
+
+
+def pieces_of(weight: Weight, rank: int) -> list[Piece]:
+    """What this rank writes of a parameter."""
+    if weight.slot is not None:
+        return holdings.pieces_of_share(weight.key, weight.slot, holdings.weights_of(weight.slot))
+    return holdings.pieces_of_tensor(weight.key, weight.parameter) if rank == 0 else []
+
+
+class Contents:
+    """This rank's `record` for the manifest, and the `pieces` that it has to write. All ranks make it together."""
+
+    def __init__(self, subject: Subject, extra: Any, failed: str) -> None:
+        self._subject, self._extra = subject, extra
+        self.pieces: list[Piece] = []
+        self.record: dict[str, Any] = {"tensors": {}}
+        self._digests = together(subject.control, self._survey, failed)
+        # Describing an export may run a part of the model, which takes all ranks.
+        self._exports = [self._export(index, model) for index, model in enumerate(subject.models)]
+        subject.meet()
+        together(subject.control, self._collect, failed)
+
+    def _survey(self) -> list[str]:
+        self._subject.survey()
+        return [self._digest(encode) for encode in (self._buffers, self._extras)]
+
+    def _buffers(self, prefix: str, tensors: Tensors) -> Any:
+        return [
+            {
+                name: values.encode(value, f"The model's {name}", prefix + key_of(index, name), tensors)
+                for name, value in model.buffers.items()
+            }
+            for index, model in enumerate(self._subject.models)
+        ]
+
+    def _extras(self, prefix: str, tensors: Tensors) -> Any:
+        return values.encode(self._extra, "extra", f"{prefix}extra", tensors)
+
+    def _digest(self, encode: Any) -> str:
+        """What tells whether a rank's own copy is worth saving beside rank 0's."""
+        tensors: Tensors = {}
+        digest = hashlib.sha256(json.dumps(encode("", tensors)).encode())
+        for key, tensor in tensors.items() if self._subject.size > 1 else ():
+            digest.update(f"{tensor.dtype}{tensor.shape}".encode())
+            for piece in holdings.pieces_of_tensor(key, tensor):
+                for _, chunk in piece.chunks():
+                    digest.update(files.bytes_of(chunk))
+        return digest.hexdigest()
+
+    def _export(self, index: int, model: Model) -> tuple[dict[str, Any], Tensors]:
+        try:
+            return describe(index, model)
+        except NaughtError as error:  # no reason to lose a checkpoint
+            return {"refused": str(error)}, {}
+
+    def _collect(self) -> None:
+        subject, record, rank = self._subject, self.record, self._subject.rank
+        tensors: Tensors = {}
+        for weight in subject.weights.values():
+            self._add(weight.key, weight.dtype, weight.shape, pieces_of(weight, rank))
+        record["optimizers"] = [self._optimizer(index, each, tensors) for index, each in enumerate(subject.optimizers)]
+        own = {
+            "random": values.encode(randomness.capture(subject.device), "random", f"rank/{rank}/random", tensors),
+            "passes": [model.engine and model.engine.backward.expected_passes for model in subject.models],
+        }
+        if self._digests[rank][0] != self._digests[0][0]:
+            own["buffers"] = self._buffers(f"rank/{rank}/", tensors)
+        if self._digests[rank][1] != self._digests[0][1] and self._extra is not None:
+            own["extra"] = self._extras(f"rank/{rank}/", tensors)
+        record["ranks"] = [own]
+        if rank == 0:
+            record["writer"] = {"naught": naught.__version__, "torch": str(torch.__version__)}
+            record["layout"] = self._layout()
+            record["extra"] = self._extras("", tensors)
+            record["models"] = []
+            for model, buffers, (export, made) in zip(
+                subject.models, self._buffers("", tensors), self._exports, strict=True
+            ):
+                record["models"].append(_model(model) | {"buffers": buffers, "export": export})
+                tensors |= made
+        for key, tensor in tensors.items():
+            self._add(key, tensor.dtype, tensor.shape, holdings.pieces_of_tensor(key, tensor))
+
+    def _add(self, key: str, dtype: torch.dtype, shape: Sequence[int], pieces: list[Piece]) -> None:
+        if dtype not in files.DTYPE_NAMES:
+            raise CheckpointError(f"{key} is a tensor of {dtype}, which safetensors cannot hold. Nothing was saved.")
+        self.record["tensors"][key] = {"dtype": files.DTYPE_NAMES[dtype], "shape": list(shape), "pieces": []}
+        self.pieces += pieces
+
+    def _layout(self) -> dict[str, Any]:
+        """For people to read. Loading depends on none of it."""
+        layout: dict[str, Any] = {"ranks": self._subject.size, "device": self._subject.device.type}
+        for engine in self._subject.engines[:1]:
+            layout |= {"stage": engine.config.stage, "transport": engine.resources.transport.name}
+            for field in ("precision", "offload_optimizer", "offload_parameters"):
+                layout |= {field: value} if (value := getattr(engine.config, field)) else {}
+        return layout
+
+    def _optimizer(self, index: int, optimizer: torch.optim.Optimizer, tensors: Tensors) -> dict[str, Any]:
+        kind, key, update = type(optimizer).__name__, f"optimizer/{index}", self._subject.update_of(optimizer)
+        record: dict[str, Any] = {"class": kind, "parameters": {}, "state": {}}
+        for group, weight in self._subject.members(optimizer):
+            record["parameters"][weight.key] = group
+            if state := self._state(f"{key}/{weight.key}", optimizer, update, weight, tensors):
+                record["state"][weight.key] = state
+        if self._subject.rank == 0:
+            groups = [
+                {name: value for name, value in group.items() if name not in UNSAVED_OPTIONS and not callable(value)}
+                for group in optimizer.param_groups
+            ]
+            # An optimizer may count in itself, or keep state that belongs to no parameter.
+            numbers = {name: value for name, value in vars(optimizer).items() if type(value) in (int, float)}
+            shared = {name: value for name, value in optimizer.state.items() if isinstance(name, str)}
+            record["groups"] = values.encode(groups, f"{kind}.param_groups", f"{key}/groups", tensors)
+            record["attributes"] = values.encode(numbers, kind, f"{key}/attributes", tensors)
+            record["shared"] = values.encode(shared, f"{kind}.state", f"{key}/shared", tensors)
+        return record
+
+    def _state(
+        self, key: str, optimizer: torch.optim.Optimizer, update: Update | None, weight: Weight, tensors: Tensors
+    ) -> dict[str, Any] | None:
+        """Add this rank's pieces of one parameter's state. One of the ranks that hold it returns its record."""
+        slot = weight.slot
+        if update is None or slot is None:
+            speaks = self._subject.rank == 0
+            state = optimizer.state.get(weight.parameter, {}) if speaks else {}
+        else:
+            speaks = update.speaks_for(slot) and not holdings.placement_of(slot).spare
+            state = update.held(slot) or {}
+        elementwise, other = {}, {}
+        for name, value in state.items():
+            if isinstance(value, Share) and slot is not None:
+                elementwise[name] = inner = f"{key}/{name}"
+                self._add(inner, value.stored.dtype, weight.shape, holdings.pieces_of_share(inner, slot, value))
+            elif update is None and is_elementwise(name, value, weight.shape):
+                elementwise[name] = f"{key}/{name}"
+                tensors[elementwise[name]] = value
+            else:
+                other[name] = value
+        if not state or not speaks:
+            return None
+        what = f"{type(optimizer).__name__}.state[{weight.name}]"
+        return {"elementwise": elementwise, "other": values.encode(other, what, key, tensors)}
+
+
+def _model(model: Model) -> dict[str, Any]:
+    engine, scale = model.engine, None
+    if engine is not None and engine.config.precision == "fp16":
+        scale = {"value": engine.scale.value, "calm": engine.scale.calm, "overflows": engine.scale.overflows}
+    return {
+        "class": type(getattr(model.module, "_orig_mod", model.module)).__name__,
+        "parameters": {
+            name: {"tensor": weight.key, "trainable": weight.parameter.requires_grad}
+            for name, weight in model.weights.items()
+        },
+        "loss_scale": scale,
+        "skipped": 0 if engine is None else engine.skipped,
+    }
+
+
+def merge(records: list[dict[str, Any]]) -> dict[str, Any]:
+    """The manifest's contents from each rank's record. It refuses tensors that the ranks' pieces do not make up."""
+    merged = records[0]
+    for record in records[1:]:
+        merged["files"] += record["files"]
+        merged["ranks"] += record["ranks"]
+        for ours, theirs in zip(merged["optimizers"], record["optimizers"], strict=True):
+            ours["parameters"] |= theirs["parameters"]
+            ours["state"] |= theirs["state"]
+        for key, tensor in record["tensors"].items():
+            if (known := merged["tensors"].setdefault(key, tensor)) is not tensor:
+                known["pieces"] += tensor["pieces"]
+    for key, tensor in merged["tensors"].items():
+        try:
+            tensor_from(tensor)
+        except ValueError:
+            raise CheckpointError(
+                f"The ranks' pieces do not make up {key}, so nothing was saved. Pass the same models and optimizers, "
+                "in the same order, on every rank."
+            ) from None
+    return merged

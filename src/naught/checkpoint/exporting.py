@@ -1,0 +1,263 @@
+"""`naught.export`: every rank writes its pieces straight to their places in the same safetensors files."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import re
+import secrets
+import shutil
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import torch
+
+from naught.checkpoint import background, boxes, files, folder, holdings
+from naught.checkpoint.boxes import Box
+from naught.checkpoint.contents import pieces_of
+from naught.checkpoint.description import describe
+from naught.checkpoint.fitting import some
+from naught.checkpoint.holdings import Piece
+from naught.checkpoint.reader import Checkpoint
+from naught.checkpoint.subject import Subject, key_of, together
+from naught.comm.control import Control
+from naught.errors import CheckpointError, ConfigError, NaughtWarning
+from naught.layout import Span
+from naught.weights.safetensors_file import DTYPES
+from naught.zero import policy
+
+SHARD_BYTES = 5 * 10**9
+_UNFINISHED = re.compile(r"\.naught-export-[0-9a-f]{16}")
+_EARLIER = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
+Progress = Callable[[int, int], object]  # bytes done, and bytes in all
+
+
+class _Target(NamedTuple):
+    """Where a row-major range of a tensor goes."""
+
+    name: str
+    span: Span
+    dtype: torch.dtype
+    file: str
+    offset: int
+
+
+class _Plan:
+    """The files of an export: their text or header, and by key where each tensor's values go."""
+
+    def __init__(self, descriptions: Sequence[Mapping[str, Any]], dtype: torch.dtype | None) -> None:
+        self.heads: dict[str, tuple[bytes, int]] = {}  # what each file begins with, and its size
+        self.targets: dict[str, list[_Target]] = defaultdict(list)
+        self.omitted: list[str] = []
+        self._dtype = dtype
+        for index, description in enumerate(descriptions):
+            if "refused" in description:
+                raise CheckpointError(description["refused"])
+            place = f"{index}/" if len(descriptions) > 1 else ""
+            self.omitted += description["omitted"]
+            for name, text in description["texts"].items():
+                self._text(place + name, _with_dtype(text, dtype) if name == "config.json" and dtype else text)
+            for name, tensors in description["weights"].items():
+                self._weights(place + name, tensors)
+        for name in self.heads:
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise CheckpointError(f"The export has a file named {name!r}, which lies outside its folder.")
+
+    def _text(self, name: str, text: str) -> None:
+        self.heads[name] = text.encode(), len(text.encode())
+
+    def _weights(self, file: str, tensors: Mapping[str, Any]) -> None:
+        shards: list[dict[str, tuple[torch.dtype, Sequence[int]]]] = [{}]
+        split = PurePosixPath(file).name == "model.safetensors"  # peft reads no shards
+        total = filled = 0
+        for name, tensor in tensors.items():
+            dtype = DTYPES[tensor["dtype"]]
+            dtype = self._dtype if self._dtype and policy.is_real(dtype) else dtype
+            nbytes = math.prod(tensor["shape"]) * dtype.itemsize
+            if split and filled and filled + nbytes > SHARD_BYTES:
+                shards.append({})
+                filled = 0
+            shards[-1][name] = dtype, tensor["shape"]
+            total, filled = total + nbytes, filled + nbytes
+        places = {}
+        for number, shard in enumerate(shards, 1):
+            numbered = f"{file.removesuffix('.safetensors')}-{number:05}-of-{len(shards):05}.safetensors"
+            path = numbered if len(shards) > 1 else file
+            # The widest first, so that each tensor is aligned for those who map the file.
+            header, offsets, size = files.header_of(dict(sorted(shard.items(), key=lambda item: -item[1][0].itemsize)))
+            self.heads[path] = header, size
+            for name, (dtype, shape) in shard.items():
+                span = Span(0, math.prod(shape)).shifted(tensors[name]["start"])
+                self.targets[tensors[name]["tensor"]].append(_Target(name, span, dtype, path, offsets[name]))
+                places[name] = PurePosixPath(path).name
+        if split:
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            self._text(f"{file}.index.json", json.dumps(index, indent=2) + "\n")
+
+
+def _with_dtype(text: str, dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+
+    def changed(config: dict[str, Any]) -> dict[str, Any]:
+        return config | {key: name for key in ("dtype", "torch_dtype") if config.get(key)}
+
+    return json.dumps(json.loads(text, object_hook=changed), indent=2) + "\n"
+
+
+def _dtype_of(precision: Any) -> torch.dtype | None:
+    if precision is None or precision in policy.DTYPES.values():
+        return precision
+    if not isinstance(precision, str) or precision not in policy.DTYPES:
+        raise ConfigError(f"precision={precision!r} is not one of None, {', '.join(map(repr, policy.DTYPES))}.")
+    return policy.DTYPES[precision]
+
+
+def export(where: folder.Folder, model: Any, precision: Any) -> None:
+    path, dtype = folder.path_of(where), _dtype_of(precision)
+    subject = Subject(model, None, f"naught.export(precision={precision!r})")
+    control = subject.control
+    failed = f"Could not export to {path}"
+    together(control, background.finish, failed)
+    together(control, subject.survey, failed)
+    described = [describe(index, each) for index, each in enumerate(subject.models)]
+    subject.meet()
+    plan = _Plan(control.share([description for description, _ in described] if subject.rank == 0 else None)[0], dtype)
+    shapes = {weight.key: weight.shape for weight in subject.weights.values()}
+    pieces = [piece for weight in subject.weights.values() for piece in pieces_of(weight, subject.rank)]
+    for index, (each, (_, computed)) in enumerate(zip(subject.models, described, strict=True)):
+        for key, tensor in ({key_of(index, name): value for name, value in each.buffers.items()} | computed).items():
+            if subject.rank == 0 and key in plan.targets:
+                shapes[key] = tensor.shape
+                pieces += holdings.pieces_of_tensor(key, tensor)
+    _export(path, plan, pieces, shapes, {weight.key for weight in subject.weights.values()}, control)
+
+
+def export_checkpoint(
+    checkpoint: folder.Folder, where: folder.Folder, precision: str | None = None, progress: Progress | None = None
+) -> list[Path]:
+    """Verify a checkpoint, and write what `naught.export` would have written when it was saved. Return the files.
+
+    It needs one process, little memory and none of the model's code. `progress(done, total)` hears of the bytes.
+    """
+    path, dtype, source = folder.path_of(where), _dtype_of(precision), Checkpoint(folder.path_of(checkpoint))
+    with source.parsing():
+        records = source.contents["models"]
+        plan = _Plan([record["export"] for record in records], dtype)
+        tensors = {key: source.tensors[key] for key in plan.targets}
+        parameters = {entry["tensor"] for record in records for entry in record["parameters"].values()}
+        if any(target.span.stop > tensors[key].numel for key in tensors for target in plan.targets[key]):
+            raise ValueError("its export names elements that it does not have")
+    done, total = 0, source.nbytes + sum(tensor.nbytes for tensor in tensors.values())
+
+    def advance(nbytes: int) -> None:
+        nonlocal done
+        done += nbytes
+        if progress is not None:
+            progress(done, total)
+
+    def chunks(key: str, box: Box) -> Iterator[tuple[Box, torch.Tensor]]:
+        for slab in boxes.slabs(box, tensors[key].shape, files.CHUNK):
+            yield slab, source.tensor(key, slab)
+            advance(boxes.volume(slab) * tensors[key].dtype.itemsize)
+
+    source.verify(advance=advance)
+    whole = {key: boxes.whole(tensor.shape) for key, tensor in tensors.items()}
+    pieces = [Piece(key, box, tensors[key].dtype, partial(chunks, key, box)) for key, box in whole.items()]
+    _export(path, plan, pieces, {key: tensor.shape for key, tensor in tensors.items()}, parameters, Control(None))
+    return [path / name for name in plan.heads]
+
+
+def _export(
+    path: Path,
+    plan: _Plan,
+    pieces: Iterable[Piece],
+    shapes: Mapping[str, Sequence[int]],
+    parameters: set[str],
+    control: Control,
+) -> None:
+    failed, first = f"Could not export to {path}", control.rank == 0
+    with contextlib.ExitStack() as stack:
+        name = together(control, lambda: first and stack.enter_context(_unfinished(path, plan)), failed)[0]
+        together(control, partial(_write, path / name, plan, pieces, shapes, parameters), failed)
+        together(control, lambda: first and (_publish(path / name, path, plan), stack.close()), failed)
+    if plan.omitted:
+        message = f"The export leaves out {some(plan.omitted)}: safetensors holds dense tensors alone."
+        warnings.warn(message, NaughtWarning, stacklevel=4)
+
+
+@contextlib.contextmanager
+def _unfinished(path: Path, plan: _Plan) -> Iterator[str]:
+    """Yield the name of a hidden folder that has every file, with its head and at its full size."""
+    with folder.claimed(path):
+        for leftover in path.iterdir():
+            if _UNFINISHED.fullmatch(leftover.name):
+                shutil.rmtree(leftover, ignore_errors=True)
+        unfinished = path / f".naught-export-{secrets.token_hex(8)}"
+        try:
+            for name, (head, size) in plan.heads.items():
+                (unfinished / name).parent.mkdir(parents=True, exist_ok=True)
+                files.write_file(unfinished / name, head)
+                os.truncate(unfinished / name, size)
+            yield unfinished.name
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _write(
+    unfinished: Path, plan: _Plan, pieces: Iterable[Piece], shapes: Mapping[str, Sequence[int]], parameters: set[str]
+) -> None:
+    folder.check_shared(unfinished)
+    sinks: dict[str, files.Sink] = {}
+    with contextlib.ExitStack() as stack:
+        for piece in (piece for piece in pieces if piece.key in plan.targets):
+            shape = shapes[piece.key]
+            for box, values in piece.chunks():
+                hull = boxes.hull(box, shape)
+                for target in (target for target in plan.targets[piece.key] if (target.span & hull).size):
+                    if target.file not in sinks:
+                        sinks[target.file] = files.Sink(unfinished / target.file, create=False)
+                        stack.callback(sinks[target.file].close)
+                    cast = values.to(target.dtype)
+                    if piece.key in parameters and target.dtype is torch.float16:
+                        _check_range(target.name, values, cast)
+                    _scatter(files.bytes_of(cast), boxes.runs(box, shape), target, sinks[target.file])
+        for sink in sinks.values():
+            sink.finish()
+
+
+def _check_range(name: str, values: torch.Tensor, cast: torch.Tensor) -> None:
+    if not all(bound.isfinite() for bound in cast.aminmax()) and (cast.isinf() & values.isfinite()).any():
+        raise CheckpointError(f'{name} has values too large for fp16. Export with precision="bf16" or "fp32".')
+
+
+def _scatter(data: memoryview, runs: Iterable[Span], target: _Target, sink: files.Sink) -> None:
+    """Write what `target` wants of `data`, which is these ranges of a tensor, one after another."""
+    width, at = target.dtype.itemsize, 0
+    for run in runs:
+        if (part := run & target.span).size:
+            start = (at + part.start - run.start) * width
+            sink.write(
+                data[start : start + part.size * width], target.offset + (part.start - target.span.start) * width
+            )
+        at += run.size
+
+
+def _publish(unfinished: Path, path: Path, plan: _Plan) -> None:
+    """Move the files into place. An earlier index goes first and the new one comes last, so shards never mix."""
+    indexes = [name for name in plan.heads if name.endswith(".index.json")]
+    for index in indexes:
+        (path / index).unlink(missing_ok=True)
+        for earlier in (path / index).parent.glob("model*"):
+            if _EARLIER.fullmatch(earlier.name) and earlier.relative_to(path).as_posix() not in plan.heads:
+                earlier.unlink()
+    for name in sorted(plan.heads, key=lambda name: (name in indexes, name.endswith(".safetensors"))):
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(unfinished / name, path / name)
+    for place in {(path / name).parent for name in plan.heads} | {path}:
+        folder.sync(place)

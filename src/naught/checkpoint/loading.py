@@ -1,0 +1,181 @@
+"""`naught.load`: all ranks check everything first, and then each reads what it holds."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from naught import private
+from naught.checkpoint import background, boxes, fitting, folder, holdings, randomness
+from naught.checkpoint.reader import Checkpoint
+from naught.checkpoint.subject import EXTRA_STATE, Model, Subject, Weight, plain_name, together
+from naught.errors import CheckpointError, NaughtWarning
+from naught.optim.update import State, Update, first_state
+from naught.zero.policy import master_dtype
+
+
+def load(where: folder.Folder, model: Any, optimizer: Any) -> Any:
+    path = folder.path_of(where)
+    subject = Subject(model, optimizer, "naught.load()")
+    control = subject.control
+    failed = f"Could not load {path}"
+    together(control, background.finish, failed)
+    loader = _Loader(subject, path)
+    if len(set(together(control, loader.match, failed))) > 1:
+        raise CheckpointError(f"The ranks see different checkpoints in {path}. Give all the same, shared folder.")
+    together(control, loader.verify, failed)
+    together(control, loader.read_own, failed)
+    slots = {
+        each: [w.slot for w in subject.weights.values() if w.slot and w.slot.host is each] for each in subject.engines
+    }
+    for engine in subject.engines:
+        engine.settle("naught.load()")
+        engine.ledger.drop(slots[engine], to_none=True)
+    try:
+        together(control, loader.apply, failed)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} The model is partly loaded: load a checkpoint before you use it.") from error
+    finally:
+        if not control.failure:
+            for engine in subject.engines:
+                for pending in [flat.publish() for flat in engine.flats]:
+                    pending.wait()
+                engine.changed(slots[engine])
+    for note in loader.notes:
+        warnings.warn(note, NaughtWarning, stacklevel=3)
+    return loader.extra
+
+
+class _Loader:
+    def __init__(self, subject: Subject, path: Path) -> None:
+        self._subject, self._path = subject, path
+
+    def match(self) -> str:
+        subject = self._subject
+        subject.survey()
+        self._checkpoint = checkpoint = Checkpoint(self._path)
+        with checkpoint.parsing():
+            self._keys = fitting.match_models(checkpoint, subject)
+            self.notes = fitting.match_optimizers(checkpoint, subject, self._keys)
+        return checkpoint.contents["data"]
+
+    def verify(self) -> None:
+        self._checkpoint.verify(self._subject.rank, self._subject.size)
+
+    def read_own(self) -> None:
+        """Decode the plain data. A rank gets back what was its own if the number of ranks is the same."""
+        subject, checkpoint, contents = self._subject, self._checkpoint, self._checkpoint.contents
+        with checkpoint.parsing():
+            own = contents["ranks"][subject.rank] if len(contents["ranks"]) == subject.size else {}
+            self.extra = checkpoint.value(own.get("extra", contents["extra"]))
+            self._random = checkpoint.value(own.get("random"))
+            self._passes = own.get("passes", [None] * len(subject.models))
+            self._buffers = [record["buffers"] for record in contents["models"]]
+            for index, buffers in enumerate(own.get("buffers", [])):
+                if not fitting.buffer_differences(checkpoint, subject.models[index], buffers):
+                    self._buffers[index] = self._buffers[index] | buffers
+            self._settings = [
+                [checkpoint.value(record[part]) for part in ("groups", "attributes", "shared")]
+                for record in contents["optimizers"][: len(subject.optimizers)]
+            ]
+
+    def apply(self) -> None:
+        subject, contents = self._subject, self._checkpoint.contents
+        for optimizer, record, settings in zip(
+            subject.optimizers, contents["optimizers"], self._settings, strict=False
+        ):
+            _set_options(optimizer, *settings)
+            update = subject.update_of(optimizer)
+            for group, weight in subject.members(optimizer):
+                self._load_state(optimizer, update, group, weight, record["state"].get(self._keys[weight]))
+        for weight, key in self._keys.items():
+            if (slot := weight.slot) is None:
+                self._checkpoint.fill(key, boxes.whole(weight.shape), weight.parameter.detach())
+                torch.autograd.graph.increment_version(weight.parameter)
+                weight.parameter.grad = None
+            else:
+                copy = None if slot.flat.master is None else slot.flat.weights
+                holdings.fill_share(self._checkpoint, key, slot, holdings.weights_of(slot), copy)
+        for model, *saved in zip(subject.models, contents["models"], self._buffers, self._passes, strict=True):
+            self._load_rest(model, *saved)
+        if self._random is not None:
+            randomness.restore(self._random, subject.device)
+
+    def _load_state(
+        self, optimizer: torch.optim.Optimizer, update: Update | None, group: int, weight: Weight, record: Any
+    ) -> None:
+        checkpoint, slot = self._checkpoint, weight.slot
+        keys: dict[str, str] = record["elementwise"] if record else {}
+        if update is not None and slot is not None:
+            if record:
+                slot.flat.thaw()  # it was trained once, and its master must not be rounded
+            if update.held(slot) is None:
+                return
+            dtype, device = master_dtype(slot.flat.dtype), slot.flat.resources.policy.update_device
+        else:
+            dtype, device = weight.parameter.dtype, weight.parameter.device
+        # State in the parameter's dtype follows the parameter to another.
+        dtypes = {checkpoint.tensors[self._keys[weight]].dtype: dtype}
+        options = optimizer.param_groups[group]
+        other: State = checkpoint.value(record["other"]) if record else {}
+        for name, value in other.items():
+            if name != "step" or options.get("fused") or options.get("capturable"):
+                other[name] = private.tree_map(partial(_placed, device, dtypes), value)
+        kinds = {name: dtypes.get(saved := checkpoint.tensors[key].dtype, saved) for name, key in keys.items()}
+        if update is not None and slot is not None:
+            shares = update.reset(slot, other, kinds)
+            for name, key in keys.items():
+                holdings.fill_share(checkpoint, key, slot, shares[name])
+            return
+        optimizer.state.pop(weight.parameter, None)
+        for name, key in keys.items():
+            other[name] = torch.empty_like(weight.parameter, dtype=kinds[name])
+            checkpoint.fill(key, boxes.whole(weight.shape), other[name])
+        if other := other or first_state(optimizer, weight.parameter):
+            optimizer.state[weight.parameter] = other
+
+    def _load_rest(self, model: Model, record: dict[str, Any], buffers: dict[str, Any], passes: int | None) -> None:
+        modules = {
+            plain_name(f"{name}.").lstrip("."): module
+            for name, module in model.module.named_modules(remove_duplicate=False)
+        }
+        for name, buffer in model.buffers.items():
+            if name.endswith(EXTRA_STATE):
+                modules[name.removesuffix(EXTRA_STATE)].set_extra_state(self._checkpoint.value(buffers[name]))
+            elif isinstance(buffer, torch.Tensor):
+                with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+                    if "tensor" in buffers[name]:
+                        self._checkpoint.fill(buffers[name]["tensor"], boxes.whole(buffer.shape), buffer.detach())
+                    else:
+                        buffer.copy_(self._checkpoint.value(buffers[name]))
+        if (engine := model.engine) is not None:
+            engine.skipped = record["skipped"]
+            engine.backward.passes, engine.backward.expected_passes = 0, passes or 1
+            if (scale := record["loss_scale"]) and engine.scale.rule.factor > 1:  # a fixed scale is the user's choice
+                value = max(scale["value"], engine.scale.rule.minimum)
+                engine.scale = dataclasses.replace(engine.scale, **scale | {"value": value})
+
+
+def _placed(device: torch.device, dtypes: dict[torch.dtype, torch.dtype], value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.to(device, dtypes.get(value.dtype, value.dtype) if value.dim() else value.dtype)
+
+
+def _set_options(optimizer: torch.optim.Optimizer, groups: list[State], attributes: State, shared: State) -> None:
+    """In place, because schedulers and compiled steps hold on to the groups, and to a learning rate's tensor."""
+    for group, options in zip(optimizer.param_groups, groups, strict=True):
+        for name, value in options.items():
+            if isinstance(now := group.get(name), torch.Tensor) and isinstance(value, torch.Tensor | float):
+                now.copy_(torch.as_tensor(value, dtype=now.dtype))
+            else:
+                group[name] = value
+    vars(optimizer).update({name: value for name, value in attributes.items() if type(value) in (int, float)})
+    for name in [name for name in optimizer.state if isinstance(name, str)]:
+        del optimizer.state[name]
+    optimizer.state.update(shared)  # type: ignore[arg-type]

@@ -1,0 +1,109 @@
+"""`naught.save`: each rank writes what it holds into a file of its own, and rank 0 commits them all."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from naught.checkpoint import background, boxes, files, folder
+from naught.checkpoint.background import Saving
+from naught.checkpoint.contents import Contents, merge
+from naught.checkpoint.holdings import CPU, Piece
+from naught.checkpoint.subject import Subject, together
+from naught.comm.control import Control
+from naught.memory.arena import aligned, zeroed
+
+
+def save(where: folder.Folder, model: Any, optimizer: Any, extra: Any, in_background: bool) -> Saving | None:
+    path = folder.path_of(where)
+    subject = Subject(model, optimizer, "naught.save(background=True)" if in_background else "naught.save()")
+    control = subject.control
+    failed = f"Could not save to {path} (a checkpoint that was there is unharmed)"
+    together(control, background.finish, failed)
+    writer = _Writer(path, Contents(subject, extra, failed), failed)
+    try:
+        data = together(control, writer.claim if subject.rank == 0 else str, failed)[0]
+        together(control, partial(writer.begin, data, subject.rank, copy=in_background), failed)
+        if in_background:
+            line = subject.engines[0].peers.side_line() if subject.engines else control
+    except BaseException:
+        writer.close()
+        raise
+    if in_background:
+        return Saving(partial(writer.finish, line))
+    writer.finish(control)
+    return None
+
+
+class _Writer:
+    def __init__(self, path: Path, contents: Contents, failed: str) -> None:
+        self._path, self._failed, self._record = path, failed, contents.record
+        self._pieces = sorted(contents.pieces, key=lambda piece: (not piece.on_disk, -piece.dtype.itemsize))
+        self._cleanup = contextlib.ExitStack()
+
+    def claim(self) -> str:
+        return self._cleanup.enter_context(folder.new_data_folder(self._path))
+
+    def begin(self, data: str, rank: int, copy: bool) -> None:
+        """Start this rank's file. With `copy`, leave nothing to write that training could change."""
+        self._data, entries = data, {}
+        for piece in self._pieces:
+            pieces = self._record["tensors"][piece.key]["pieces"]
+            entry = f"{piece.key}[{','.join(f'{start}:{stop}' for start, stop in piece.box)}]"
+            pieces.append([rank, entry, piece.box])
+            entries[entry] = piece.dtype, boxes.sizes(piece.box)
+        folder.check_shared(self._path / data)
+        self._file = files.CheckedFile(self._path / data / f"rank-{rank:05}.safetensors")
+        self._cleanup.callback(self._file.close)
+        self._rest: Iterable[memoryview] = _bytes(self._pieces)
+        self._file.append([files.header_of(entries)[0]])
+        if copy:
+            # What was offloaded to a disk may not fit in memory, so its copy is the one in the file.
+            self._file.append(_bytes(piece for piece in self._pieces if piece.on_disk))
+            self._rest = _copied([piece for piece in self._pieces if not piece.on_disk])
+        self._pieces = []
+
+    def finish(self, control: Control) -> None:
+        try:
+            records = together(control, self._write, self._failed)
+            together(control, partial(self._commit, records) if control.rank == 0 else str, self._failed)
+        finally:
+            self.close()
+
+    def _write(self) -> dict[str, Any]:
+        self._file.append(self._rest)
+        self._rest = ()
+        return self._record | {"files": [self._file.finish()]}
+
+    def _commit(self, records: list[dict[str, Any]]) -> None:
+        contents = {"data": self._data} | merge(records)
+        for entry in contents["files"]:
+            files.check_size(self._path / self._data / entry["name"], entry)
+        folder.commit(self._path, contents)
+        self.close()
+
+    def close(self) -> None:
+        self._rest = ()
+        self._cleanup.close()
+
+
+def _bytes(pieces: Iterable[Piece]) -> Iterator[memoryview]:
+    return (files.bytes_of(values) for piece in pieces for _, values in piece.chunks())
+
+
+def _copied(pieces: list[Piece]) -> list[memoryview]:
+    starts = list(itertools.accumulate((aligned(piece.nbytes) for piece in pieces), initial=0))
+    memory, copies = zeroed(starts[-1], CPU), []
+    for piece, start in zip(pieces, starts, strict=False):
+        for _, values in piece.chunks():
+            copy: torch.Tensor = memory[start : start + values.nbytes]
+            copy.view(values.dtype).view(values.shape).copy_(values)
+            copies.append(copy.numpy().data)
+            start += values.nbytes
+    return copies

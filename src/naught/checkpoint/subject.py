@@ -1,0 +1,177 @@
+"""The models and optimizers of one call, sharded or plain, under the names that a checkpoint knows them by."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from naught import errors
+from naught.checkpoint.holdings import placement_of
+from naught.comm.control import Control, name_ranks
+from naught.engine.admission import listed
+from naught.engine.core import Engine
+from naught.errors import CheckpointError, NaughtError, RankError, UsageError
+from naught.optim.update import Update
+from naught.weights.cell import NO_VALUE, cell_of
+from naught.zero.flat import Slot
+from naught.zero.guard import Sharded, find_slot
+
+EXTRA_STATE = "_extra_state"  # how torch ends the name of what `get_extra_state` returns
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def plain_name(name: str) -> str:
+    """A name without the level that torch.compile adds."""
+    return re.sub(r"(^|(?<=\.))_orig_mod\.", "", name)
+
+
+def key_of(index: int, name: str) -> str:
+    """The key of a parameter or buffer of the model with this index."""
+    return f"model/{index}/{name}"
+
+
+@dataclass(eq=False)
+class Weight:
+    """One parameter, however many names it has."""
+
+    name: str  # the first
+    key: str
+    parameter: nn.Parameter
+    slot: Slot | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.parameter.shape) if self.slot is None else placement_of(self.slot).shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The best that is kept."""
+        return self.parameter.dtype if self.slot is None else self.slot.flat.precise.dtype
+
+    @property
+    def given_dtype(self) -> torch.dtype:
+        return self.parameter.dtype if self.slot is None else self.slot.given_dtype
+
+
+@dataclass
+class Model:
+    module: nn.Module
+    weights: dict[str, Weight]  # under each of their names
+    buffers: dict[str, Any]  # all else that its state_dict has
+    listed: list[str]  # the names in its state_dict
+    engine: Engine | None
+
+
+class Subject:
+    def __init__(self, model: Any, optimizer: Any, call: str) -> None:
+        """Meet the other ranks in `call`. A model that is not sharded is this process's own affair."""
+        self.call = call
+        self._modules = listed(model, nn.Module, "The model")
+        self.optimizers = [] if optimizer is None else listed(optimizer, torch.optim.Optimizer, "The optimizer")
+        if not self._modules:
+            raise UsageError(f"{call} got an empty list of models.")
+        slots = [find_slot(parameter) for module in self._modules for parameter in module.parameters()]
+        self.engines: list[Engine] = list(dict.fromkeys(slot.host for slot in slots if slot is not None))
+        self.control = self.engines[0].peers.control if self.engines else Control(None)
+        self.rank, self.size = self.control.rank, self.control.size
+        self.weights: dict[int, Weight] = {}
+        self.models: list[Model] = []
+        self.meet()
+
+    def meet(self) -> None:
+        for engine in self.engines:
+            engine.meet(f"{self.call} with {len(self._modules)} model(s) and {len(self.optimizers)} optimizer(s)")
+
+    def survey(self) -> None:
+        """Fill in `models` and `weights`."""
+        self.models = [self._survey(index, module) for index, module in enumerate(self._modules)]
+        for optimizer in self.optimizers:
+            if any(id(each) not in self.weights for group in optimizer.param_groups for each in group["params"]):
+                raise UsageError(
+                    f"{type(optimizer).__name__} holds a parameter that is not in the model. Pass all the models that "
+                    f"it trains to {self.call} as a list."
+                )
+
+    def _survey(self, index: int, module: nn.Module) -> Model:
+        module = module.module if isinstance(module, _WRAPPERS) else module
+        parameters = {id(parameter): (name, parameter) for name, parameter in module.named_parameters()}
+        state = {plain_name(name): value for name, value in module.state_dict(keep_vars=True).items()}
+        shown = {id(value) for value in state.values()}
+        hidden = {plain_name(name): value for name, value in parameters.values() if id(value) not in shown}
+        model = Model(module, {}, {}, list(state), None)
+        for name, value in (state | hidden).items():
+            if id(value) not in parameters:
+                model.buffers[name] = value
+                continue
+            slot = find_slot(value)
+            self._check(name, value, slot)
+            model.weights[name] = self.weights.setdefault(id(value), Weight(name, key_of(index, name), value, slot))
+            model.engine = model.engine or (None if slot is None else slot.host)
+        return model
+
+    def _check(self, name: str, parameter: nn.Parameter, slot: Slot | None) -> None:
+        if slot is not None:
+            if slot.lent:
+                raise UsageError(f"{self.call} was called inside naught.gathered, which holds {name}. End the block.")
+        elif isinstance(parameter, Sharded):
+            raise UsageError(f"The sharded model that {name} belongs to was deleted, and its weights with it.")
+        elif nn.parameter.is_lazy(parameter):
+            raise UsageError(f"{name} belongs to a lazy module and has no shape yet. Run one forward pass first.")
+        elif parameter.is_meta or cell_of(parameter) is not None:
+            raise UsageError(f"{self.call} cannot use {name}: {NO_VALUE}")
+        elif type(parameter.data) is not torch.Tensor or parameter.layout is not torch.strided:
+            raise UsageError(f"{name} is a {type(parameter).__name__}, but {self.call} takes dense, plain parameters.")
+
+    def members(self, optimizer: torch.optim.Optimizer) -> Iterator[tuple[int, Weight]]:
+        """Each parameter of an optimizer, with the number of its group."""
+        for index, group in enumerate(optimizer.param_groups):
+            yield from ((index, self.weights[id(parameter)]) for parameter in group["params"])
+
+    def update_of(self, optimizer: torch.optim.Optimizer) -> Update | None:
+        """What holds the state of a sharded optimizer."""
+        for sharded in (each for engine in self.engines for each in engine.optimizers):
+            if sharded.optimizer is optimizer:
+                sharded.groups()  # takes on parameters that were added since
+                return sharded.update
+        return None
+
+    @property
+    def device(self) -> torch.device:
+        if self.engines:
+            return self.engines[0].resources.device
+        devices = [weight.parameter.device for weight in self.weights.values()]
+        return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+
+def together(control: Control, work: Callable[[], Any], failed: str) -> list[Any]:
+    """Return what `work` gives on each rank, which JSON must hold. If it fails on one rank, raise on all.
+
+    `failed` begins the message for an error that is not naught's own.
+    """
+    result, problem = None, None
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            result = work()
+    except NaughtError as error:
+        problem = error
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        if isinstance(error, OSError) and error.strerror:
+            reason = error.strerror + (f" ({error.filename})" if error.filename else "")
+        problem = CheckpointError(f"{failed}: {reason}.")
+        problem.__cause__ = error
+    answers = []
+    with contextlib.suppress(*[RankError] * (problem is not None)):
+        answers = control.share([result, problem and type(problem).__name__, str(problem)])
+    if problem is not None:
+        raise problem
+    if ranks := [rank for rank, answer in enumerate(answers) if answer[1]]:
+        _, kind, message = answers[ranks[0]]
+        raise getattr(errors, kind, CheckpointError)(f"On {name_ranks(ranks)}: {message}")
+    return [answer[0] for answer in answers]

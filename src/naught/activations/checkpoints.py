@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,10 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from naught import private, streams
+from naught.errors import NaughtError
+from naught.memory.staging import ceil_block
 from naught.memory.store import Access, Store, Stored, piece, walk
 from naught.streams import DONE, Pending, Stream
-
-ALIGNMENT = 4096  # a disk then writes a checkpoint without reading its neighbours
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -60,8 +61,14 @@ class Checkpoint:
 class Checkpoints:
     """The arena grows by segments while a first step finds its size, and is then made anew in one piece."""
 
-    def __init__(self, open_store: Callable[[], Store], device: torch.device) -> None:
-        self._open_store, self._device = open_store, device
+    def __init__(
+        self,
+        open_store: Callable[[], Store],
+        device: torch.device,
+        give_up: Callable[[Exception], None] = lambda _: None,
+    ) -> None:
+        """`give_up` hears of a store that has failed, so that other ranks need not wait for this one."""
+        self._open_store, self._device, self._give_up = open_store, device, give_up
         self.store = open_store()
         self._segments: list[_Segment] = []
         self._freed: collections.deque[tuple[_Segment, tuple[int, int]]] = collections.deque()
@@ -95,7 +102,8 @@ class Checkpoints:
         if checkpoint is not None and then == version(tensor):
             return checkpoint
         source = _bytes(tensor.detach())
-        segment, room = self._take(-(-len(source) // ALIGNMENT) * ALIGNMENT)
+        with self._watched():
+            segment, room = self._take(ceil_block(len(source)))  # so that a disk need not read the neighbours
         like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
         checkpoint = Checkpoint(segment.stored, *room, like)
         # Queued, since the collector may run this in the middle of `take`.
@@ -142,9 +150,18 @@ class Checkpoints:
             [Access(checkpoint.stored, start, min(start + size, checkpoint.stop), read=not write, write=write)]
             for start in range(checkpoint.start, checkpoint.stop, size)
         )
-        for index, (window,) in enumerate(walk(stops, self._device)):
-            part = data[index * size : (index + 1) * size]
-            yield part, window[: len(part)]
+        with self._watched():
+            for index, (window,) in enumerate(walk(stops, self._device)):
+                part = data[index * size : (index + 1) * size]
+                yield part, window[: len(part)]
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        try:
+            yield
+        except NaughtError as error:
+            self._give_up(error)
+            raise
 
     def _drop_ahead(self) -> None:
         (pending, _), self._ahead = self._ahead, (DONE, [])

@@ -16,6 +16,7 @@ from naught.engine import building, methods, offload
 from naught.engine.admission import Order
 from naught.errors import NaughtWarning, UsageError
 from naught.hardware import has_native_bf16
+from naught.memory.arena import trim_heap
 from naught.optim.scale import Scale
 from naught.optim.sharded import ShardedOptimizer
 from naught.zero import guard, whole
@@ -78,9 +79,10 @@ class Engine:
             for unit in self.units:
                 building.load(unit, order)
             building.load_buffers(order, resources)
+        trim_heap()
         self.backward.attach()
         self.forward.attach(roots, order.scopes, self._unit_of)
-        self.recompute = offload.start_recompute(order, self.forward, self._unit_of)
+        self.recompute = offload.start_recompute(order, self.peers, self.forward, self._unit_of)
         methods.install(roots, self.slots, self.ledger)
         self.optimizers = [ShardedOptimizer(optimizer, kind, self) for optimizer, kind in order.optimizers]
         for optimizer in self.optimizers:

@@ -67,7 +67,7 @@ def check_disk(order: Order, policy: Policy, peers: Peers) -> None:
         raise ConfigError(f"naught.shard failed on {name_ranks(ranks)}: {complaints[ranks[0]]}")
 
 
-def start_recompute(order: Order, forward: Forward, units: Mapping[int, Unit]) -> Recompute | None:
+def start_recompute(order: Order, peers: Peers, forward: Forward, units: Mapping[int, Unit]) -> Recompute | None:
     """Recompute the model's blocks or, if it has no stack of them, its innermost units."""
     config, modules = order.config, {scope.module for scope in order.scopes}
     if not config.recompute:
@@ -79,7 +79,7 @@ def start_recompute(order: Order, forward: Forward, units: Mapping[int, Unit]) -
     return Recompute(
         [root for _, root in order.roots],
         chosen(list(needs), config.recompute),
-        Checkpoints(new_store, order.device),
+        Checkpoints(new_store, order.device, peers.control.give_up),
         order.device,
         scope=lambda module: forward.using(needs[module]),
     )

@@ -21,7 +21,8 @@ from naught.memory.store import Stored, Window, piece
 
 BLOCK = 4096  # direct I/O wants its offsets, lengths and addresses to be multiples of this
 CPU = torch.device("cpu")
-THREADS = 4
+HUGE_PAGE = 2**21
+THREADS = 8
 SLOTS = {"cpu": 24, "cuda": 4}
 
 
@@ -49,9 +50,9 @@ class Extent(Protocol):
 class _Slot:
     """A buffer for windows on the CPU."""
 
-    def __init__(self, nbytes: int) -> None:
-        self.host = self.exposed = on_page(nbytes)
-        self.nbytes = nbytes
+    def __init__(self, host: torch.Tensor) -> None:
+        self.host = self.exposed = host
+        self.nbytes = len(host)
 
     def take(self) -> None:
         """Called by the window's user before the first use."""
@@ -69,8 +70,9 @@ class _Slot:
 class _TwinSlot(_Slot):
     """A pinned buffer and its twin on a GPU. Only a background thread ever waits for the copies between them."""
 
-    def __init__(self, nbytes: int, device: torch.device) -> None:
-        super().__init__(nbytes)
+    def __init__(self, host: torch.Tensor, device: torch.device) -> None:
+        super().__init__(host)
+        nbytes = len(host)
         self._backend = torch.get_device_module(device)
         self._device = device
         with torch.inference_mode(False):  # a slot made during generation serves training too
@@ -109,29 +111,34 @@ def _unpin(host: torch.Tensor, twin: torch.Tensor, given: torch.cuda.Event) -> N
     torch.cuda.cudart().cudaHostUnregister(host.data_ptr())
 
 
-def _new_slot(nbytes: int, device: torch.device) -> _Slot:
-    return _Slot(nbytes) if device.type == "cpu" else _TwinSlot(nbytes, device)
+def _new_slot(host: torch.Tensor, device: torch.device) -> _Slot:
+    return _Slot(host) if device.type == "cpu" else _TwinSlot(host, device)
 
 
 class _Lane:
     """The slots of one size and device."""
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
-        self._new = lambda: _new_slot(nbytes + BLOCK, device)
+        self._size, self._device = nbytes + max(BLOCK, mmap.PAGESIZE), device
         self._changed = threading.Condition()
-        self._free = [self._new() for _ in range(SLOTS[device.type])]
+        self.nbytes = 0
+        self._free = self._new(SLOTS[device.type])
         self._returning = 0
-        self.nbytes = sum(slot.nbytes for slot in self._free)
+
+    def _new(self, count: int) -> list[_Slot]:
+        # One mapping of whole huge pages: a transfer is then a few segments for the disk, not a thousand.
+        nbytes = count * self._size
+        with torch.inference_mode(False):
+            hosts = on_page(nbytes + -nbytes % HUGE_PAGE)[:nbytes].split(self._size)
+        slots = [_new_slot(host, self._device) for host in hosts]
+        self.nbytes += sum(slot.nbytes for slot in slots)
+        return slots
 
     def acquire(self) -> _Slot:
         """Wait only for a slot that a background thread will return: to wait for an open window could deadlock."""
         with self._changed:
             self._changed.wait_for(lambda: self._free or not self._returning)
-            if self._free:
-                return self._free.pop()
-            slot = self._new()
-            self.nbytes += slot.nbytes
-            return slot
+            return (self._free or self._new(1)).pop()
 
     def release(self, slot: _Slot, after: Future[None] | None) -> None:
         def returned(_: object) -> None:

@@ -7,6 +7,7 @@ import json
 import re
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -35,6 +36,8 @@ class Control:
         self.doing = "naught.shard()"
         self.failure: NaughtError | None = None
         self.lines = [] if group is None else [group]  # every gloo group to hang up on after a failure
+        self.listeners: weakref.WeakSet[Any] = weakref.WeakSet()  # and all else that has a `hang_up`
+        self.timeout = 0.0  # seconds
         self._lock = threading.Lock()
 
     def swap(self, message: bytes) -> list[bytes]:
@@ -124,6 +127,8 @@ class Control:
         return dict(answers)
 
     def _hang_up(self) -> None:
+        for listener in self.listeners:
+            listener.hang_up()
         # Gloo closes all connections of a group when a receive times out, and offers no other way to.
         for group in self.lines:
             for rank in range(self.size):

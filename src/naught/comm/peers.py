@@ -34,7 +34,7 @@ class Peers:
         return None if self.world is None else dist.new_group(backend=backend, timeout=self._timeout)
 
     def set_timeout(self, seconds: float) -> None:
-        self._timeout = timedelta(seconds=seconds)
+        self._timeout, self.control.timeout = timedelta(seconds=seconds), seconds
         for group in [self.control.group, *self._groups.values()]:
             if group is not None:
                 group.set_timeout(self._timeout)

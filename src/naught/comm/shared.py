@@ -10,9 +10,10 @@ from collections.abc import Sequence
 
 import torch
 
+from naught.comm.bell import Bell
 from naught.comm.control import Control
 from naught.comm.peers import Peers
-from naught.comm.transport import Pairwise, Part, Transport, pack
+from naught.comm.transport import Pairwise, Part, Transport, add_into, pack
 from naught.errors import ConfigError
 from naught.layout import Layout, Span
 from naught.memory.arena import zeroed
@@ -49,11 +50,12 @@ class Shared(Pairwise):
     name = "shared"
     shares_weights = True
 
-    def __init__(self, peers: Peers, device: torch.device) -> None:
+    def __init__(self, peers: Peers, device: torch.device, bell: Bell | None) -> None:
+        """A rank by itself needs no bell."""
         super().__init__(peers, device)
+        self._bell = bell
         self._turn = 0
         self._box_bytes = 0
-        self._signals = list(torch.zeros(self.size, 1, dtype=torch.uint8))
 
     def share(self, nbytes: int) -> torch.Tensor:
         """Return zero bytes that all ranks see. Every rank asks at the same point."""
@@ -75,24 +77,32 @@ class Shared(Pairwise):
     def _reduce(
         self, parts: Sequence[Part], layout: Layout, columns: Span, out: torch.Tensor, wire: torch.dtype
     ) -> torch.dtype:
-        if self.size == 1:
+        if self._bell is None:
             return wire
-        # Two boxes take turns. A rank that has had the next signal knows that all have read this box.
+        # Two boxes take turns. A rank that has heard the next ring knows that all have read this box.
         self._turn ^= 1
         boxes = self._box.view(2, self.size, self._box_bytes)[self._turn].view(wire)
         boxes = boxes[:, : self.size * columns.size].view(self.size, self.size, columns.size)
         pack(boxes[self.rank], parts, layout, columns, self.rank)
-        self._trade([self._signals[0]] * (self.size - 1), self._signals[1:])
+        self._bell.ring()
         for rank in self._others:
-            out.add_(boxes[rank, self.rank])
+            add_into(out, boxes[rank, self.rank])
         return wire
+
+    def close(self) -> None:
+        super().close()
+        if self._bell is not None:
+            self._bell.close()
 
 
 def open_transport(asked: str, peers: Peers, device: torch.device) -> Transport:
     """Return the transport that was asked for. `auto` is the shared one wherever that works."""
     if asked != "collective":
-        if peers.size == 1 or (device.type == "cpu" and _shared_zeros(peers.control, mmap.PAGESIZE) is not None):
-            return Shared(peers, device)
+        if peers.size == 1:
+            return Shared(peers, device, None)
+        one_host = device.type == "cpu" and _shared_zeros(peers.control, mmap.PAGESIZE) is not None
+        if one_host and (bell := Bell(peers.control)).works:
+            return Shared(peers, device, bell)
         if asked == "shared":
             raise ConfigError(
                 'transport="shared" needs all ranks to compute on the CPUs of one Linux host, as one user in one '

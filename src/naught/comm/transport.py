@@ -33,6 +33,15 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
 
 
+def add_into(target: torch.Tensor, values: torch.Tensor) -> None:
+    """A CPU converts another dtype into a temporary tensor first, so keep that small enough for the cache."""
+    if values.dtype is target.dtype or target.device.type != "cpu":
+        target.add_(values)
+        return
+    for start, stop in Span(0, target.numel()).pieces(2**17):
+        target[start:stop].add_(values[start:stop])
+
+
 def pack(box: torch.Tensor, parts: Sequence[Part], layout: Layout, columns: Span, own: int) -> None:
     """Fill a row of `box` for each other rank with `columns` of that rank's shard: zeros where no part lies."""
     for side in layout.whole.without(layout.shard(own)):
@@ -174,5 +183,5 @@ class Pairwise(Transport):
         arrived = list(rows[self.size :])
         self._trade([rows[rank] for rank in self._others], arrived)
         for row in arrived:
-            out.add_(row)
+            add_into(out, row)
         return wire

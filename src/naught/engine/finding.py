@@ -29,7 +29,7 @@ def slots_of(model: Models) -> dict[Engine, list[Slot]]:
         raise UsageError("This model is not sharded. Call naught.shard(model, optimizer) first.")
     if unsharded:
         raise UsageError(
-            f"{unsharded} is not sharded, though the rest of the model is. Add or replace parameters before naught.shard."
+            f"{unsharded} is not sharded, but the rest of the model is. Add or replace parameters before naught.shard."
         )
     return {engine: list(slots) for engine, slots in found.items()}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 from dataclasses import dataclass
 
@@ -28,6 +29,12 @@ def zeroed(nbytes: int, device: torch.device) -> torch.Tensor:
         with contextlib.suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def trim_heap() -> None:
+    """Give the system the pages of freed CPU tensors, which glibc would keep."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @dataclass(frozen=True)

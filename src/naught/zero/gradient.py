@@ -19,10 +19,10 @@ from typing import NamedTuple
 import torch
 
 from naught.comm.conductor import Verb
-from naught.comm.transport import Part
+from naught.comm.transport import Part, add_into
 from naught.layout import Span
 from naught.memory.arena import Resident
-from naught.memory.store import Access, Stored, piece, walk
+from naught.memory.store import Access, Stored, walk
 from naught.streams import DONE, Pending
 from naught.zero.flat import Flat, Slot, read_into
 
@@ -56,12 +56,10 @@ class _Target(NamedTuple):
 
 
 def _put(target: torch.Tensor, values: torch.Tensor, add: bool) -> None:
-    if not add:
+    if add:
+        add_into(target, values)
+    else:
         target.copy_(values)
-        return
-    # Adding another dtype converts it first, on a CPU into a temporary tensor.
-    for start, stop in Span(0, target.numel()).pieces(piece(target.device)):
-        target[start:stop].add_(values[start:stop])
 
 
 def _square(values: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,12 @@
 import dataclasses
+import os
 import subprocess
 import sys
 
 import pytest
+import safetensors.torch
+import torch
+from train_cases import tiny, train
 
 import naught
 from naught.cli import main
@@ -80,7 +84,7 @@ def test_units_are_chosen_by_class_name(parsed):
         ("train --data missing.txt", "missing.txt does not exist"),
         ("train --data .", "--data . is a folder"),
         ("train --data empty.txt", "empty.txt is empty"),
-        ("train --output empty.txt", "--output empty.txt cannot be used as a folder: it is a file"),
+        ("train --output empty.txt", "--output empty.txt cannot be used: it is a file"),
     ],
 )
 @pytest.mark.filterwarnings("default")
@@ -97,3 +101,32 @@ def test_the_librarys_messages_name_flags_but_leave_paths_alone():
     message = 'Set stage=3, recompute=True or grad_precision="bf16". offload_folder is /a/offload_folder/stage=1.'
     expected = "Set --stage 3, --recompute or --grad-precision bf16. --offload-folder is /a/offload_folder/stage=1."
     assert as_flags(message) == expected
+
+
+def test_export_gives_from_a_checkpoint_what_the_run_exported(tmp_path, capsys):
+    train(tiny(tmp_path, steps=2, save_every=1))
+    run, exported = tmp_path / "run", tmp_path / "exported"
+    assert main(["export", str(run), str(exported)]) == 0
+    files = [{file.name: file.read_bytes() for file in folder.iterdir()} for folder in (exported, run / "model")]
+    assert files[0] == files[1]
+
+    again = ["export", str(run / "checkpoints/step-000001"), str(exported), "--precision", "bf16"]
+    assert main(again) == 2 and "--overwrite" in capsys.readouterr().err
+    assert main([*again, "--overwrite"]) == 0
+    weights = safetensors.torch.load_file(exported / "model.safetensors")
+    assert {weight.dtype for weight in weights.values()} == {torch.bfloat16}
+
+
+def test_inspect_shows_a_checkpoint_and_names_an_altered_file(tmp_path, capsys):
+    train(given := tiny(tmp_path, steps=2))
+    assert main(["inspect", given["output"]]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "Step 2" in shown and "blocks.1.mlp.up.weight" in shown and "all match" in shown
+
+    [file] = (tmp_path / "run/checkpoints").rglob("*.safetensors")
+    with file.open("r+b") as altered:
+        altered.seek(-8, os.SEEK_END)
+        altered.write(b"altered!")
+    assert main(["inspect", given["output"]]) == 1 and file.name in capsys.readouterr().err
+    assert main(["inspect", given["output"], "--no-verify"]) == 0
+    assert main(["inspect", str(tmp_path / "nowhere")]) == 1 and "nowhere" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import resource
@@ -9,7 +10,7 @@ import shlex
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +23,8 @@ from naught.errors import CheckpointError
 from naught.train.data import Batch, Order, Sequences
 from naught.train.job import Job
 from naught.train.models import open_model
-from naught.train.output import Output, bytes_under
-from naught.train.progress import Progress, duration, size
+from naught.train.output import COMPANIONS, Output, bytes_under
+from naught.train.progress import Meter, Progress, duration, size
 
 _PROMPT_TOKENS = 16
 
@@ -171,27 +172,31 @@ class Run:
             raise CheckpointError(f"{error} To resume from the checkpoint before it, delete {folder}.") from error
 
     def save(self) -> None:
-        folder, unfinished = self.output.checkpoint(self.step), self.output.unfinished
+        folder = self.output.checkpoint(self.step)
         # An fp32 master and two moments for each parameter.
-        with self.progress.task(f"Saving {folder}", lambda: bytes_under(unfinished), 12 * self.job.shape.parameters):
+        with self._writing(f"Saving {folder}", folder, 12 * self.job.shape.parameters) as unfinished:
             naught.save(unfinished, self.model, self.optimizer, extra={"step": self.step})
-            self._exchange(0)
             if self.rank == 0:
-                self.output.finish(folder)
-                self.output.prune(self.options.keep)
-            self._exchange(0)
+                self.language.save_companions(unfinished / COMPANIONS)
         self.progress.say(f"Saved {folder}")
 
     def export(self) -> None:
-        unfinished = self.output.unfinished
-        with self.progress.task(f"Exporting {self.output.model}", lambda: bytes_under(unfinished)):
+        with self._writing(f"Exporting {self.output.model}", self.output.model) as unfinished:
             naught.export(unfinished, self.model)
+            if self.rank == 0:
+                self.language.save_companions(unfinished)
+        self.progress.say(f"Exported the model to {self.output.model}")
+
+    @contextlib.contextmanager
+    def _writing(self, label: str, target: Path, total: int = 0) -> Iterator[Path]:
+        """Yield a folder that becomes `target` once all ranks have written to it."""
+        with self.progress.task(label, Meter(total, lambda: bytes_under(self.output.unfinished))):
+            yield self.output.unfinished
             self._exchange(0)
             if self.rank == 0:
-                self.language.describe(unfinished)
-                self.output.finish(self.output.model)
+                self.output.finish(target)
+                self.output.prune(self.options.keep)
             self._exchange(0)
-        self.progress.say(f"Exported the model to {self.output.model}")
 
     def sample(self) -> None:
         options, tokenizer = self.options, self.language.tokenizer

@@ -58,8 +58,8 @@ class LanguageModel(Protocol):
     def generate(self, prompt: torch.Tensor, count: int) -> torch.Tensor:
         """Return a prompt of one row, followed by up to `count` sampled tokens."""
 
-    def describe(self, folder: Path) -> None:
-        """Add to exported weights whatever else it takes to use them."""
+    def save_companions(self, folder: Path) -> None:
+        """Write the files that it takes, beside exported weights, to use them."""
 
 
 class Bytes:
@@ -97,7 +97,8 @@ class BuiltIn:
             tokens = torch.cat([tokens, best.indices.gather(1, choice)], 1)
         return tokens
 
-    def describe(self, folder: Path) -> None:
+    def save_companions(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self._arguments) + "\n")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import itertools
 import json
 import math
@@ -14,9 +13,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from naught.checkpoint.folder import claimed, sync
 from naught.errors import CheckpointError, ConfigError
 
 RECORD_VERSION = 1
+COMPANIONS = "companions"  # In a checkpoint: the tokenizer and the like, which `naught export` copies.
 
 
 def unused_folder() -> str:
@@ -44,7 +45,7 @@ def _remove(path: Path) -> None:
 
 class Output:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
+        self.folder = Path(folder).expanduser()
         self.record = self.folder / "run.json"
         self.tokens = self.folder / "tokens.bin"
         self.metrics = self.folder / "metrics.jsonl"
@@ -57,19 +58,13 @@ class Output:
     def claimed(self) -> Iterator[None]:
         """Create the folder and keep other jobs out of it. Folders that stay empty are removed again."""
         created = [folder for folder in (self.folder, *self.folder.parents) if not os.path.lexists(folder)]
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.folder, os.O_RDONLY)
-        except OSError as error:
-            reason = "it is a file" if self.folder.is_file() else error.strerror
-            raise ConfigError(f"--output {self.folder} cannot be used as a folder: {reason}.") from None
-        try:
+        with contextlib.ExitStack() as stack:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(f"Another job is writing to {self.folder}. Choose another --output.") from None
-            except OSError:
-                pass  # Some network file systems have no locks.
+                stack.enter_context(claimed(self.folder))
+            except (CheckpointError, OSError) as error:
+                reason = "it is a file" if self.folder.is_file() else "another job is writing to it"
+                reason = getattr(error, "strerror", reason)
+                raise ConfigError(f"--output {self.folder} cannot be used: {reason}. Choose another.") from None
             try:
                 _remove(self.unfinished)
                 yield
@@ -78,8 +73,6 @@ class Output:
                     _remove(self.unfinished)
                     for folder in created:
                         folder.rmdir()
-        finally:
-            os.close(descriptor)
 
     def results(self) -> list[Path]:
         """Return what an earlier run left here that a new one would replace."""
@@ -115,11 +108,7 @@ class Output:
             target.rename(replaced)
         self.unfinished.replace(target)
         # The new name must be on the disk before the caller deletes an older checkpoint.
-        descriptor = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(target.parent)
         _remove(replaced)
 
     def checkpoint(self, step: int) -> Path:

@@ -20,7 +20,7 @@ from naught.train.job import Job
 from naught.train.models import LanguageModel, open_model
 from naught.train.options import Options, flag
 from naught.train.output import Output, unused_folder
-from naught.train.progress import Progress, counted
+from naught.train.progress import Meter, Progress, counted
 
 BUILT_IN_STEPS = 300
 HELD_OUT_FRACTION, HELD_OUT_MOST = 0.05, 32
@@ -155,14 +155,8 @@ def _tokens(
         tokens = Tokens(**earlier["tokens"])
         if output.tokens.is_file() and output.tokens.stat().st_size == tokens.bytes:
             return tokens, earlier["sources"]
-    done = 0
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-
-    with progress.task("Tokenizing", lambda: done, sum(map(text.size_of, files))):
-        tokens = tokenize(files, options.encoding, model.tokenizer, output.unfinished, advance)
+    with progress.task("Tokenizing", Meter(sum(map(text.size_of, files)))) as meter:
+        tokens = tokenize(files, options.encoding, model.tokenizer, output.unfinished, meter.advance)
     if tokens.largest >= model.shape.vocabulary:
         raise ConfigError(
             f"The tokenizer of {options.model} gives token {tokens.largest}, but the model embeds only "

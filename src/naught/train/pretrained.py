@@ -93,7 +93,7 @@ class Pretrained:
             pad_token_id=next(iter(self.tokenizer.closing), 0),
         )
 
-    def describe(self, folder: Path) -> None:
+    def save_companions(self, folder: Path) -> None:
         self.tokenizer.inner.save_pretrained(folder)
 
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TextIO
 
 REDRAW_SECONDS = 0.1
@@ -32,6 +33,24 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@dataclass
+class Meter:
+    """The bytes of a task that are done: it is told of them, or it asks `measure`. A `total` of 0 is unknown."""
+
+    total: int = 0
+    measure: Callable[[], int] | None = None
+    done: int = 0
+
+    def advance(self, count: int) -> None:
+        self.done += count
+
+    def update(self, done: int, total: int) -> None:
+        self.done, self.total = done, total
+
+    def read(self) -> int:
+        return self.measure() if self.measure else self.done
 
 
 class Progress:
@@ -70,24 +89,21 @@ class Progress:
         self._write("\r" + f"{label} {bar}{details}"[:columns] + "\x1b[K")
 
     @contextlib.contextmanager
-    def task(self, label: str, done: Callable[[], int] | None = None, total: int = 0) -> Iterator[None]:
-        """Show `label` and the time taken while a long block runs, and the bytes `done` of `total`, if known."""
-        start, finished = time.monotonic(), threading.Event()
+    def task(self, label: str, meter: Meter | None = None) -> Iterator[Meter]:
+        """While a long block runs, show `label`, the time taken, and what the meter says."""
+        start, finished, meter = time.monotonic(), threading.Event(), meter or Meter()
 
         def tick() -> None:
             while not finished.wait(3 * REDRAW_SECONDS if self._terminal else LINE_SECONDS):
-                fraction, details = None, duration(time.monotonic() - start)
-                if done is not None:
-                    count = done()
-                    fraction = count / total if total else None
-                    details = f"{size(count)}{f' of {size(max(total, count))}' if total else ''}  {details}"
-                self.status(label, fraction, details, force=True)
+                done, total = meter.read(), meter.total
+                amount = f"{size(done)} of {size(max(done, total))}  " if total else f"{size(done)}  " * (done > 0)
+                self.status(label, done / total if total else None, amount + duration(time.monotonic() - start), True)
 
         ticker = threading.Thread(target=tick, daemon=True)
         if not self._silent:
             ticker.start()
         try:
-            yield
+            yield meter
         finally:
             finished.set()
             if ticker.is_alive():

@@ -1,0 +1,222 @@
+import io
+import json
+import os
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from train_cases import TEXT, assert_matches_plain_run, metrics, plain_run, prepare, run_job, tiny, train
+
+import naught
+from naught import CheckpointError, ConfigError
+from naught.train.advice import Footprint, advise, is_out_of_memory
+from naught.train.gpt import GPT
+from naught.train.job import Job
+from naught.train.loop import Run
+from naught.train.models import Shape
+from naught.train.output import Output
+from naught.train.prepare import prepared
+from naught.train.progress import Progress
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(("stage", "micro_batch"), [(3, None), (3, 2), (0, 1)])
+def test_a_run_matches_plain_pytorch_for_any_micro_batch(tmp_path, stage, micro_batch):
+    job = prepare(given := tiny(tmp_path, stage=stage, micro_batch=micro_batch))
+    run_job(job)
+    assert_matches_plain_run(given, job)
+    assert metrics(given, "step") == [1, 2, 3, 4, 5, 6] and len(set(metrics(given, "tokens"))) > 1
+
+
+@pytest.mark.parametrize(
+    ("size", "batch_size", "micro_batch", "transport", "stage"),
+    [
+        (2, 5, 1, "collective", 3),
+        (3, 7, 2, "shared", 3),
+        (3, 2, None, "collective", 3),
+        (3, 4, 1, "collective", 2),
+        (2, 1, None, "shared", 1),
+    ],
+)
+def test_ranks_with_unequal_shares_or_none_match_plain_pytorch(
+    tmp_path, ranks, size, batch_size, micro_batch, transport, stage
+):
+    given = tiny(tmp_path, batch_size=batch_size, micro_batch=micro_batch, transport=transport, stage=stage)
+    job = prepare(given, size)
+    ranks(size).run(lambda rank: run_job(job))
+    assert_matches_plain_run(given, job)
+
+
+def test_ranks_and_steps_draw_different_dropout_masks(tmp_path, ranks):
+    job = prepare(tiny(tmp_path, batch_size=4, steps=2, held_out=0, sample=0, dropout=0.5), 2)
+
+    def masks(rank):
+        run, seen = Run(job, Progress(silent=True)), []
+        run.model.blocks[0].dropout.register_forward_hook(lambda *args: seen.append(str((args[-1] == 0).tolist())))
+        run.train(lambda: 0)
+        naught.close(run.model)
+        return seen
+
+    drawn = [mask for rank in ranks(2).run(masks) for mask in rank]
+    assert len(set(drawn)) == len(drawn) == 8
+
+
+def test_the_exported_gpt_is_the_trained_one(tmp_path):
+    job = prepare(tiny(tmp_path))
+    assert "Sample:\n" in run_job(job)
+    model = GPT(**json.loads((tmp_path / "run/model/config.json").read_text()))
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "run/model/model.safetensors"))
+    tokens = torch.tensor([list(TEXT.encode()[:16])])
+    torch.testing.assert_close(model(tokens), plain_run(job)[0](tokens), rtol=1e-4, atol=1e-4)
+
+
+def test_the_gpt_does_not_see_ahead():
+    model, tokens = GPT(2, 64), torch.arange(12)[None]
+    torch.testing.assert_close(model(tokens)[:, :5], model(tokens[:, :5]))
+
+
+def test_a_stopped_run_resumes_bit_for_bit_with_dropout_and_its_own_flags(tmp_path):
+    whole = tiny(tmp_path, dropout=0.2, lr=0.01, output=str(tmp_path / "whole"))
+    given = tiny(tmp_path, dropout=0.2, lr=0.01)
+    train(whole)
+    assert f"naught train --resume --output {given['output']}" in train(given, stop_after=4)
+    assert len(metrics(given)) == 4 and not (tmp_path / "run/model").exists()
+    os.remove(given["data"][0])
+    train({"resume": True, "output": given["output"]})
+    assert metrics(given) == metrics(whole)
+    assert list(contents(tmp_path / "run/model").values()) == list(contents(tmp_path / "whole/model").values())
+
+
+def test_after_a_crash_the_steps_since_the_last_checkpoint_are_recorded_once(tmp_path):
+    train(given := tiny(tmp_path, save_every=2, keep=2))
+    before, output = metrics(given), Output(given["output"])
+    assert output.saved_steps() == [4, 6]
+    output.checkpoint(6).rename(output.unfinished)
+    with output.metrics.open("a") as file:
+        file.write('{"step": 7, "lo')
+    train({**given, "resume": True})
+    assert metrics(given) == before and output.saved_steps() == [4, 6]
+
+
+def test_a_finished_run_can_be_made_longer(tmp_path):
+    train(given := tiny(tmp_path, steps=2))
+    train({"resume": True, "output": given["output"], "epochs": 2})
+    assert metrics(given, "step") == [1, 2, 3, 4]
+
+
+def test_a_damaged_checkpoint_is_refused_with_the_way_to_the_one_before(tmp_path):
+    train(given := tiny(tmp_path, steps=2, save_every=1))
+    largest = max(contents(tmp_path / "run/checkpoints/step-000002"), key=os.path.getsize)
+    os.truncate(largest, 100)
+    with pytest.raises(CheckpointError, match=r"checkpoint before it, delete .*step-000002"):
+        train({**given, "resume": True, "steps": 3})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, "holds an earlier run.*--resume.*--overwrite"),
+        ({"resume": True, "batch_size": 4}, "--batch-size is 4, but the run in .* has 5"),
+        ({"resume": True, "seed": 1}, "--seed is 1"),
+        ({"resume": True, "width": 64}, "--width is 64"),
+        ({"resume": True, "steps": 1}, "at step 2, past its end"),
+        ({"resume": True, "data": [__file__]}, "not what the run in .* was trained on"),
+        ({"overwrite": True, "held_out": 99}, "leaves nothing to train on"),
+        ({"overwrite": True, "data": ["run/model/config.json"]}, "--overwrite would delete run/model/config.json"),
+    ],
+)
+def test_a_refused_run_leaves_the_earlier_one_as_it_was(tmp_path, monkeypatch, changes, message):
+    monkeypatch.chdir(tmp_path)
+    train(given := tiny(tmp_path, steps=2))
+    before = contents(tmp_path)
+    with pytest.raises((ConfigError, CheckpointError), match=message):
+        prepare({**given, **changes})
+    assert contents(tmp_path) == before
+
+
+def test_overwrite_replaces_the_run_and_nothing_else(tmp_path):
+    train(given := tiny(tmp_path, steps=3))
+    (tmp_path / "run/notes.txt").write_text("mine")
+    train({**given, "steps": 1, "overwrite": True})
+    assert metrics(given, "step") == Output(given["output"]).saved_steps() == [1]
+    assert (tmp_path / "run/notes.txt").read_text() == "mine"
+
+
+def test_a_model_folder_that_is_not_ours_is_never_deleted(tmp_path):
+    (tmp_path / "run/model").mkdir(parents=True)
+    (tmp_path / "run/model/network.py").write_text("mine")
+    with pytest.raises(ConfigError, match="no run of naught train made it"):
+        prepare(tiny(tmp_path, overwrite=True))
+
+
+def test_two_jobs_cannot_share_a_folder(tmp_path):
+    with prepared(tiny(tmp_path), Progress(silent=True)), pytest.raises(ConfigError, match="another job is writing"):
+        prepare(tiny(tmp_path))
+
+
+def test_with_no_flags_the_job_is_the_built_in_gpt_on_the_standard_library_in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = prepare({}), prepare({})
+    assert (first.output, second.output) == ("runs/run-1", "runs/run-2")
+    assert first.tokens.count > 10**6 and first.held_out == 32
+    assert Job.loads(first.dumps()).dumps() == first.dumps()
+
+
+@pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "fp32")])
+def test_the_default_precision_follows_the_hardware(tmp_path, monkeypatch, native, precision):
+    monkeypatch.setattr("naught.hardware.has_native_bf16", lambda device: native)
+    assert prepare(tiny(tmp_path, precision=None)).options.config().precision == precision
+
+
+@pytest.mark.parametrize(
+    ("schedule", "after_warmup"),
+    [("cosine", [1, 0.775, 0.325, 0.1]), ("linear", [1, 0.7, 0.4, 0.1]), ("constant", [1, 1, 1, 1])],
+)
+def test_the_rate_warms_up_and_then_follows_its_schedule(tmp_path, schedule, after_warmup):
+    job = prepare(tiny(tmp_path, lr=1.0, warmup=2, lr_schedule=schedule))
+    assert [job.learning_rate(step) for step in range(1, 7)] == pytest.approx([0.5, 1, *after_warmup])
+
+
+@pytest.mark.filterwarnings("ignore::naught.NaughtWarning")
+def test_a_skipped_step_is_marked_and_its_line_is_still_json(tmp_path):
+    train(given := tiny(tmp_path, precision="fp16", loss_scale=1e30, steps=1, sample=0))
+    assert metrics(given, "skipped") == [True] and metrics(given, "grad_norm") == [None]
+
+
+def test_a_terminal_gets_one_line_that_redraws_and_a_file_gets_plain_lines(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setenv("TERM", "xterm")
+    file, terminal = io.StringIO(), io.StringIO()
+    terminal.isatty = lambda: True
+    for progress in (Progress(file), Progress(terminal)):
+        progress.status("step 5/10", 0.5, "loss 1.0  0:05 left", force=True)
+        progress.status("step 6/10", 0.6, "too soon after the last")
+    assert file.getvalue() == "step 5/10  loss 1.0  0:05 left\n"
+    assert terminal.getvalue() == "\rstep 5/10 [###----] loss 1.0  0:05 left\x1b[K"
+
+
+def test_a_failed_allocation_is_recognized_as_out_of_memory():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert is_out_of_memory(caught.value) and not is_out_of_memory(RuntimeError("shapes differ"))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "parameters", "stage", "micro_batch", "advised"),
+    [
+        (True, 7e9, 1, 1, "--stage 3"),
+        (True, 7e9, 3, 16, "--micro-batch 1"),
+        (True, 25e9, 3, 1, "--recompute --offload-optimizer cpu"),
+        (False, 7e9, 3, 1, "--recompute --offload-optimizer disk"),
+    ],
+)
+def test_advice_picks_the_cheapest_flags_that_fit(gpu, parameters, stage, micro_batch, advised):
+    shape = Shape(int(parameters), layers=32, width=4096, vocabulary=32000)
+    sizes = {"ranks": 4, "local_ranks": 4, "value_bytes": 2, "sequence": 4096}
+    footprint = Footprint(shape=shape, gpu=gpu, stage=stage, micro_batch=micro_batch, **sizes)
+    [line] = [line for line in advise(footprint, 80 * 10**9).splitlines() if "<- try this" in line]
+    assert line.endswith(f"GB  {advised}   <- try this")

@@ -27,6 +27,7 @@ class Peers:
         self.rank, self.size = self.control.rank, self.control.size
         self.engines = 0
         self.loss_scale: float | None = None  # set while naught.backward runs, whichever models it passes through
+        self._side_line: Control | None = None
         self._groups: dict[str, dist.ProcessGroup | None] = {}
         self._streams: dict[torch.device, streams.Stream] = {}
 
@@ -48,6 +49,14 @@ class Peers:
             if group is not None and not nccl:
                 self.control.lines.append(group)
         return self._groups[backend]
+
+    def side_line(self) -> Control:
+        """A second line, for a thread that works while the ranks train. Every rank asks at the same point."""
+        if self._side_line is None:
+            self._groups["side"] = self._new_group("gloo")
+            self._side_line = Control(self._groups["side"])
+            self._side_line.doing = "a save in the background"
+        return self._side_line
 
     def stream(self, device: torch.device) -> streams.Stream:
         """The queue for transfers. Models share it, since collectives on one group must keep their order."""

@@ -6,9 +6,10 @@ import atexit
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 
-from naught.errors import CheckpointError
+from naught.errors import CheckpointError, NaughtWarning
 
 _unfinished: list[Saving] = []
 
@@ -29,6 +30,7 @@ class Saving:
         except Exception as error:
             # A new error, whose traceback does not keep the copy of the model alive.
             self._error = CheckpointError(f"The save in the background failed. {error}")
+            warnings.warn(str(self._error), NaughtWarning, stacklevel=1)  # the next call may be hours away
 
     def done(self) -> bool:
         """Whether `wait` would return, or raise, at once."""

@@ -15,7 +15,7 @@ from naught.checkpoint.description import describe
 from naught.checkpoint.holdings import Piece
 from naught.checkpoint.reader import tensor_from
 from naught.checkpoint.subject import Model, Subject, Weight, key_of, together
-from naught.errors import CheckpointError, NaughtError
+from naught.errors import CheckpointError
 from naught.optim.update import Share, Update, is_elementwise
 
 # How an optimizer computes on the machine at hand, which a checkpoint has no say in.
@@ -38,8 +38,7 @@ class Contents:
         self.pieces: list[Piece] = []
         self.record: dict[str, Any] = {"tensors": {}}
         self._digests = together(subject.control, self._survey, failed)
-        # Describing an export may run a part of the model, which takes all ranks.
-        self._exports = [self._export(index, model) for index, model in enumerate(subject.models)]
+        self._exports = [describe(index, model) for index, model in enumerate(subject.models)]
         subject.meet()
         together(subject.control, self._collect, failed)
 
@@ -69,12 +68,6 @@ class Contents:
                 for _, chunk in piece.chunks():
                     digest.update(files.bytes_of(chunk))
         return digest.hexdigest()
-
-    def _export(self, index: int, model: Model) -> tuple[dict[str, Any], Tensors]:
-        try:
-            return describe(index, model)
-        except NaughtError as error:  # no reason to lose a checkpoint
-            return {"refused": str(error)}, {}
 
     def _collect(self) -> None:
         subject, record, rank = self._subject, self.record, self._subject.rank

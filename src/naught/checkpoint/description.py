@@ -6,10 +6,12 @@ the names: they are shown tensors without memory, and the views that they return
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +19,19 @@ import torch
 
 from naught import private
 from naught.checkpoint.files import DTYPE_NAMES
+from naught.checkpoint.fitting import some
 from naught.checkpoint.subject import Model, key_of
-from naught.errors import CheckpointError, NaughtError
+from naught.errors import CheckpointError, RankError
 
 Tensors = dict[str, torch.Tensor]
 
 
 def describe(index: int, model: Model) -> tuple[dict[str, Any], Tensors]:
-    """Return the description, and by key the tensors in it that the model does not have but computes."""
+    """Return the description, and by key the tensors in it that the model does not have but computes.
+
+    All ranks call it, and meet afterwards, since peft may run a part of the model. A model that cannot be exported
+    must still be saved, so its description is the reason.
+    """
     sources = _Sources(index, model)
     module = getattr(model.module, "_orig_mod", model.module)
     try:
@@ -37,11 +44,22 @@ def describe(index: int, model: Model) -> tuple[dict[str, Any], Tensors]:
                 weights = {"model.safetensors": sources.locate(sources.state)}
             found = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
             texts = {path.relative_to(scratch).as_posix(): path.read_text(encoding="utf-8") for path in found}
-    except NaughtError:
+    except RankError:
         raise
     except Exception as error:
-        raise CheckpointError(f"This {type(module).__name__} cannot be exported: {error}") from error
-    return {"texts": texts, "weights": weights, "omitted": sources.omitted}, sources.computed
+        return {"refused": f"This {type(module).__name__} cannot be exported: {error}"}, {}
+    notes = []
+    if sources.omitted:
+        notes.append(f"The export leaves out {some(sources.omitted)}: safetensors holds dense tensors alone.")
+    exported = {entry["tensor"] for entries in weights.values() for entry in entries.values()}
+    lost = [
+        w.name for w in dict.fromkeys(model.weights.values()) if w.parameter.requires_grad and w.key not in exported
+    ]
+    if lost and not sources.computed and "model.safetensors" not in weights:
+        notes.append(
+            f"{some(lost)}: trainable, but no part of an adapter, so not exported. Use peft's modules_to_save."
+        )
+    return {"texts": texts, "weights": weights, "notes": notes}, sources.computed
 
 
 def _is(module: Any, package: str, kind: str) -> bool:
@@ -146,10 +164,23 @@ def _adapters(module: Any, sources: _Sources, scratch: Path, prefix: str = "") -
         mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         config.save_pretrained(str(scratch / place), auto_mapping_dict=None if config.task_type else mapping)
         embeddings = _embeddings_resized(base, config)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), _names_on_show(module.modules()):
             state = get_peft_model_state_dict(module, dict(sources.state), adapter, save_embedding_layers=embeddings)
         weights[f"{place}adapter_model.safetensors"] = sources.locate({prefix + k: v for k, v in state.items()})
     return weights
+
+
+@contextlib.contextmanager
+def _names_on_show(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """peft calls `state_dict()` on submodules to learn their names, which a sharded module would refuse."""
+    changed = [module for module in modules if "state_dict" not in vars(module)]
+    for module in changed:
+        vars(module)["state_dict"] = partial(module.state_dict, keep_vars=True)
+    try:
+        yield
+    finally:
+        for module in changed:
+            del vars(module)["state_dict"]
 
 
 def _embeddings_resized(base: Any, config: Any) -> bool:

@@ -22,7 +22,6 @@ from naught.checkpoint import background, boxes, files, folder, holdings
 from naught.checkpoint.boxes import Box
 from naught.checkpoint.contents import pieces_of
 from naught.checkpoint.description import describe
-from naught.checkpoint.fitting import some
 from naught.checkpoint.holdings import Piece
 from naught.checkpoint.reader import Checkpoint
 from naught.checkpoint.subject import Subject, key_of, together
@@ -54,13 +53,13 @@ class _Plan:
     def __init__(self, descriptions: Sequence[Mapping[str, Any]], dtype: torch.dtype | None) -> None:
         self.heads: dict[str, tuple[bytes, int]] = {}  # what each file begins with, and its size
         self.targets: dict[str, list[_Target]] = defaultdict(list)
-        self.omitted: list[str] = []
+        self.notes: list[str] = []
         self._dtype = dtype
         for index, description in enumerate(descriptions):
             if "refused" in description:
                 raise CheckpointError(description["refused"])
             place = f"{index}/" if len(descriptions) > 1 else ""
-            self.omitted += description["omitted"]
+            self.notes += description["notes"]
             for name, text in description["texts"].items():
                 self._text(place + name, _with_dtype(text, dtype) if name == "config.json" and dtype else text)
             for name, tensors in description["weights"].items():
@@ -185,10 +184,15 @@ def _export(
     with contextlib.ExitStack() as stack:
         name = together(control, lambda: first and stack.enter_context(_unfinished(path, plan)), failed)[0]
         together(control, partial(_write, path / name, plan, pieces, shapes, parameters), failed)
-        together(control, lambda: first and (_publish(path / name, path, plan), stack.close()), failed)
-    if plan.omitted:
-        message = f"The export leaves out {some(plan.omitted)}: safetensors holds dense tensors alone."
-        warnings.warn(message, NaughtWarning, stacklevel=4)
+
+        def publish() -> None:
+            if first:
+                _publish(path / name, path, plan)
+                stack.close()
+
+        together(control, publish, failed)
+    for note in plan.notes:
+        warnings.warn(note, NaughtWarning, stacklevel=4)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ def _canonical(contents: Manifest) -> str:
 def sealed(contents: Manifest) -> bytes:
     text = _canonical(contents)
     digest = hashlib.sha256(text.encode()).hexdigest()
-    return f'{{"format":"naught","version":{VERSION},"sha256":"{digest}","contents":\n{text}}}\n'.encode()
+    return f'{{"format":"naught","version":{VERSION},"sha256":"{digest}","contents":{text}}}'.encode()
 
 
 def read(folder: Path) -> tuple[Manifest, int]:

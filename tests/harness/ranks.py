@@ -34,6 +34,7 @@ class RankFailed(AssertionError):
 def _serve(rank, size, folder, pipe, group_backend):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False  # it would round convolutions to 10 bits
     stacks = os.open(f"{folder}/stacks{rank}", os.O_WRONLY | os.O_CREAT)
     faulthandler.register(signal.SIGUSR1, stacks)
     faulthandler.enable(stacks)

@@ -128,7 +128,7 @@ def _distinct(named: Iterator[tuple[str, T]]) -> list[tuple[str, T]]:
 
 
 def _check_parameter(name: str, parameter: nn.Parameter, deferred: bool) -> None:
-    if isinstance(parameter, nn.parameter.UninitializedTensorMixin):
+    if nn.parameter.is_lazy(parameter):
         raise ConfigError(f"{name} belongs to a lazy module and has no shape yet. Run one forward pass before shard.")
     if type(parameter) is not nn.Parameter and not deferred:
         raise ConfigError(

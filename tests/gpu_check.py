@@ -1,0 +1,139 @@
+"""Checks the CUDA path on one GPU, with no network: results against the oracle, then time and memory beside FSDP2.
+
+    python tests/gpu_check.py [--device cpu] [--quick]
+
+One rank really makes its NCCL calls, and two ranks share the GPU over gloo. A feature adds its case with `@case`.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+import traceback
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from harness.models import Stack, adamw, classification, convnet, regression, sgd
+from harness.oracle import draw
+from harness.ranks import Ranks
+
+import naught
+
+CASES = []
+
+
+def case(function):
+    """`function(job, device)` runs on each job, and raises if something is wrong."""
+    CASES.append(function)
+    return function
+
+
+def like_the_oracle(job, device, *training, **fields):
+    job.trains_like_one_process(*training, device=device, backend="collective", **fields)
+
+
+@case
+def every_stage(job, device):
+    for stage in range(4):
+        like_the_oracle(job, device, Stack, sgd, regression, micro_batches=2, clip=0.5, stage=stage)
+        like_the_oracle(job, device, convnet, adamw, classification, stage=stage)
+
+
+@case
+def ranks_on_different_paths(job, device):
+    def loss(model, generator, rank, step):
+        return model(torch.randn(5, 7, generator=generator).to(device), [3 - rank, step, step]).square().mean()
+
+    for stage in 1, 2, 3:
+        like_the_oracle(job, device, Stack, adamw, loss, micro_batches=lambda rank, step: 1 + rank, stage=stage)
+
+
+@case
+def whole_tensor_optimizers(job, device):
+    like_the_oracle(job, device, Stack, lambda model: torch.optim.Adafactor(model.parameters()), regression)
+
+
+@case
+def a_cpu_model_moves_to_the_device_in_half_precision(job, device):
+    def task(rank, precision):
+        torch.manual_seed(0)
+        model = Stack()
+        scale = {"loss_scale": 128} if precision == "fp16" else {}
+        _, optimizer = naught.shard(
+            model, sgd(model), precision=precision, device=device, transport="collective", **scale
+        )
+        assert model.first.weight.device.type == device
+        for _ in range(5):
+            loss = model(torch.randn(5, 7, generator=draw(rank, 0))).float().square().mean()  # a CPU input, in fp32
+            naught.backward(model, loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        naught.close(model)
+        return loss.item()
+
+    for precision in "bf16", "fp16":
+        torch.testing.assert_close(job.run(task, precision), job.run(task, "fp32"), rtol=0.05, atol=0.005)
+
+
+def measure(rank, system, device, depth, width):
+    """Return the median seconds of a step, and the peak bytes on the GPU."""
+    cuda, half = device == "cuda", torch.bfloat16
+    model = Stack(depth, width)
+    if system == "fsdp2":
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = dist.device_mesh.init_device_mesh(device, (1,))
+        for module in [*model.blocks, model]:
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(half, torch.float32))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+        clip = partial(torch.nn.utils.clip_grad_norm_, list(model.parameters()), 1.0)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+        naught.shard(model, optimizer, precision="bf16", device=device, transport=system.removeprefix("naught "))
+        clip = partial(naught.clip_grad_norm_, model, 1.0)
+    inputs, seconds = torch.randn(4 * width, 7, device=device), []
+    for _ in range(8):
+        start = time.perf_counter()
+        model(inputs).float().square().mean().backward()
+        clip()
+        optimizer.step()
+        optimizer.zero_grad()
+        if cuda:
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[3:]), torch.cuda.max_memory_allocated() if cuda else None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--quick", action="store_true", help="time a tiny model")
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("torch sees no GPU here. `--device cpu` runs the same checks on the CPU.")
+    torch.backends.cudnn.allow_tf32 = False  # as on the ranks
+    alone, failures = "nccl" if args.device == "cuda" else "gloo", 0
+    for job in Ranks(1, alone), Ranks(2, "gloo"):
+        try:
+            for check in CASES:
+                try:
+                    check(job, args.device)
+                    print(f"ok      {check.__name__}, {job.size} over {job.group_backend}", flush=True)
+                except Exception:
+                    failures += 1
+                    print(f"FAILED  {check.__name__}, {job.size} over {job.group_backend}\n{traceback.format_exc()}")
+        finally:
+            job.stop()
+    for system in "fsdp2", "naught collective", "naught auto":
+        job = Ranks(1, alone)  # a new process, for a peak of its own
+        try:
+            ((seconds, peak),) = job.run(measure, system, args.device, *((2, 16) if args.quick else (24, 2048)))
+        finally:
+            job.stop()
+        print(f"{system:18}{seconds * 1000:9.1f} ms/step" + (f"{peak / 1e9:8.2f} GB" if peak else ""), flush=True)
+    sys.exit(1 if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

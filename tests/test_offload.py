@@ -311,3 +311,35 @@ def test_a_disk_that_fails_on_one_rank_stops_all_ranks_with_its_reason(fresh_ran
     assert os.strerror(code) in messages[1]
     assert "rank 1" in messages[0].lower()
     assert os.strerror(code) in messages[0]
+
+
+@pytest.mark.parametrize(("call", "code"), [("pwrite", errno.ENOSPC), ("preadv", errno.EIO)])
+def test_a_failed_disk_cannot_spoil_the_last_checkpoint(fresh_ranks, tmp_path, call, code):
+    fields = EVERYTHING | {"offload_folder": tmp_path / "offload"}
+
+    def fail(rank):
+        model, optimizer = sharded(Stack(), **fields)
+        train(model, optimizer, 2)
+        naught.save(tmp_path / "saved", model, optimizer)
+        saved, real = naught.full_state_dict(model), getattr(os, call)
+        offloaded = engine_of(model).resources.optimizer_store._file.fileno()
+
+        def failing(descriptor, *arguments):
+            if descriptor == offloaded and rank == 1:
+                raise OSError(code, os.strerror(code))
+            return real(descriptor, *arguments)
+
+        train(model, optimizer)
+        regression(model, draw(0, 0)).backward()
+        setattr(os, call, failing)
+        with pytest.raises(naught.NaughtError, match=os.strerror(code)):
+            if call == "pwrite":
+                optimizer.step()  # its writes go behind, so the failure may first show in the save
+            naught.save(tmp_path / "saved", model, optimizer)
+        return saved
+
+    saved = fresh_ranks(2).run(fail)[0]
+    model, optimizer = sharded(Stack(), **fields)
+    naught.load(tmp_path / "saved", model, optimizer)
+    torch.testing.assert_close(naught.full_state_dict(model), saved, rtol=0, atol=0)
+    naught.close(model)

@@ -3,15 +3,15 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
-import torch.distributed as dist
 from train_cases import as_arguments, assert_matches_plain_run, metrics, prepare, tiny
+
+from naught.train.launch import loopback_store, rank_environment
 
 NAUGHT = [sys.executable, "-m", "naught", "train"]
 ENDLESS = 10**6
@@ -43,29 +43,16 @@ def alive(process):
         return False
 
 
-@contextlib.contextmanager
-def foreign_launcher(ranks):
-    """Yield the environment of each rank as torchrun sets it. torchrun itself would listen on every interface."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
-    shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "OMP_NUM_THREADS": 1, "GLOO_SOCKET_IFNAME": "lo"}
-    each = [{**shared, "RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)]
-    yield [{**os.environ, **{name: str(value) for name, value in variables.items()}} for variables in each]
-    del store
-
-
 def join(given, ranks):
-    """Run the command as the ranks of another launcher's job. Return the exit statuses, the output and the errors."""
-    with foreign_launcher(ranks) as environments:
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        processes = [subprocess.Popen([*NAUGHT, *as_arguments(given)], env=env, **pipes) for env in environments]
-        try:
-            outputs, errors = zip(*(process.communicate(timeout=120) for process in processes), strict=True)
-        finally:
-            for process in processes:
-                process.kill()
+    """Run the command as torchrun would, which itself listens on every interface. Return statuses, output, errors."""
+    store, pipes = loopback_store(), {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    environments = [os.environ | rank_environment(rank, ranks, store.port) for rank in range(ranks)]
+    processes = [subprocess.Popen([*NAUGHT, *as_arguments(given)], env=env, **pipes) for env in environments]
+    try:
+        outputs, errors = zip(*(process.communicate(timeout=120) for process in processes), strict=True)
+    finally:
+        for process in processes:
+            process.kill()
     return [process.returncode for process in processes], "".join(outputs), "".join(errors)
 
 

@@ -10,7 +10,7 @@ from train_cases import TEXT, assert_matches_plain_run, metrics, plain_run, prep
 
 import naught
 from naught import CheckpointError, ConfigError
-from naught.train.advice import Footprint, advise, is_out_of_memory
+from naught.train.advice import Footprint, advise, exhausted
 from naught.train.gpt import GPT
 from naught.train.job import Job
 from naught.train.loop import Run
@@ -202,7 +202,8 @@ def test_a_terminal_gets_one_line_that_redraws_and_a_file_gets_plain_lines(monke
 def test_a_failed_allocation_is_recognized_as_out_of_memory():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**60, dtype=torch.uint8)
-    assert is_out_of_memory(caught.value) and not is_out_of_memory(RuntimeError("shapes differ"))
+    assert exhausted(caught.value) == "host" and exhausted(RuntimeError("shapes differ")) is None
+    assert exhausted(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")) == "gpu"
 
 
 @pytest.mark.parametrize(

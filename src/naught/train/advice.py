@@ -11,7 +11,7 @@ import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -27,14 +27,15 @@ _KEPT_PER_BLOCK = 20
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc|alloc_failed", re.I)
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
+def exhausted(error: BaseException | None) -> Literal["host", "gpu"] | None:
+    """Return the memory that ran out, if that is the cause of `error`."""
     while error is not None:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-            return True
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            return "host"
         if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):
-            return True
+            return "gpu" if re.search(r"\b(CUDA|HIP|CUBLAS|CUDNN)", str(error)) else "host"
         error = error.__cause__
-    return False
+    return None
 
 
 def host_memory() -> int:

@@ -8,9 +8,9 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from naught.errors import RankError
 from naught.train.advice import advise_on
 from naught.train.job import Job
 from naught.train.progress import Progress
-from naught.train.rank import LAUNCHER, STOP_SIGNALS, Board
+from naught.train.rank import STOP_SIGNALS, Board
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05
@@ -32,24 +32,21 @@ _REPEAT_SECONDS = 1  # `timeout` and `make` pass on a signal that also reaches u
 def launch(job: Job, progress: Progress) -> int:
     """Run `job`, and return the exit status. A rank's failure is raised here, once."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    # Left to itself, a TCPStore listens on every interface.
-    listener = socket.create_server((_LOOPBACK, 0), backlog=max(128, job.ranks))
-    port = listener.getsockname()[1]
-    board = Board(
-        dist.TCPStore(_LOOPBACK, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
-    )
+    store = loopback_store()
+    board = Board(store)
     board.post_job(job)
     kills = _oom_kills()
-    with tempfile.TemporaryDirectory(prefix="naught-") as logs, _noting_signals() as signals:
-        ranks: Any = start_processes(
+    # Off the main thread, the elastic launcher does not replace our signal handlers with ones that raise.
+    with _Signals() as signals, ThreadPoolExecutor(1) as starter:
+        ranks: Any = starter.submit(
+            start_processes,
             name="naught",
             entrypoint=sys.executable,
-            args=dict.fromkeys(range(job.ranks), ("-m", "naught.train.rank")),
-            envs={rank: _environment(rank, job.ranks, port) for rank in range(job.ranks)},
-            logs_specs=DefaultLogsSpecs(log_dir=logs),
-        )
+            args=dict.fromkeys(range(job.ranks), ("-m", "naught.train.rank", str(os.getpid()))),
+            envs={rank: rank_environment(rank, job.ranks, store.port) for rank in range(job.ranks)},
+            logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
+        ).result()
         try:
-            signals.listen()
             statuses = _wait([handler.proc for handler in ranks.subprocess_handlers.values()], signals, progress)
         finally:
             ranks.close(signal.SIGTERM, timeout=_GRACE_SECONDS)
@@ -70,7 +67,14 @@ def launch(job: Job, progress: Progress) -> int:
     return 128 + signals.first if signals.first else max(statuses.values())
 
 
-def _environment(rank: int, ranks: int, port: int) -> dict[str, str]:
+def loopback_store() -> dist.TCPStore:
+    # Left to itself, a TCPStore listens on every interface.
+    listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(_LOOPBACK, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def rank_environment(rank: int, ranks: int, port: int) -> dict[str, str]:
     interface = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     return {
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
@@ -82,7 +86,6 @@ def _environment(rank: int, ranks: int, port: int) -> dict[str, str]:
         # Ranks import what this process does, and nothing from the working directory that it does not.
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         "PYTHONSAFEPATH": "1",
-        LAUNCHER: str(os.getpid()),
     }
 
 
@@ -95,26 +98,21 @@ class _Signals:
         self.insisted = False
         self._first_at = 0.0
 
-    def listen(self) -> None:
+    def __enter__(self) -> _Signals:
         for number, handler in self.before.items():
             under_nohup = number == signal.SIGHUP and handler == signal.SIG_IGN
             signal.signal(number, handler if under_nohup else self._note)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self.before.items():
+            signal.signal(number, handler)
 
     def _note(self, number: int, frame: object) -> None:
         if not self.first:
             self.first, self._first_at = number, time.monotonic()
         if number == signal.SIGQUIT or time.monotonic() - self._first_at > _REPEAT_SECONDS:
             self.insisted = True
-
-
-@contextlib.contextmanager
-def _noting_signals() -> Iterator[_Signals]:
-    signals = _Signals()
-    try:
-        yield signals
-    finally:
-        for number, handler in signals.before.items():
-            signal.signal(number, handler)
 
 
 def _wait(processes: list[Any], signals: _Signals, progress: Progress) -> Mapping[int, int]:

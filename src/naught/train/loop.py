@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import naught
 from naught import hardware
-from naught.errors import CheckpointError
+from naught.errors import CheckpointError, RankError
 from naught.train.data import Batch, Order, Sequences
 from naught.train.job import Job
 from naught.train.models import open_model
@@ -150,7 +150,10 @@ class Run:
         table = torch.zeros(len(values), self.job.ranks, dtype=torch.float64)
         table[:, self.rank] = torch.tensor(values, dtype=torch.float64)
         if self.job.ranks > 1:
-            dist.all_reduce(table)
+            try:
+                dist.all_reduce(table)
+            except RuntimeError as error:
+                raise RankError(f"Another rank died or stopped answering at step {self.step}: {error}") from error
         return table
 
     def _show(self, metrics: dict[str, float], seconds: float, force: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import re
 import warnings
 from typing import Any
@@ -28,6 +29,8 @@ def as_flags(message: str) -> str:
 
 
 def explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{error.filename or 'The output folder'} cannot be written: {error.strerror}. Free some space."
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return as_flags(str(error))

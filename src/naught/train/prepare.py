@@ -69,8 +69,8 @@ def prepared(given: Mapping[str, Any], progress: Progress, joined_ranks: int | N
 
 def _resumed_step(given: Mapping[str, Any], output: Output, record: object, progress: Progress) -> int:
     results = output.results()
-    if results and record is None:
-        raise ConfigError(f"{results[0]} exists, and no run of naught train made it. Choose another --output.")
+    if record is None and (foreign := results or [output.tokens] * output.tokens.exists()):
+        raise ConfigError(f"{foreign[0]} exists, and no run of naught train made it. Choose another --output.")
     if given.get("resume"):
         if steps := output.saved_steps():
             return steps[-1]

@@ -18,16 +18,16 @@ import torch.distributed as dist
 
 import naught
 from naught import hardware
-from naught.errors import NaughtError
-from naught.train.advice import advise_on, is_out_of_memory
+from naught.errors import NaughtError, RankError
+from naught.train.advice import advise_on, exhausted
 from naught.train.job import Job
 from naught.train.loop import Run
 from naught.train.messages import explain, show_warnings
 from naught.train.prepare import prepared
 from naught.train.progress import Progress
 
-LAUNCHER = "NAUGHT_LAUNCHER"  # The process id of the `naught train` that started this rank.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ECHO_SECONDS = 1  # A rank that hears of another's failure lets that rank tell it first.
 _PREPARATION = timedelta(days=1)  # A download or a large corpus can outlast any timeout that suits a step.
 
 
@@ -79,6 +79,8 @@ def join(given: Mapping[str, Any] | None = None) -> int:
         return 128 + signal.SIGINT
     except Exception as error:
         progress.clear()
+        if isinstance(error, RankError):
+            time.sleep(_ECHO_SECONDS)
         _report(_describe(error, rank, job), board, aloud=given is not None)
         # Tidying up a process group whose other ranks are busy or dead can hang or abort.
         os._exit(1)
@@ -101,8 +103,8 @@ def _train(job: Job, progress: Progress, rank: int, foreign: bool) -> int:
 
 
 def _describe(error: Exception, rank: int, job: Job | None) -> str:
-    if job is not None and is_out_of_memory(error):
-        return f"Rank {rank} ran out of memory.\n{advise_on(job, host=not isinstance(error, torch.OutOfMemoryError))}"
+    if job is not None and (memory := exhausted(error)):
+        return f"Rank {rank} ran out of memory.\n{advise_on(job, host=memory == 'host')}"
     if isinstance(error, NaughtError | OSError):
         return explain(error)
     return f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
@@ -125,5 +127,5 @@ def _end_with(launcher: int) -> None:
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_end_with, args=(int(os.environ[LAUNCHER]),), daemon=True).start()
+    threading.Thread(target=_end_with, args=(int(sys.argv[1]),), daemon=True).start()
     sys.exit(join())

@@ -35,3 +35,56 @@ def test_a_tensor_without_memory_has_a_layout_and_can_become_ordinary():
     private.become_ordinary(tensor, data, Hollow)
     data.add_(1)
     assert (type(tensor), tensor.neg().tolist(), private.version(tensor)) == (torch.Tensor, [-2, -2], 0)
+
+
+def test_the_users_of_a_storage_include_every_view():
+    storage = torch.zeros(4).untyped_storage()
+    alone = private.storage_users(storage)
+    view = torch.empty(0).set_(storage)[1:].detach()
+    assert private.storage_users(storage) > alone
+    del view
+    assert private.storage_users(storage) == alone
+
+
+def test_the_version_counts_writes_through_views():
+    tensor = torch.zeros(2)
+    before = private.version(tensor)
+    tensor[:1].add_(1)
+    assert private.version(tensor) == before + 1
+
+
+def test_the_innermost_saved_tensor_hooks_can_be_found():
+    assert private.saved_tensor_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(id, id), torch.autograd.graph.saved_tensors_hooks(abs, len):
+        assert private.saved_tensor_hooks() == (abs, len)
+
+
+def test_a_backward_pass_tells_what_it_will_reach_and_when_it_ends():
+    used, unused = (torch.ones(1, requires_grad=True) for _ in range(2))
+    nodes, seen = [torch.autograd.graph.get_gradient_edge(leaf).node for leaf in (used, unused)], []
+
+    def hook(_):
+        private.after_backward(lambda: seen.append(used.grad.item()))
+        seen.extend([private.backward_id() is not None, *map(private.will_run, nodes)])
+
+    loss = used * 2
+    loss.register_hook(hook)
+    loss.backward()
+    assert seen == [True, True, False, 2] and private.backward_id() is None
+
+
+def test_accumulation_hooks_can_be_seen():
+    parameter = torch.nn.Parameter(torch.ones(1))
+    assert not private.has_accumulation_hooks(parameter)
+    parameter.register_post_accumulate_grad_hook(print)
+    assert private.has_accumulation_hooks(parameter)
+
+
+def test_an_optimizer_can_step_without_its_hooks():
+    parameter, calls = torch.nn.Parameter(torch.ones(1)), []
+    parameter.grad = torch.ones(1)
+    optimizer = torch.optim.SGD([parameter], lr=1)
+    optimizer.register_step_post_hook(lambda *_: calls.append(parameter.item()))
+    private.step_without_hooks(optimizer)
+    optimizer.step()
+    assert calls == [-1]

@@ -90,7 +90,7 @@ class Control:
             if not self.failure:
                 timed_out = re.search(r"Timed out waiting (\d+)ms", str(error))
                 cause = f"No answer in {int(timed_out[1]) / 1000:g} s" if timed_out else "A connection was lost"
-                answers = self._roll_call(f"was waiting in {self.doing}", _GRACE)
+                answers = self._roll_call(f"waited in {self.doing}", _GRACE)
                 by_answer: dict[str, list[int]] = {}
                 for rank, world_rank in enumerate(self.world_ranks):
                     answer = answers.get(rank, "did not answer (dead, stuck, or busy outside naught)")

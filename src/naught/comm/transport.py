@@ -6,6 +6,7 @@ Apart from `submit` and `run`, a transport's methods are work for its stream: ca
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -169,8 +170,8 @@ class Pairwise(Transport):
         assert self._group is not None
         started = [self._group.recv([tensor], rank, 0) for rank, tensor in zip(self._others, incoming, strict=True)]
         started += [self._group.send([tensor], rank, 0) for rank, tensor in zip(self._others, outgoing, strict=True)]
-        for work in started:
-            work.wait()
+        for work in started:  # these alone do not follow the group's timeout
+            work.wait(timedelta(seconds=self._control.timeout))
 
     def _gather(self, rows: torch.Tensor) -> None:
         self._trade([rows[self.rank]] * (self.size - 1), [rows[rank] for rank in self._others])

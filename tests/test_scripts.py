@@ -1,0 +1,31 @@
+"""The example and the GPU check run as users start them."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def output_of(*arguments):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_plain_loop_learns_under_torchrun():
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
+    output = output_of(*launcher, "examples/plain_loop.py")
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert last < first / 2
+    assert "18817 parameters" in output and "rank 0 of 2" in output
+
+
+def test_the_gpu_check_passes_on_the_cpu():
+    output = output_of("tests/gpu_check.py", "--device", "cpu", "--quick")
+    assert "ok      every_stage, 2 over gloo" in output and output.count("ms/step") == 3

@@ -8,6 +8,7 @@ One rank really makes its NCCL calls, and two ranks share the GPU over gloo. A f
 import argparse
 import statistics
 import sys
+import tempfile
 import time
 import traceback
 from functools import partial
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from harness.models import Stack, adamw, classification, convnet, regression, sgd
 from harness.oracle import draw
 from harness.ranks import Ranks
+from safetensors.torch import load_file
 
 import naught
 
@@ -74,6 +76,69 @@ def a_cpu_model_moves_to_the_device_in_half_precision(job, device):
 
     for precision in "bf16", "fp16":
         torch.testing.assert_close(job.run(task, precision), job.run(task, "fp32"), rtol=0.05, atol=0.005)
+
+
+@case
+def offload_and_recompute(job, device):
+    def build():
+        model = Stack()
+        model.blocks[1].up = torch.nn.Sequential(model.blocks[1].up, torch.nn.Dropout(0.2))
+        return model
+
+    def loss(model, generator, *_):
+        torch.manual_seed(generator.initial_seed())
+        return regression(model, generator)
+
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        for tier, stage in ("cpu", 1), ("cpu", 3), ("disk", 2), ("disk", 3):
+            fields = {"offload_optimizer": tier, "offload_activations": tier, "recompute": True, "stage": stage}
+            fields |= {"offload_parameters": tier} if stage == 3 else {}
+            fields |= {"offload_folder": folder} if tier == "disk" else {}
+            like_the_oracle(job, device, build, adamw, loss, micro_batches=2, clip=0.5, **fields)
+
+
+@case
+def the_chunked_loss(job, device):
+    def loss(model, generator, *_):
+        hidden = model[0](torch.randn(9, 7, generator=generator).to(device))
+        labels = torch.randint(11, (9,), generator=generator).to(device)
+        if dist.is_initialized():
+            return naught.chunked_cross_entropy(hidden, model[1], labels)
+        return torch.nn.functional.cross_entropy(model[1](hidden), labels)
+
+    like_the_oracle(job, device, lambda: torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.Linear(5, 11)), sgd, loss)
+
+
+@case
+def a_checkpoint_resumes_bit_for_bit_and_loads_on_the_cpu(job, device):
+    def build():
+        model = torch.nn.Sequential(Stack(), torch.nn.Dropout(0.3))
+        return model, adamw(model)
+
+    def task(rank, folder, fields, resume):
+        torch.manual_seed(10 * resume + rank)
+        model, optimizer = naught.shard(*build(), device=device, transport="collective", **fields)
+        if resume:
+            naught.load(folder, model, optimizer)
+        for step in range(2 * resume, 4):
+            regression(model, draw(rank, step)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 1:
+                naught.save(folder, model, optimizer, background=True)
+        naught.save(f"{folder}/last", model, optimizer)
+        naught.export(f"{folder}/export", model)
+        weights = naught.full_state_dict(model)
+        naught.close(model)
+        return weights
+
+    for fields in {"stage": 1, "precision": "bf16"}, {"elementwise": False}, {"offload_optimizer": "cpu"}:
+        with tempfile.TemporaryDirectory() as folder:
+            unbroken, resumed = (job.run(task, folder, fields, resume)[0] for resume in (0, 1))
+            model, optimizer = build()
+            naught.load(f"{folder}/last", model, optimizer)
+            for weights in resumed, model.state_dict(), load_file(f"{folder}/export/model.safetensors"):
+                torch.testing.assert_close(weights, unbroken, rtol=0, atol=0)
 
 
 def measure(rank, system, device, depth, width):

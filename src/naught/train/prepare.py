@@ -237,13 +237,14 @@ def _check_same_run(earlier: Mapping[str, Any], job: Job) -> None:
 def _introduce(job: Job, files: int, progress: Progress) -> None:
     options, config = job.options, job.options.config()
     epochs = job.steps * job.batch_size / (sequences_in(job.tokens.count, job.sequence) - job.held_out)
+    digits = ".3g" if epochs < 100 else ",.0f"
     source = counted(files, "file") + ("" if options.data else " of Python's standard library")
     progress.say(f"Model   {options.model or 'the built-in GPT'}, {counted(job.shape.parameters, 'parameter')}")
     progress.say(
         f"Data    {counted(job.tokens.count, 'token')} from {source}, {counted(job.held_out, 'sequence')} held out"
     )
     progress.say(
-        f"Steps   {job.steps:,} of {job.batch_size} x {job.sequence} tokens ({epochs:.3g} epochs), lr {job.lr:.3g}"
+        f"Steps   {job.steps:,} of {job.batch_size} x {job.sequence} tokens ({epochs:{digits}} epochs), lr {job.lr:.3g}"
     )
     progress.say(
         f"Ranks   {job.ranks} on {'GPU' if job.gpu else 'CPU'}, stage {config.stage}, "

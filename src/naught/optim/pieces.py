@@ -11,7 +11,7 @@ import torch
 from naught import private
 from naught.errors import UsageError
 from naught.layout import Layout, Span
-from naught.memory.arena import aligned, zeroed
+from naught.memory.arena import aligned, trim_heap, zeroed
 from naught.memory.store import Access, Stored, piece, walk
 from naught.optim.update import Share, StandIn, State, first_state, is_elementwise, showing
 from naught.weights import made_real
@@ -124,6 +124,8 @@ class PiecewiseUpdate:
                     for index in {0, *(1 + groups[slot] for slot, _ in stop.members)}:
                         after[index] = dict(counters[index])
                     _restore(counters, before)
+                if stop.last and len(stop.stretch.stored) > len(stop.keys):
+                    trim_heap()  # the optimizer made its first state on the heap, and left holes that grow with depth
             if finished is not None:
                 yield finished
         _restore(counters, after)

@@ -21,7 +21,7 @@ from torch import nn
 
 import naught
 from naught import CheckpointError
-from naught.checkpoint import background, files, manifest
+from naught.checkpoint import background, checksum, files, manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore:The save in the background failed")
 forking = multiprocessing.get_context("forkserver")  # with the imports that harness.ranks has it preload
@@ -29,7 +29,7 @@ forking = multiprocessing.get_context("forkserver")  # with the imports that har
 
 def counting(**fields):
     """A model in which every weight and every momentum tells how many steps were taken."""
-    model = nn.ParameterList(torch.zeros(shape) for shape in [(200, 300), (7,), (150, 11, 13)])
+    model = nn.ParameterList(torch.zeros(shape) for shape in [(200, 300), (7,), (150, 11, 93)])
     optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=1)
     return naught.shard(model, optimizer, **fields) if fields else (model, optimizer)
 
@@ -225,7 +225,7 @@ def test_damage_is_refused_by_name_on_every_rank_before_anything_changes(ranks, 
         model, optimizer = counting(stage=3)
         step(model, optimizer)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(files, "BLOCK", 50_000)
+            patch.setattr(files, "BLOCK", checksum.MATRIX)
             naught.save(tmp_path / "good", model, optimizer, 1)
 
     def load(rank, cases):

@@ -6,22 +6,20 @@ import contextlib
 import json
 import math
 import os
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from naught.checkpoint.checksum import MATRIX, Checksums, folded
 from naught.errors import CheckpointError
+from naught.layout import Span
 from naught.weights.safetensors_file import DTYPES
 
-BLOCK = 2**24  # bytes under one checksum
+BLOCK = 32 * MATRIX  # bytes under one checksum
 CHUNK = 2**21  # elements that pass through memory at once
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_READ = 2**19  # bytes, which are still in the cache when they are summed
-_SMALL = 2**16  # bytes that are not worth a word to another thread
 _FLUSH = 2**25  # bytes written before the disk is told to start on them
 
 
@@ -79,52 +77,24 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 class CheckedFile:
-    """A new file that is written from start to end, while another thread sums each block."""
+    """A new file that is written from start to end, with checksums."""
 
     def __init__(self, path: Path) -> None:
-        self._sink = Sink(path)
-        self._size = self._summed = 0
-        self._sums: list[int] = []
+        self._sink, self._checksums, self._size = Sink(path), Checksums(BLOCK), 0
 
     def append(self, chunks: Iterable[bytes | memoryview]) -> None:
-        with _Beside() as beside:
-            for data in chunks:
-                with beside.running(self._sum, memoryview(data)):
-                    self._sink.write(data, self._size)
-                self._size += len(data)
-
-    def _sum(self, data: memoryview) -> None:
-        while data:
-            if self._summed % BLOCK == 0:
-                self._sums.append(0)
-            count = min(len(data), BLOCK - self._summed % BLOCK)
-            self._sums[-1] = zlib.crc32(data[:count], self._sums[-1])
-            data, self._summed = data[count:], self._summed + count
+        for data in chunks:
+            self._sink.write(data, self._size)
+            self._checksums.add(memoryview(data))
+            self._size += len(data)
 
     def finish(self) -> dict[str, Any]:
         """Bring the file to the disk, and return its entry for the manifest."""
         self._sink.finish()
-        return {"name": self._sink.path.name, "size": self._size, "block": BLOCK, "crc32": self._sums}
+        return {"name": self._sink.path.name, "size": self._size, "block": BLOCK, "checksums": self._checksums.finish()}
 
     def close(self) -> None:
         self._sink.close()
-
-
-class _Beside(ThreadPoolExecutor):
-    def __init__(self) -> None:
-        super().__init__(1, "naught-checksum")
-
-    @contextlib.contextmanager
-    def running(self, work: Any, data: memoryview) -> Iterator[None]:
-        future = None
-        if len(data) > _SMALL:
-            with contextlib.suppress(RuntimeError):  # no work is taken once the program is ending
-                future = self.submit(work, data)
-        yield
-        if future is None:
-            work(data)
-        else:
-            future.result()
 
 
 def check_size(path: Path, entry: Mapping[str, Any]) -> None:
@@ -140,12 +110,12 @@ def check_size(path: Path, entry: Mapping[str, Any]) -> None:
 def check_block(path: Path, entry: Mapping[str, Any], index: int) -> int:
     """Compare one block of a file with its checksum, and return its size."""
     start, stop = index * entry["block"], min((index + 1) * entry["block"], entry["size"])
-    buffer, total = memoryview(bytearray(min(_READ, stop - start))), 0
-    with open(path, "rb", buffering=0) as file:
-        at = file.seek(start)
-        while at < stop and (count := file.readinto(buffer[: stop - at])):
-            total, at = zlib.crc32(buffer[:count], total), at + count
-    if at < stop or total != entry["crc32"][index]:
+    buffer, checksum = memoryview(bytearray(MATRIX)), 0
+    with open(path, "rb") as file:
+        file.seek(start)
+        for span in Span(start, stop).pieces(MATRIX):
+            checksum = folded(buffer[: file.readinto(buffer[: span.size])], checksum)
+    if checksum != entry["checksums"][index]:
         raise damaged(path, f"was altered: its bytes {start:,} to {stop:,} do not match their checksum")
     return stop - start
 

@@ -176,6 +176,7 @@ def _set_options(optimizer: torch.optim.Optimizer, groups: list[State], attribut
             else:
                 group[name] = value
     vars(optimizer).update({name: value for name, value in attributes.items() if type(value) in (int, float)})
-    for name in [name for name in optimizer.state if isinstance(name, str)]:
-        del optimizer.state[name]
-    optimizer.state.update(shared)  # type: ignore[arg-type]
+    state: dict[Any, Any] = optimizer.state
+    for name in [name for name in state if isinstance(name, str)]:
+        del state[name]
+    state.update(shared)

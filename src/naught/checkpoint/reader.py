@@ -55,7 +55,7 @@ class Checkpoint:
             for entry in self.files:
                 if not manifest.DATA_FILE.fullmatch(entry["name"]):
                     raise ValueError(f"{entry['name']!r} is no data file")
-                if len(entry["crc32"]) != -(-entry["size"] // entry["block"]):
+                if len(entry["checksums"]) != -(-entry["size"] // entry["block"]):
                     raise ValueError(f"{entry['name']} lacks checksums")
             self.paths = [folder / data / entry["name"] for entry in self.files]
             self.tensors = {key: tensor_from(record) for key, record in self.contents["tensors"].items()}
@@ -79,7 +79,7 @@ class Checkpoint:
 
     def verify(self, rank: int = 0, ranks: int = 1, advance: Callable[[int], object] | None = None) -> None:
         """Check one rank's share of all checksums. With as many ranks as files, that is the file it will read."""
-        blocks = [(file, index) for file, entry in enumerate(self.files) for index in range(len(entry["crc32"]))]
+        blocks = [(file, index) for file, entry in enumerate(self.files) for index in range(len(entry["checksums"]))]
         if ranks == len(self.files):
             blocks = [block for block in blocks if block[0] == rank]
         else:

@@ -82,7 +82,7 @@ class _Writer:
         return self._record | {"files": [self._file.finish()]}
 
     def _commit(self, records: list[dict[str, Any]]) -> None:
-        contents = {"data": self._data} | merge(records)
+        contents: dict[str, Any] = {"data": self._data} | merge(records)
         for entry in contents["files"]:
             files.check_size(self._path / self._data / entry["name"], entry)
         folder.commit(self._path, contents)

@@ -114,7 +114,7 @@ def inspect(where: folder.Folder, verify: bool = True, progress: Callable[[int, 
 
 def _entries(encoded: Any) -> dict[str, Any]:
     """An encoded dict's entries under strings, still encoded."""
-    pairs = encoded.get("dict", encoded.get("OrderedDict", [])) if isinstance(encoded, dict) else []
+    pairs = (encoded.get("dict") or encoded.get("OrderedDict") or []) if isinstance(encoded, dict) else []
     return {key: value for key, value in pairs if isinstance(key, str)}
 
 

@@ -99,6 +99,7 @@ class _TwinSlot(_Slot):
         self._copy(self.host[span], self.exposed[span])
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        self._backend.set_device(self._device)  # a new thread starts on GPU 0, and would take memory there
         with self._backend.stream(self._stream):
             self._stream.wait_event(self._given)
             target.copy_(source, non_blocking=True)

@@ -80,7 +80,7 @@ class StandIn(NamedTuple):
 def showing(optimizer: torch.optim.Optimizer, stand_ins: Sequence[StandIn]) -> Iterator[None]:
     """Let the optimizer see only `stand_ins`. Its own groups are changed in place, since wrappers share them."""
     groups = optimizer.param_groups
-    own = [{key: group[key] for key in ("params", "fused") if key in group} for group in groups]
+    own: list[State] = [{key: group[key] for key in ("params", "fused") if key in group} for group in groups]
     for group in groups:
         group["params"] = []
         if can_fuse(optimizer, group):

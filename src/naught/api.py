@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -20,9 +19,7 @@ from naught.engine.report import Report, report_on
 from naught.errors import UsageError
 from naught.weights import deferred as deferred
 from naught.weights import from_pretrained as from_pretrained
-from naught.zero import whole
 from naught.zero.guard import find_slot
-from naught.zero.policy import master_dtype
 
 M = TypeVar("M", bound=Models)
 Opt = TypeVar("Opt")
@@ -41,7 +38,7 @@ def shard(model: M, optimizer: Opt = None, config: Config | None = None, **field
 def backward(model: Models, loss: torch.Tensor, **options: Any) -> None:
     """`loss.backward(**options)` at any precision. fp16 needs it, for the loss scale."""
     engines = list(slots_of(model))
-    peers, scale = engines[0].peers, max(engine.scale.value for engine in engines)
+    peers, scale = engines[0].peers.everyone, max(engine.scale.value for engine in engines)
     outer, peers.loss_scale = peers.loss_scale, scale
     try:
         (loss if scale == 1 else loss.float() * scale).backward(**options)
@@ -72,21 +69,22 @@ def full_state_dict(model: Models, rank: int | None = None) -> Any:
         return [full_state_dict(each, rank) for each in listed(model, nn.Module, "The model")]
     for engine in slots_of(model):
         engine.meet(f"naught.full_state_dict(rank={rank})")
-    if rank is not None and rank not in range(engine.peers.size):
-        raise UsageError(f"rank={rank!r}, but the ranks are 0 to {engine.peers.size - 1}.")
+    everyone = engine.peers.everyone
+    if rank is not None and rank not in range(everyone.size):
+        raise UsageError(f"rank={rank!r}, but the ranks are 0 to {everyone.size - 1}.")
     cpu = torch.device("cpu")
-    keep = rank is None or rank == engine.peers.rank
+    keep = rank is None or rank == everyone.rank
     state, made = model.state_dict(keep_vars=True), {}
-    buffers = {id(buffer) for buffer in model.buffers() if buffer.layout is torch.strided}
+    buffers = {id(b): m for m in model.modules() for b in m.buffers(recurse=False) if b.layout is torch.strided}
     for name, value in state.items():
         if id(value) in made:
             pass
         elif isinstance(value, torch.Tensor) and (slot := find_slot(value)) is not None:
             weight = slot.host.full_weight(slot, cpu if keep else None)
-            frozen = weight is not None and not slot.flat.trainable
+            frozen = weight is not None and not (slot.flat.trainable or slot.parameter.requires_grad)
             made[id(value)] = weight.to(slot.given_dtype) if frozen else weight
         elif id(value) in buffers:
-            made[id(value)] = whole.first_ranks(engine.resources.transport, value, cpu)
+            made[id(value)] = engine.true_buffer(buffers[id(value)], value)
         elif isinstance(value, torch.Tensor):
             made[id(value)] = value.detach().to(cpu, copy=True)
         state[name] = made.get(id(value), value)
@@ -100,10 +98,7 @@ def full_grad(parameter: nn.Parameter) -> torch.Tensor | None:
         raise UsageError("naught.full_grad takes a parameter of a sharded model. For any other, read parameter.grad.")
     engine: Engine = slot.host
     engine.settle(f"naught.full_grad({slot.name})")
-    if not engine.has_gradient(slot):
-        return None
-    read = partial(engine.backward.gradients[slot.flat].read, slot)
-    return whole.assemble(slot, read, master_dtype(slot.flat.dtype), engine.resources.device)
+    return engine.full_gradient(slot)
 
 
 @contextlib.contextmanager

@@ -80,6 +80,8 @@ class Config:
     offload_parameters: Tier | None = None
     offload_activations: Tier | None = None
     offload_folder: str | os.PathLike[str] | None = None
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
     timeout: float = 1800
 
     def __post_init__(self) -> None:
@@ -93,6 +95,12 @@ class Config:
         self._check_precision()
         self._check_units()
         self._check_offload()
+        self._check_mesh()
+
+    def _check_mesh(self) -> None:
+        for name in "tensor_parallel", "pipeline_parallel":
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise ConfigError(f"{name} must be a whole number of ranks, 1 or more, not {value!r}.")
 
     def _check_precision(self) -> None:
         scale = self.loss_scale

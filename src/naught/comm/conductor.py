@@ -90,8 +90,9 @@ def _operation(subject: Subject, verb: Verb) -> int:
 class Conductor:
     """One for all the models that the same ranks shard, so that a rank busy with one still serves the others."""
 
-    def __init__(self, control: Control) -> None:
-        self.control = control
+    def __init__(self, control: Control, outer: Conductor | None = None) -> None:
+        """On a mesh there is one for each shard group, and `outer` is that of all ranks."""
+        self.control, self._outer = control, outer
         self.rounds = 0
         self._subjects: weakref.WeakValueDictionary[int, Subject] = weakref.WeakValueDictionary()
         self._enrolled = 0
@@ -134,11 +135,16 @@ class Conductor:
         self._wait(_Message(_State.PAUSING, after))
 
     def meet(self, call: str, flag: bool = False) -> bool:
-        """Serve the other ranks until all are in `call`. Return whether any raised its flag."""
+        """Serve the other ranks until all of the job are in `call`. Return whether any raised its flag."""
+        flag = self.meet_shard_group(call, flag)
+        return flag if self._outer is None else self._outer.meet(call, flag)
+
+    def meet_shard_group(self, call: str, flag: bool = False) -> bool:
+        """Like `meet`, for a call that does not concern the other shard groups of a mesh."""
         return any(message.flag for message in self._wait(_Message(_State.MEETING, call, flag)))
 
     def offer(self, call: str) -> bool:
-        """Like `meet`, but return False if other ranks are in another call."""
+        """Like `meet_shard_group`, but return False if other ranks are in another call."""
         return len({message.call for message in self._wait(_Message(_State.OFFERING, call))}) == 1
 
     def _wait(self, mine: _Message) -> list[_Message]:
@@ -153,6 +159,8 @@ class Conductor:
             if agreed or mine.state is least is not _State.MEETING:
                 return messages
             if least is _State.MEETING:
+                if self._outer is not None:  # raises the same on the ranks of the other groups
+                    self._outer.meet(mine.call)
                 raise self._mismatch(messages)
 
     def _round(self, mine: _Message) -> list[_Message]:

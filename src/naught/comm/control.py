@@ -26,16 +26,33 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 
 class Control:
-    """The line between the ranks of a group. After one failure it stays down, and says why."""
+    """The line between the ranks of a group. After one failure it stays down, and says why.
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self.group = group
+    The lines of a mesh's groups fail together with `job`, the line between all ranks, which speaks for them.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None, job: Control | None = None) -> None:
+        self.group, self._job = group, job
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.world_ranks = [0] if group is None else dist.get_process_group_ranks(group)
-        self.doing = "naught.shard()"
-        self.failure: NaughtError | None = None
-        self.lines = [] if group is None else [group]  # every gloo group to hang up on after a failure
+        self._doing = "naught.shard()"
+        self._failure: NaughtError | None = None
+        # Every gloo group to hang up on after a failure.
+        self.lines: list[dist.ProcessGroup] = [] if job is None else job.lines
+        self.lines += [] if group is None else [group]
         self._lock = threading.Lock()
+
+    @property
+    def doing(self) -> str:
+        return (self._job or self)._doing
+
+    @doing.setter
+    def doing(self, doing: str) -> None:
+        (self._job or self)._doing = doing
+
+    @property
+    def failure(self) -> NaughtError | None:
+        return (self._job or self)._failure
 
     def swap(self, message: bytes) -> list[bytes]:
         """Return every rank's message. All must have one length."""
@@ -73,18 +90,20 @@ class Control:
         except (NaughtError, torch.OutOfMemoryError):
             raise
         except RuntimeError as error:
-            raise self._explain(error) from error
+            raise (self._job or self)._explain(error) from error
 
     def give_up(self, error: Exception) -> None:
         """This rank cannot play its part any more: end the others' waiting now."""
+        if self._job is not None:
+            return self._job.give_up(error)
         with self._lock:
             if self.size > 1 and not self.failure:
-                self.failure = RankError(f"This rank failed earlier, in {self.doing}: {error}")
+                self._failure = RankError(f"This rank failed earlier, in {self.doing}: {error}")
                 self._roll_call(f"failed in {self.doing} ({error})", 0)
 
     def _explain(self, error: RuntimeError) -> NaughtError:
         with self._lock:
-            if not self.failure:
+            if not self._failure:
                 timed_out = re.search(r"Timed out waiting (\d+)ms", str(error))
                 cause = f"No answer in {int(timed_out[1]) / 1000:g} s" if timed_out else "A connection was lost"
                 answers = self._roll_call(f"was waiting in {self.doing}", _GRACE)
@@ -93,12 +112,12 @@ class Control:
                     answer = answers.get(rank, "did not answer (dead, stuck, or busy outside naught)")
                     by_answer.setdefault(answer, []).append(world_rank)
                 story = "; ".join(f"{name_ranks(ranks)} {answer}" for answer, ranks in by_answer.items())
-                self.failure = RankError(
+                self._failure = RankError(
                     f"{cause}: {story}. Look at the output of a rank that failed or did not answer. If it went on to "
                     "a collective of your own, put the code before that in `with naught.uneven(model):`; if it is "
                     "only slow, raise `timeout`."
                 )
-            return self.failure
+            return self._failure
 
     def _roll_call(self, answer: str, patience: float) -> dict[int, str]:
         """Post this rank's answer in the job's store, hang up, and collect the answers of the others."""
@@ -126,7 +145,7 @@ class Control:
     def _hang_up(self) -> None:
         # Gloo closes all connections of a group when a receive times out, and offers no other way to.
         for group in self.lines:
-            for rank in range(self.size):
-                if rank != self.rank:
+            for rank in range(group.size()):
+                if rank != group.rank():
                     with contextlib.suppress(RuntimeError):
                         group.recv([torch.empty(1)], rank, 2**20).wait(timedelta(milliseconds=1))

@@ -14,24 +14,30 @@ from naught import streams
 from naught.comm.conductor import Conductor
 from naught.comm.control import Control
 from naught.errors import ConfigError
+from naught.mesh import Mesh
 
 
-class Peers:
-    """The ranks that shard a model together. Their groups are naught's own, apart from the user's collectives."""
+class Group:
+    """Some ranks, with process groups that are naught's own, apart from the user's collectives.
 
-    def __init__(self, timeout: float) -> None:
+    `rank` and `size` count within the group. `Transport(group, device)` moves tensors in it.
+    """
+
+    def __init__(self, timeout: timedelta, parts: list[list[int]] | None = None, job: Control | None = None) -> None:
+        """All ranks or, given `parts`, the part that has this rank. Every rank makes it at the same point."""
         self.world = dist.group.WORLD if dist.is_initialized() else None
-        self._timeout = timedelta(seconds=timeout)
-        self.control = Control(self._new_group("gloo"))
-        self.conductor = Conductor(self.control)
+        self._timeout, self._parts = timeout, parts
+        self.control = Control(self._new_group("gloo"), job)
         self.rank, self.size = self.control.rank, self.control.size
-        self.engines = 0
-        self.loss_scale: float | None = None  # set while naught.backward runs, whichever models it passes through
         self._groups: dict[str, dist.ProcessGroup | None] = {}
         self._streams: dict[torch.device, streams.Stream] = {}
 
     def _new_group(self, backend: str) -> Any:
-        return None if self.world is None else dist.new_group(backend=backend, timeout=self._timeout)
+        if self._parts is None:
+            return None if self.world is None else dist.new_group(backend=backend, timeout=self._timeout)
+        if len(self._parts[0]) == 1:
+            return None
+        return dist.new_subgroups_by_enumeration(self._parts, self._timeout, backend)[0]
 
     def set_timeout(self, seconds: float) -> None:
         self._timeout = timedelta(seconds=seconds)
@@ -58,16 +64,50 @@ class Peers:
         return self._streams[device]
 
 
+class Peers(Group):
+    """This rank's shard group on a `mesh`: the ranks that shard a model together. See Note [Mesh].
+
+    `tensor` and `pipeline` are its groups along the other axes, and `everyone` is the whole job, which is this very
+    object where there is only data parallelism. `conductor.meet` waits for the whole job; all else that the
+    conductor does stays in the shard group.
+    """
+
+    def __init__(self, timeout: timedelta, everyone: Peers | None = None, mesh: Mesh | None = None) -> None:
+        job = everyone and everyone.control
+        super().__init__(timeout, mesh and mesh.groups("data"), job)
+        self.everyone: Peers = everyone or self
+        self.mesh = mesh or Mesh(self.size)
+        self.position = self.mesh.position(self.everyone.rank)
+        self.tensor = Group(timeout, self.mesh.groups("tensor"), self.everyone.control)
+        self.pipeline = Group(timeout, self.mesh.groups("pipeline"), self.everyone.control)
+        self.conductor: Conductor = Conductor(self.control, everyone and everyone.conductor)
+        # Only those of `everyone` are used.
+        self.engines = 0
+        self.loss_scale: float | None = None  # set while naught.backward runs, whichever models it passes through
+        self._meshes = {self.mesh: self}
+
+    def on(self, mesh: Mesh) -> Peers:
+        """This rank's shard group on `mesh`. Every rank asks `everyone` at the same point."""
+        if mesh not in self._meshes:
+            self._meshes[mesh] = Peers(self._timeout, self, mesh)
+        return self._meshes[mesh]
+
+    def set_timeout(self, seconds: float) -> None:
+        for peers in self._meshes.values():
+            for group in peers, peers.tensor, peers.pipeline:
+                Group.set_timeout(group, seconds)
+
+
 _joined: list[Peers] = []  # lasts as long as the default process group, which is torch's own global
 
 
 def join(timeout: float) -> Peers:
-    """Return this process's peers, starting the default process group from a launcher's environment if need be."""
+    """Return all the ranks, starting the default process group from a launcher's environment if need be."""
     if not dist.is_initialized() and "WORLD_SIZE" in os.environ and "RANK" in os.environ:
         _start(timeout)
     world = dist.group.WORLD if dist.is_initialized() else None
     if not _joined or _joined[0].world is not world or _joined[0].control.failure:
-        _joined[:] = [Peers(timeout)]
+        _joined[:] = [Peers(timedelta(seconds=timeout))]
     _joined[0].set_timeout(timeout)
     return _joined[0]
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from naught.comm.control import Control
-from naught.comm.peers import Peers
+from naught.comm.peers import Group, Peers
 from naught.comm.transport import Pairwise, Part, Transport, pack
 from naught.errors import ConfigError
 from naught.layout import Layout, Span
@@ -98,4 +98,8 @@ def open_transport(asked: str, peers: Peers, device: torch.device) -> Transport:
                 'transport="shared" needs all ranks to compute on the CPUs of one Linux host, as one user in one '
                 'container, and these do not. Set transport="auto".'
             )
-    return Pairwise(peers, device) if device.type == "cpu" else Transport(peers, device)
+    return open_collective(peers, device)
+
+
+def open_collective(group: Group, device: torch.device) -> Transport:
+    return Pairwise(group, device) if device.type == "cpu" else Transport(group, device)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from naught.comm.peers import Peers
+from naught.comm.peers import Group
 from naught.layout import Layout, Span
 from naught.memory.arena import zeroed
 from naught.memory.store import piece
@@ -52,7 +52,7 @@ class Transport:
     name = "collective"
     shares_weights = False
 
-    def __init__(self, peers: Peers, device: torch.device) -> None:
+    def __init__(self, peers: Group, device: torch.device) -> None:
         self.rank, self.size, self.device = peers.rank, peers.size, device
         self.sent = 0
         self._control = peers.control
@@ -102,6 +102,13 @@ class Transport:
                 wire = self._reduce(parts, layout, columns, out, wire)
             self.sent += columns.size * wire.itemsize * (self.size - 1)
 
+    def add_up(self, values: torch.Tensor) -> None:
+        """Replace a contiguous tensor by its sum over the ranks, which is the same to the last bit on all."""
+        if self.size > 1 and values.numel():
+            with self._control.watching():
+                self._add_up(values.view(-1))
+            self.sent += 2 * values.nbytes * (self.size - 1) // self.size
+
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
         if self.size > 1 and tensor.numel():
             with self._control.watching():
@@ -133,6 +140,9 @@ class Transport:
             self._box = zeroed(nbytes, self.device)
         return self._box[:nbytes].view(dtype).view(count, -1)
 
+    def _add_up(self, values: torch.Tensor) -> None:
+        dist.all_reduce(values, group=self._group)
+
     def _gather(self, rows: torch.Tensor) -> None:
         _all_gather(rows.view(-1), rows[self.rank], group=self._group)
 
@@ -162,6 +172,21 @@ class Pairwise(Transport):
         started += [self._group.send([tensor], rank, 0) for rank, tensor in zip(self._others, outgoing, strict=True)]
         for work in started:
             work.wait()
+
+    def _add_up(self, values: torch.Tensor) -> None:
+        if self.size == 2:  # one trade will do, since a + b is b + a
+            other = self._rows(1, Span(0, len(values)), values.dtype)[0]
+            self._trade([values], [other])
+            values.add_(other)
+        elif len(values) < self.size:
+            super()._add_up(values)
+        else:
+            parts = values.tensor_split(self.size)
+            own, others = parts[self.rank], [parts[rank] for rank in self._others]
+            arrived = self._rows(self.size - 1, Span(0, len(own)), values.dtype)
+            self._trade(others, list(arrived))
+            own.add_(arrived.sum(0))
+            self._trade([own] * (self.size - 1), others)
 
     def _gather(self, rows: torch.Tensor) -> None:
         self._trade([rows[self.rank]] * (self.size - 1), [rows[rank] for rank in self._others])

@@ -18,6 +18,7 @@ from naught.comm.peers import Peers, join
 from naught.config import Config, configured
 from naught.errors import ConfigError, NaughtError, UsageError
 from naught.hardware import compute_device
+from naught.mesh import Mesh, Placement, Split
 from naught.optim.kinds import Kind, kind_of
 from naught.optim.sharded import foreign, is_sharded
 from naught.weights import Source, address_of, fingerprint, source_of
@@ -31,7 +32,12 @@ _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParalle
 
 @dataclass
 class Order:
-    """What to shard, and how."""
+    """What to shard, and how. It describes the whole model, and is the same on every rank.
+
+    `homes` gives the pipeline ranks that hold a parameter, by its id; all of them hold one that is missing. A rank
+    keeps no memory for the others, and `engine.units` leaves them out. Homes of one parameter add their gradients
+    up when these are settled. By a module's id, `homes` says where it runs, so whose buffers are the true ones.
+    """
 
     config: Config
     device: torch.device
@@ -42,6 +48,12 @@ class Order:
     optimizers: list[tuple[torch.optim.Optimizer, Kind]]
     scopes: list[Scope]
     differing: frozenset[int] = frozenset()  # the ids whose source is not the same on all ranks, so rank 0 must send
+    homes: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    splits: dict[int, Split] = dataclasses.field(default_factory=dict)  # by a parameter's id: tensor rank 0's piece
+
+    def placement(self, parameter: nn.Parameter, peers: Peers) -> Placement:
+        homes, split = self.homes.get(id(parameter), range(peers.mesh.pipeline)), self.splits.get(id(parameter))
+        return Placement(peers.mesh, peers.position, tuple(sorted(homes)), split and split.of_rank(peers.tensor.rank))
 
 
 def listed(given: Any, kind: type[T], what: str) -> list[T]:
@@ -54,7 +66,7 @@ def listed(given: Any, kind: type[T], what: str) -> list[T]:
 
 
 def admit(model: Any, optimizer: Any, config: Config | None, fields: Mapping[str, Any]) -> tuple[Order, Peers]:
-    """Return the order and the ranks to carry it out with, or raise the same complaint on every rank."""
+    """Return the order and this rank's shard group, or raise the same complaint on every rank."""
     order: Order | None = None
     complaint: NaughtError | None = None
     try:
@@ -77,7 +89,7 @@ def admit(model: Any, optimizer: Any, config: Config | None, fields: Mapping[str
         raise _difference(peers.control.share(facts))
     by_tensor = zip(order.sources, *(answer[2] for answer in answers), strict=True)
     order.differing = frozenset(key for key, *prints in by_tensor if len(set(prints)) > 1)
-    return order, peers
+    return order, peers.on(Mesh.of(peers.size, order.config.pipeline_parallel, order.config.tensor_parallel))
 
 
 def _order(model: Any, optimizer: Any, config: Config) -> Order:
@@ -173,6 +185,9 @@ def _facts(order: Order) -> Iterator[str]:
     for scope in order.scopes:
         yield f"the unit {scope.name or 'at the root'}"
     names = {id(parameter): name for name, parameter in order.parameters}
+    for key, name in names.items():
+        if key in order.homes or key in order.splits:
+            yield f"{name} on the pipeline ranks {order.homes.get(key, 'all')}, cut as {order.splits.get(key)}"
     for optimizer, _ in order.optimizers:
         for index, group in enumerate(optimizer.param_groups):
             for parameter in group["params"]:

@@ -23,24 +23,30 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 def lay_out(order: Order, resources: Resources) -> list[Unit]:
-    """One unit for each scope. A parameter that several scopes use is a unit with those that share the same ones."""
+    """One unit for each scope. A parameter that several scopes use is a unit with those that share the same ones.
+
+    Every rank lays out the whole model, the units of other pipeline ranks too.
+    """
+    placements = {id(parameter): order.placement(parameter, resources.peers) for _, parameter in order.parameters}
     users: dict[int, tuple[int, ...]] = {}
     for index, scope in enumerate(order.scopes):
         for parameter in scope.parameters:
             users[id(parameter)] = (*users.get(id(parameter), ()), index)
     norms = [m for _, root in order.roots for m in root.modules() if isinstance(m, _BATCH_NORMS)]
     in_batch_norm = {id(parameter) for module in norms for parameter in module.parameters()}
-    groups: dict[tuple[int, ...], dict[tuple[torch.dtype, bool], list[tuple[str, nn.Parameter]]]] = {}
+    groups: dict[tuple[tuple[int, ...], ...], dict[tuple[torch.dtype, bool], list[tuple[str, nn.Parameter]]]] = {}
     for name, parameter in order.parameters:
         dtype = resources.policy.compute_dtype(parameter.dtype, id(parameter) in in_batch_norm)
-        kinds = groups.setdefault(users.get(id(parameter), ()), {})
+        kinds = groups.setdefault((users.get(id(parameter), ()), placements[id(parameter)].homes), {})
         kinds.setdefault((dtype, parameter.requires_grad), []).append((name, parameter))
     units = []
-    for scopes, kinds in groups.items():
+    for (scopes, _), kinds in groups.items():
         name = (order.scopes[scopes[0]].name if scopes else "") or "the model's own parameters"
-        units.append(
-            Unit(name, [Flat(name, named, dtype, resources) for (dtype, _), named in kinds.items()], resources)
-        )
+        flats = [
+            Flat(name, named, [placements[id(parameter)] for _, parameter in named], dtype, resources)
+            for (dtype, _), named in kinds.items()
+        ]
+        units.append(Unit(name, flats, resources))
     return units
 
 
@@ -50,8 +56,8 @@ def allocate(flats: Sequence[Flat], resources: Resources) -> None:
     whole_store = Arena(resources.device) if policy.one_copy else resources.arena
     wholes = sum(aligned(flat.layout.whole.size * flat.dtype.itemsize) for flat in flats)
     if isinstance(transport, Shared):
-        widest = max(master_dtype(flat.dtype).itemsize for flat in flats)
-        transport.make_boxes(max(flat.layout.width for flat in flats), max(4, widest))
+        widest = max((master_dtype(flat.dtype).itemsize for flat in flats), default=4)
+        transport.make_boxes(max((flat.layout.width for flat in flats), default=0), max(4, widest))
     needs = dict.fromkeys([resources.arena, resources.weight_store, resources.optimizer_store], 0)
     if isinstance(transport, Shared) and policy.one_copy:
         whole_store.adopt(transport.share(wholes))
@@ -97,13 +103,17 @@ def load(unit: Unit, order: Order) -> None:
 
 
 def _create(slot: Slot, source: Source, everywhere: bool) -> None:
-    flat, transport = slot.flat, slot.flat.resources.transport
-    for span in (slot.owned if everywhere else slot.span).pieces(piece(torch.device("cpu"))):
+    flat, transport = slot.flat, slot.flat.resources.everyone
+    mine = slot.owned.shifted(-slot.span.start)
+    wanted = mine if everywhere and slot.split is None else Span(0, slot.whole_shape.numel())
+    for span in wanted.pieces(piece(torch.device("cpu"))):
+        if everywhere and not (flat.here and (mine & (slot.split.local(span) if slot.split else span)).size):
+            continue
         if everywhere or transport.rank == 0:
-            values = source.read(*span.shifted(-slot.span.start)).to(transport.device)
+            values = source.read(*span).to(transport.device)
         else:
             values = torch.empty(span.size, dtype=slot.given_dtype, device=transport.device)
-        flat.write(span, values if everywhere else whole.first_ranks(transport, values, transport.device))
+        flat.write(*slot.share(span, values if everywhere else whole.first_ranks(transport, values, transport.device)))
 
 
 def load_buffers(order: Order, resources: Resources) -> None:
@@ -112,7 +122,7 @@ def load_buffers(order: Order, resources: Resources) -> None:
         source = order.sources.pop(id(buffer), None)
         value = buffer if source is None else source.read(*Span(0, buffer.numel())).view(buffer.shape)
         if value.layout is torch.strided:
-            value = whole.first_ranks(resources.transport, value, resources.device)
+            value = whole.first_ranks(resources.everyone, value, resources.device)
         if source is None:
             buffer.data = value.to(resources.device)
         else:

@@ -16,19 +16,23 @@ from naught.engine import building, methods, offload
 from naught.engine.admission import Order
 from naught.errors import NaughtWarning, UsageError
 from naught.hardware import has_native_bf16
+from naught.layout import Span
+from naught.mesh import Position
 from naught.optim.scale import Scale
 from naught.optim.sharded import ShardedOptimizer
 from naught.zero import guard, whole
 from naught.zero.backward import Backward
-from naught.zero.flat import Slot
+from naught.zero.flat import Slot, piece_of
 from naught.zero.forward import Forward
 from naught.zero.ledger import Ledger
-from naught.zero.policy import Policy
+from naught.zero.policy import Policy, master_dtype
 from naught.zero.resources import Resources
 from naught.zero.unit import closed
 
 
 class Engine:
+    """`units` and `flats` are those that this rank holds. `slots` has every parameter, on other pipeline ranks too."""
+
     def __init__(self, order: Order, peers: Peers) -> None:
         self.config, self.peers, self.roots = order.config, peers, order.roots
         self.closed = False
@@ -38,18 +42,20 @@ class Engine:
         offload.check_disk(order, policy, peers)
         self.resources = resources = Resources(policy, peers, transport)
         self.scale = Scale.of(order.config)
-        self.units = building.lay_out(order, resources)
+        self._all_units = building.lay_out(order, resources)
+        self.units = [unit for unit in self._all_units if unit.here]
+        self.homes = order.homes
         self.flats = [flat for unit in self.units for flat in unit.flats]
-        self.slots = {id(slot.parameter): slot for unit in self.units for slot in unit.slots}
-        self._unit_of = {id(slot.parameter): unit for unit in self.units for slot in unit.slots}
+        self.slots = {id(slot.parameter): slot for unit in self._all_units for slot in unit.slots}
+        self._unit_of = {id(slot.parameter): unit for unit in self._all_units for slot in unit.slots}
         self.backward = Backward(self.units, resources)
         self.forward = Forward(resources, self.backward)
         self.ledger = Ledger(list(self.slots.values()), self.backward, resources)
         self._verdict: tuple[int, Slot | None] = (0, None)  # a settlement, and a non-finite gradient in it
         for subject in [*self.units, *self.backward.gradients.values()]:
             peers.conductor.enroll(subject)
-        peers.engines += 1
-        self._number = peers.engines
+        peers.everyone.engines += 1
+        self._number = peers.everyone.engines
         if self.config.precision == "bf16" and not has_native_bf16(order.device):
             warnings.warn(
                 f'This {order.device.type.upper()} has no bf16 instructions, so precision="bf16" may be many times '
@@ -63,7 +69,8 @@ class Engine:
             peers.control.give_up(error)
             raise
         self.meet("the end of naught.shard()")
-        transport.sent = 0
+        for each in resources.transports:
+            each.sent = 0
 
     def _take_over(self, order: Order) -> None:
         resources, roots = self.resources, [root for _, root in order.roots]
@@ -75,7 +82,7 @@ class Engine:
             slot.host = self
             guard.register(slot)
         with torch.no_grad():
-            for unit in self.units:
+            for unit in self._all_units:
                 building.load(unit, order)
             building.load_buffers(order, resources)
         self.backward.attach()
@@ -84,10 +91,14 @@ class Engine:
         methods.install(roots, self.slots, self.ledger)
         self.optimizers = [ShardedOptimizer(optimizer, kind, self) for optimizer, kind in order.optimizers]
         for optimizer in self.optimizers:
-            for flat in dict.fromkeys(slot.flat for slot in optimizer.groups() if slot.flat.trainable):
+            for flat in dict.fromkeys(
+                slot.flat for slot in optimizer.groups() if slot.flat.trainable and slot.flat.here
+            ):
                 self.backward.gradients[flat].allocate()
         for slot, grad in earlier.items():
-            self.backward.add(slot, grad.to(resources.device, slot.flat.dtype), 1.0)
+            if slot.flat.here:
+                grad = piece_of(grad, slot.split).to(resources.device, slot.flat.dtype)
+                self.backward.add(slot, grad, slot.placement.gain)
 
     @property
     def scale(self) -> Scale:
@@ -164,12 +175,28 @@ class Engine:
         with private.unguarded():
             torch.autograd.graph.increment_version([slot.parameter for slot in slots])
         if self.resources.policy.one_copy and self.peers.size > 1:
-            self.meet("the end of a write to the weights")
+            self.peers.conductor.meet_shard_group(self._named("the end of a write to the weights"))
 
     def full_weight(self, slot: Slot, device: torch.device | None) -> torch.Tensor | None:
         """A whole parameter at master precision. The ranks must have met."""
         precise = slot.flat.precise
-        return whole.assemble(slot, whole.reader(slot, precise), precise.dtype, device)
+        # Another pipeline rank does not know whether there is a master.
+        dtype = precise.dtype if self.peers.mesh.pipeline == 1 else master_dtype(slot.flat.dtype)
+        return whole.assemble(slot, whole.reader(slot, precise), dtype, device)
+
+    def full_gradient(self, slot: Slot) -> torch.Tensor | None:
+        """A parameter's whole gradient, which must be settled."""
+
+        def read(span: Span, out: torch.Tensor) -> None:
+            self.backward.gradients[slot.flat].read(slot, span, out)
+
+        used = self.has_gradient(slot)
+        return whole.assemble(slot, read, master_dtype(slot.flat.dtype), self.resources.device) if used else None
+
+    def true_buffer(self, module: torch.nn.Module, buffer: torch.Tensor) -> torch.Tensor:
+        """A copy on the CPU of a module's buffer, as the first rank that runs the module has it."""
+        source = self.peers.mesh.rank(Position(0, min(self.homes.get(id(module), [0])), 0))
+        return whole.first_ranks(self.resources.everyone, buffer, torch.device("cpu"), source)
 
     @contextlib.contextmanager
     def lending(self, slots: Sequence[Slot]) -> Iterator[None]:
@@ -193,7 +220,7 @@ class Engine:
 
     def _compute_weight(self, slot: Slot) -> torch.Tensor:
         flat = slot.flat
-        if flat.whole is not None and self.resources.policy.resident:
+        if flat.whole is not None and self.resources.policy.resident and self.peers.mesh.data_only:
             return slot.view(flat.whole).clone()
         weight = whole.assemble(slot, whole.reader(slot, flat.weights), flat.dtype, self.resources.device)
         assert weight is not None
@@ -207,7 +234,7 @@ class Engine:
             now, before = slot.parameter.detach(), self._compute_weight(slot)
             fits = (now.shape, now.dtype, now.device) == (before.shape, before.dtype, before.device)
             mine.append(not torch.allclose(now, before, 0, 0, equal_nan=True) if fits else None)
-        everyones = list(zip(*self.peers.control.share(mine), strict=True))
+        everyones = list(zip(*self.peers.everyone.control.share(mine), strict=True))
         for slot in (slot for slot, writes in zip(slots, everyones, strict=True) if None in writes):
             raise UsageError(
                 f"{slot.name} was given another shape, dtype or device inside naught.gathered, so nothing was written. "
@@ -221,6 +248,11 @@ class Engine:
     # What a parameter's guard asks for.
 
     def borrow(self, slot: Slot) -> torch.Tensor:
+        if slot.split and not self.closed:
+            raise UsageError(
+                f"{slot.name} is split over tensor ranks, so only its own module can compute with it. Call the module, "
+                "or read the weights inside `with naught.gathered(module):`, on every rank."
+            )
         unit = self._unit_of[id(slot.parameter)]
         self.backward.notice()
         self.backward.residency.gather(unit)
@@ -230,7 +262,8 @@ class Engine:
         return contextlib.nullcontext() if self.resources.policy.resident else self.backward.residency.saving(False)
 
     def assign(self, slot: Slot, value: torch.Tensor) -> None:
-        value = value.detach().to(slot.flat.precise.dtype, copy=type(value) is not torch.Tensor).expand(slot.shape)
+        value = value.detach().to(master_dtype(slot.flat.dtype), copy=type(value) is not torch.Tensor)
+        value = value.expand(slot.whole_shape)
         self.meet(f"a write to {slot.name}")
         whole.deal(slot, value)
         self.changed([slot])
@@ -253,7 +286,7 @@ class Engine:
         finally:
             self.closed = True
             self.peers.conductor.dismiss([*self.units, *self.backward.gradients.values()])
-            for part in [self.forward, self.backward, *(each.update for each in self.optimizers), *self.units]:
+            for part in [self.forward, self.backward, *(each.update for each in self.optimizers), *self._all_units]:
                 part.close()
             if self.recompute is not None:
                 self.recompute.close()

@@ -54,6 +54,10 @@ def _convert(root: nn.Module, slots: Sequence[Slot], convert: Callable[..., Any]
 def _before_state_dict(slots: Sequence[Slot], module: nn.Module, prefix: str, keep_vars: bool) -> None:
     """The stage decides, not the transport, so that a program does the same on CPUs and GPUs."""
     for slot in (slot for slot in slots if not slot.lent and not keep_vars):
+        if slot.split or slot.placement.mesh.pipeline > 1:
+            raise UsageError(
+                f"state_dict() needs all of {slot.name}, but other ranks hold parts of the model. {SAVE_FIX}"
+            )
         if slot.flat.resources.policy.config.stage == 3:
             raise UsageError(f"state_dict() needs all of {slot.name}, but at stage 3 a rank has its shard. {SAVE_FIX}")
         if slot.flat.precise.dtype != slot.flat.dtype:

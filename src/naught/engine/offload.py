@@ -16,7 +16,7 @@ from naught.engine.admission import Order
 from naught.errors import ConfigError
 from naught.memory.disk import DiskStore
 from naught.memory.tiers import open_store
-from naught.zero.forward import Forward
+from naught.zero.forward import Forward, needed
 from naught.zero.policy import Policy, master_dtype
 from naught.zero.unit import Unit
 
@@ -28,7 +28,7 @@ def _states(optimizer: torch.optim.Optimizer, group: Mapping[str, object]) -> in
     return bool(group["momentum"]) if isinstance(optimizer, torch.optim.SGD) else 0
 
 
-def disk_bytes(order: Order, policy: Policy) -> int:
+def disk_bytes(order: Order, policy: Policy, peers: Peers) -> int:
     """The bytes of model states that one rank puts on the disk."""
     config, total = order.config, 0
     states = {id(p): _states(each, g) for each, _ in order.optimizers for g in each.param_groups for p in g["params"]}
@@ -39,7 +39,8 @@ def disk_bytes(order: Order, policy: Policy) -> int:
             each += master_dtype(dtype).itemsize * (policy.has_master(dtype) + states.get(id(parameter), 0))
             if id(parameter) in states and not policy.gradient_in_place:
                 each += policy.gradient_dtype(dtype).itemsize
-        total += each * parameter.numel()
+        placement = order.placement(parameter, peers)
+        total += each * placement.here * (placement.split.room if placement.split else parameter.numel())
     return total // (policy.ranks if config.stage else 1)
 
 
@@ -53,14 +54,14 @@ def check_disk(order: Order, policy: Policy, peers: Peers) -> None:
         disk = f"{socket.gethostname()} {store.disk}"
     except ConfigError as error:
         complaint = error
-    disks = peers.control.share(disk)
+    disks = peers.everyone.control.share(disk)
     if store is not None:
         try:
-            store.check_room(disk_bytes(order, policy), disks.count(disk))
+            store.check_room(disk_bytes(order, policy, peers), disks.count(disk))
         except ConfigError as error:
             complaint = error
         store.close()
-    complaints = peers.control.share(complaint and str(complaint))
+    complaints = peers.everyone.control.share(complaint and str(complaint))
     if complaint is not None:
         raise complaint
     if ranks := [rank for rank, each in enumerate(complaints) if each]:
@@ -74,7 +75,7 @@ def start_recompute(order: Order, forward: Forward, units: Mapping[int, Unit]) -
         return None
     blocks = [scope for scope in order.scopes if scope.is_block]
     blocks = blocks or [scope for scope in order.scopes if len(modules.intersection(scope.module.modules())) == 1]
-    needs = {scope.module: list(dict.fromkeys(units[id(p)] for p in scope.parameters)) for scope in blocks}
+    needs = {scope.module: needed(scope, units) for scope in blocks}
     new_store = partial(open_store, config.offload_activations, order.device, config.offload_folder)
     return Recompute(
         [root for _, root in order.roots],

@@ -70,7 +70,7 @@ def _entries(engine: Engine) -> Iterator[tuple[str, str, int]]:
     for optimizer in engine.optimizers:
         yield from (("optimizer", tier, nbytes) for tier, nbytes in optimizer.update.bytes_by_tier().items())
         yield "buffers", "device" if policy.update_device == policy.device else "cpu", optimizer.update.scratch
-    yield "buffers", "device", resources.pool.nbytes + resources.transport.nbytes
+    yield "buffers", "device", resources.pool.nbytes + sum(each.nbytes for each in resources.transports)
     if engine.recompute is not None:
         yield "activations", engine.recompute.checkpoints.store.tier, engine.recompute.checkpoints.most
     for store in _stores(engine):
@@ -89,9 +89,12 @@ def report_on(engines: Iterable[Engine]) -> Report:
         in_stores = sum(nbytes for kind, _, nbytes in entries if kind not in outside_stores)
         reserved += max(in_stores, sum(store.reserved for store in _stores(engine)))
         reserved += sum(nbytes for kind, _, nbytes in entries if kind in outside_stores)
-        sent, skipped = sent + resources.transport.sent, skipped + engine.skipped
+        sent, skipped = sent + sum(each.sent for each in resources.transports), skipped + engine.skipped
+        mesh = peers.mesh
+        axes = f" ({mesh.data} data x {mesh.pipeline} pipeline x {mesh.tensor} tensor)"
         titles.append(
-            f"rank {peers.rank} of {peers.size} on {resources.device}: stage {engine.config.stage}, "
+            f"rank {peers.everyone.rank} of {mesh.size}{'' if mesh.data_only else axes} on {resources.device}: "
+            f"stage {engine.config.stage}, "
             f"{len(engine.units)} units, {resources.transport.name} transport"
         )
     return Report(

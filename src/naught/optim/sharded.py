@@ -17,7 +17,7 @@ from naught.optim.pieces import PiecewiseUpdate
 from naught.optim.tensors import TensorwiseUpdate
 from naught.optim.update import Update
 from naught.zero.backward import Backward
-from naught.zero.flat import Slot
+from naught.zero.flat import Slot, piece_of
 from naught.zero.ledger import Ledger
 from naught.zero.resources import Resources
 
@@ -42,6 +42,23 @@ def foreign(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> Config
     )
 
 
+def needs_whole(optimizer: torch.optim.Optimizer, name: str) -> ConfigError:
+    return ConfigError(
+        f"{type(optimizer).__name__} is given whole tensors, but tensor_parallel splits {name}, and pieces could "
+        "silently change the update. Train split layers with an elementwise optimizer such as AdamW, pass "
+        "elementwise=True if this is one, or leave tensor_parallel out."
+    )
+
+
+def _state_here(slot: Slot, state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: piece_of(value, slot.split)
+        if isinstance(value, torch.Tensor) and value.shape == slot.whole_shape
+        else value
+        for key, value in state.items()
+    }
+
+
 class ShardedOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, kind: Kind, host: Host) -> None:
         self.optimizer, self._host = optimizer, host
@@ -56,7 +73,7 @@ class ShardedOptimizer:
         self._install()
 
     def groups(self) -> dict[Slot, int]:
-        """The group of each parameter. Parameters that the user has added since the last call are taken on."""
+        """The group of each parameter, on other pipeline ranks too. Those added since the last call are taken on."""
         groups = {}
         for index, group in enumerate(self.optimizer.param_groups):
             for parameter in group["params"]:
@@ -64,7 +81,11 @@ class ShardedOptimizer:
                     raise foreign(self.optimizer, parameter)
                 groups[slot] = index
         if new := [slot for slot in groups if slot not in self._adopted]:
-            states = {slot: self.optimizer.state.pop(slot.parameter, {}) for slot in new}
+            if not isinstance(self.update, PiecewiseUpdate):
+                for slot in (slot for slot in new if slot.split):
+                    raise needs_whole(self.optimizer, slot.name)
+            states = {slot: _state_here(slot, self.optimizer.state.pop(slot.parameter, {})) for slot in new}
+            states = {slot: state for slot, state in states.items() if slot.flat.here}
             if type(self.optimizer) is torch.optim.Adagrad and isinstance(self.update, PiecewiseUpdate):
                 states = {slot: state if state and state["step"] else {} for slot, state in states.items()}
             self.update.adopt(states)
@@ -73,6 +94,7 @@ class ShardedOptimizer:
 
     def apply(self, groups: Mapping[Slot, int]) -> None:
         """Update these parameters, and bring every copy of their weights up to date."""
+        groups = {slot: group for slot, group in groups.items() if slot.flat.here}
         with self._cores(), torch.no_grad():
             publishing = [flat.publish() for flat in self.update.step(groups)]
         for pending in publishing:

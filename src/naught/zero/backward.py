@@ -83,7 +83,7 @@ class Backward:
                 self._resources.conductor.need(gradient, gradient.verb)
 
     def _scale_in_force(self) -> float:
-        scale = self._resources.peers.loss_scale
+        scale = self._resources.peers.everyone.loss_scale
         if scale is None and self._resources.policy.config.precision == "fp16":
             raise UsageError(
                 'With precision="fp16" the loss must be scaled, or small gradients round to zero. '

@@ -13,6 +13,7 @@ from torch import nn
 from naught.layout import Layout, Span
 from naught.memory.arena import Arena, Resident
 from naught.memory.store import Access, Stored, piece, walk
+from naught.mesh import Placement, Split
 from naught.streams import DONE, Pending
 from naught.zero.policy import is_real, master_dtype
 from naught.zero.resources import Resources
@@ -20,7 +21,7 @@ from naught.zero.resources import Resources
 
 @dataclass(eq=False)
 class Slot:
-    """A parameter's place in a flat buffer."""
+    """A parameter's place in a flat buffer. Where tensor ranks split it, `shape` and `span` are this rank's piece."""
 
     name: str
     parameter: nn.Parameter
@@ -28,6 +29,7 @@ class Slot:
     given_dtype: torch.dtype
     flat: Flat = field(repr=False)
     span: Span
+    placement: Placement
     host: Any = field(default=None, repr=False)  # the engine, which the parameter's guard calls
     lent: int = 0  # how many `naught.gathered` blocks the user holds it in
 
@@ -36,8 +38,32 @@ class Slot:
         """The part that this rank updates, in the coordinates of the flat buffer."""
         return self.span & self.flat.owned
 
+    @property
+    def split(self) -> Split | None:
+        return self.placement.split
+
+    @property
+    def whole_shape(self) -> torch.Size:
+        return self.shape if self.split is None else torch.Size(self.split.shape)
+
+    def share(self, span: Span, values: torch.Tensor) -> tuple[Span, torch.Tensor]:
+        """This tensor rank's share of the `values` in a span of the whole tensor, and where it lies in the buffer."""
+        if self.split is not None:
+            boxes = [(values[box.span.within(span)].view(box.rows, -1), box) for box in self.split.boxes(span)]
+            values = torch.cat([torch.cat([rows[:, at] for at in box.columns], 1).view(-1) for rows, box in boxes])
+            span = self.split.local(span)
+        return span.shifted(self.span.start), values
+
     def view(self, whole: torch.Tensor) -> torch.Tensor:
         return whole[self.span.start : self.span.stop].view(self.shape)
+
+
+def piece_of(whole: torch.Tensor, split: Split | None) -> torch.Tensor:
+    """One tensor rank's piece of a tensor."""
+    if split is None:
+        return whole
+    parts = [whole.narrow(split.dim, each.start, each.size) for each in split.ranges]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, split.dim)
 
 
 def read_into(out: torch.Tensor, stored: Stored, start: int = 0) -> None:
@@ -61,25 +87,41 @@ def write_from(values: torch.Tensor, stored: Stored, start: int = 0) -> None:
 
 
 class Flat:
-    """`weights` and `master` hold the span `owned`. `whole` is all the weights, while they are at hand."""
+    """`weights` and `master` hold the span `owned`. `whole` is all the weights, while they are at hand.
+
+    A flat buffer that is not `here`, but on other pipeline ranks, has the same layout and no memory.
+    """
 
     weights: Stored
 
     def __init__(
-        self, name: str, named: Sequence[tuple[str, nn.Parameter]], dtype: torch.dtype, resources: Resources
+        self,
+        name: str,
+        named: Sequence[tuple[str, nn.Parameter]],
+        placements: Sequence[Placement],
+        dtype: torch.dtype,
+        resources: Resources,
     ) -> None:
         self.name, self.dtype, self.resources = name, dtype, resources
-        self.layout = Layout(tuple(parameter.numel() for _, parameter in named), resources.peers.size)
+        self.here = placements[0].here
+        placed = [(name, parameter, each) for (name, parameter), each in zip(named, placements, strict=True)]
+        # Pieces may differ in size. All get the room of the largest, so that tensor ranks cut their shards alike.
+        self.layout = Layout(
+            tuple(at.split.room if at.split else p.numel() for _, p, at in placed), resources.peers.size
+        )
         self.owned = resources.policy.owned(self.layout, resources.peers.rank)
-        self.slots = [
-            Slot(name, parameter, parameter.shape, parameter.dtype, self, span)
-            for (name, parameter), span in zip(named, self.layout.spans, strict=True)
-        ]
+        self.slots: list[Slot] = []
+        for (name, parameter, at), (start, _) in zip(placed, self.layout.spans, strict=True):
+            shape = torch.Size(at.split.piece_shape) if at.split else parameter.shape
+            self.slots.append(
+                Slot(name, parameter, shape, parameter.dtype, self, Span(start, start + shape.numel()), at)
+            )
         self.trainable = any(parameter.requires_grad for _, parameter in named)
         self.master: Stored | None = None
         self.whole: torch.Tensor | None = None
         with torch.inference_mode(False):
             self._nothing = torch.full((), torch.nan if is_real(dtype) else 0, device=resources.device).to(dtype)
+        self.weights = Resident(self._nothing.new_empty(0))
 
     @property
     def precise(self) -> Stored:
@@ -116,7 +158,7 @@ class Flat:
 
         With `changes_only`, an element that equals its compute weight keeps its more precise master.
         """
-        if (mine := span & self.owned).size:
+        if self.here and (mine := span & self.owned).size:
             start, own = mine.start - self.owned.start, values[mine.within(span)]
             if self.master is not None:
                 precise = own

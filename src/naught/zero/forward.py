@@ -39,6 +39,11 @@ def _caster(dtype: torch.dtype, everything: bool) -> Any:
     return cast
 
 
+def needed(scope: Scope, units: Mapping[int, Unit]) -> list[Unit]:
+    """The units to gather while a scope runs. One on another pipeline rank stays guarded, and refuses its use."""
+    return [unit for unit in dict.fromkeys(units[id(p)] for p in scope.parameters) if unit.here]
+
+
 class Forward:
     def __init__(self, resources: Resources, backward: Backward) -> None:
         self._resources, self._backward = resources, backward
@@ -47,7 +52,7 @@ class Forward:
 
     def attach(self, roots: Sequence[nn.Module], scopes: Sequence[Scope], units: Mapping[int, Unit]) -> None:
         """`units` gives the unit of each parameter, by the parameter's id."""
-        needs = {scope.module: list(dict.fromkeys(units[id(p)] for p in scope.parameters)) for scope in scopes}
+        needs = {scope.module: needed(scope, units) for scope in scopes}
         self._cast_inputs(roots, scopes)
         for module in dict.fromkeys([*needs, *roots]):
             enter = partial(self._enter, needs.get(module, []), module in roots)

@@ -24,7 +24,7 @@ from naught.layout import Span
 from naught.memory.arena import Resident
 from naught.memory.store import Access, Stored, piece, walk
 from naught.streams import DONE, Pending
-from naught.zero.flat import Flat, Slot, read_into
+from naught.zero.flat import Flat, Slot, read_into, write_from
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Tally:
     filled: bool = False  # the shard has a value; if not, it counts as zero
     factor: float = 1.0  # times the shard is the gradient
     squares: list[torch.Tensor] = field(default_factory=list)  # of this rank's pieces
-    square: float = 0.0  # of the whole, once settled
+    square: float = 0.0  # of the whole, true gradient, once settled
 
     def true(self, stored: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """Fill `out` with the gradient that a piece of the shard stands for."""
@@ -123,7 +123,7 @@ class Gradient:
         spans = [slot.span]
         if self._resources.policy.gradient_in_place:
             spans, own = slot.span.without(self._cut), slot.span & self._cut
-            rescale, target = self._claim(tally), self.sums[own.start : own.stop]
+            rescale, target = self._claim(slot), self.sums[own.start : own.stop]
             if rescale not in (None, 1.0):
                 target.mul_(rescale)
             if own.size:
@@ -132,9 +132,10 @@ class Gradient:
             _put(self.sums[span.start : span.stop], values[span.within(slot.span)], add=tally.held)
         tally.held = self._holding = True
 
-    def _claim(self, tally: Tally) -> float | None:
+    def _claim(self, slot: Slot) -> float | None:
         """Note that the shard is about to be added to. Return what to multiply its value by first, if it has one."""
-        factor = 1 / (self._resources.peers.size * self._resources.loss_scale)
+        tally = self.tallies[slot]
+        factor = slot.placement.gain / (self._resources.peers.size * self._resources.loss_scale)
         rescale = tally.factor / factor if tally.filled else None
         tally.filled, tally.factor = True, factor
         return rescale
@@ -147,7 +148,7 @@ class Gradient:
         for slot, tally in self.tallies.items():
             mine = self._take(slot, tally, verb)
             parts += mine
-            rescale = self._claim(tally)
+            rescale = self._claim(slot)
             if (own := slot.span & self._cut).size:
                 targets.append(_Target(own, tally, rescale, next((p for p in mine if (p.span & own).size), None)))
         narrow = verb is Verb.REDUCE and self.flat.dtype.itemsize < self.dtype.itemsize
@@ -196,6 +197,23 @@ class Gradient:
         """Fill `out` with the true gradient in a span that this rank owns. The gradient must be settled."""
         read_into(out, self.allocate(), span.start - self.flat.owned.start)
         self.tallies[slot].true(out, out)
+
+    def begin_rewrite(self, slot: Slot) -> None:
+        """Prepare for `rewrite`, which must then cover all that this rank owns of a settled gradient."""
+        tally, shard = self.tallies[slot], self.allocate()
+        tally.squares = []
+        if not tally.filled:
+            self._claim(slot)
+            for span in slot.owned.pieces(piece(self._resources.device)):
+                zeros = torch.zeros(span.size, device=self._resources.device)
+                write_from(zeros, shard, span.start - self.flat.owned.start)
+
+    def rewrite(self, slot: Slot, span: Span, values: torch.Tensor) -> None:
+        """Replace the true gradient in a span that this rank owns."""
+        tally = self.tallies[slot]
+        stored = (values / tally.factor if tally.factor else values).to(self.dtype)
+        write_from(stored, self.allocate(), span.start - self.flat.owned.start)
+        tally.squares.append(_square(stored[(span & self._cut).within(span)]))
 
     def drop(self, slot: Slot, to_none: bool) -> None:
         """Forget a parameter's gradient. No reduction may be under way."""

@@ -48,6 +48,7 @@ _NEED_NO_VALUE = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
     *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "grad", "backward"),
 }
+_TELL_SHAPE = {"shape", "size", "numel", "nelement", "__len__", *(n for n in _NEED_NO_VALUE if n.endswith("_like"))}
 _LAYOUT = {"stride", "is_contiguous", "storage_offset", "dim_order"}
 _ONLY_FIRST_VALUE = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _RAW_MEMORY = {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__"}
@@ -149,11 +150,13 @@ class Sharded(nn.Parameter):
             return _access_grad(args[0], name, *args[1:])
         if _needs_no_value(name, attribute, args, kwargs):
             with private.unguarded():
+                if (attribute or name) in _TELL_SHAPE and args and (slot := find_slot(args[0])) and slot.split:
+                    args = args[0].new_empty(()).expand(slot.whole_shape), *args[1:]
                 return func(*args, **kwargs)
         if args and isinstance(args[0], Sharded):
             slot = _slot_of(args[0])
             if name in _LAYOUT:
-                return func(torch.empty(slot.shape, device="meta"), *args[1:], **kwargs)
+                return func(torch.empty(slot.whole_shape, device="meta"), *args[1:], **kwargs)
             if name == "__set__":
                 return _set_data(slot, args[1])
             if name == "copy_" and not torch.is_grad_enabled():  # what load_state_dict does

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from naught.zero import copies
 from naught.zero.backward import Backward
 from naught.zero.flat import Slot
 from naught.zero.gradient import Tally
@@ -17,14 +18,16 @@ _DROP = "zero_grad()"
 
 class Ledger:
     def __init__(self, slots: Sequence[Slot], backward: Backward, resources: Resources) -> None:
+        """`slots` are those of the whole model, on other pipeline ranks too."""
         self._slots, self._backward, self._resources = slots, backward, resources
+        self._elsewhere = {slot: Tally() for slot in slots if not slot.flat.here}
         self.settlements = 0
         self._settled_at = self._dropped_at = 0  # in arrivals
         self._settled_since_drop = False
         self._quiet_since = (-1, -1)
 
     def tally(self, slot: Slot) -> Tally:
-        return self._backward.gradients[slot.flat].tallies[slot]
+        return self._backward.gradients[slot.flat].tallies[slot] if slot.flat.here else self._elsewhere[slot]
 
     def settle(self, call: str) -> None:
         """Meet the other ranks in `call`, with every gradient reduced and each one's size and use known to all."""
@@ -39,21 +42,29 @@ class Ledger:
         tallies = [self.tally(slot) for slot in self._slots]
         totals = torch.zeros(2, len(tallies), dtype=torch.float64)
         totals[0] = torch.tensor([tally.used for tally in tallies])
-        if squares := [square for tally in tallies for square in tally.squares]:
-            owners = torch.tensor([index for index, tally in enumerate(tallies) for _ in tally.squares])
+        control = resources.peers.everyone.control
+        if not resources.peers.mesh.data_only:
+            control.add_up(totals[0])
+            in_use = [slot for slot, used in zip(self._slots, totals[0].tolist(), strict=True) if used]
+            copies.reconcile(in_use, backward.gradients, resources)
+        counted = [(index, tallies[index]) for index, slot in enumerate(self._slots) if slot.placement.counts]
+        if squares := [square for _, tally in counted for square in tally.squares]:
+            owners = torch.tensor([index for index, tally in counted for _ in tally.squares])
             totals[1].index_add_(0, owners, torch.stack(squares).cpu().double())  # the step's one wait for a GPU
-        resources.peers.control.add_up(totals)
+            totals[1] *= torch.tensor([tally.factor**2 for tally in tallies], dtype=torch.float64)
+        control.add_up(totals)
         for tally, used, square in zip(tallies, *totals.tolist(), strict=True):
             tally.used, tally.square = used > 0, square
         self.settlements += 1
 
     def square(self, slots: Iterable[Slot]) -> float:
         """The squared norm of settled gradients."""
-        return math.fsum(tally.square * tally.factor**2 for tally in map(self.tally, slots) if tally.used)
+        return math.fsum(tally.square for tally in map(self.tally, slots) if tally.used)
 
     def scale(self, slots: Iterable[Slot], factor: float) -> None:
-        for slot in slots:
-            self.tally(slot).factor *= factor
+        for tally in map(self.tally, slots):
+            tally.factor *= factor
+            tally.square *= factor**2
 
     def drop(self, slots: Iterable[Slot], to_none: bool, one_of_many: bool = False) -> None:
         """Forget gradients.
@@ -66,11 +77,14 @@ class Ledger:
         if not one_of_many or self._quiet_since != (conductor.rounds, backward.arrivals):
             backward.notice()
             if self._settled_since_drop or backward.arrivals != self._dropped_at:
-                conductor.meet(_DROP)
+                conductor.meet_shard_group(_DROP)
             elif not conductor.offer(_DROP):
                 return
             self._resources.finish_reductions()
             self._dropped_at, self._settled_since_drop = backward.arrivals, False
             self._quiet_since = conductor.rounds, backward.arrivals
         for slot in slots:
-            backward.gradients[slot.flat].drop(slot, to_none)
+            if slot.flat.here:
+                backward.gradients[slot.flat].drop(slot, to_none)
+            else:
+                self._elsewhere[slot] = Tally(used=self._elsewhere[slot].used and not to_none)

@@ -6,6 +6,7 @@ from collections import deque
 from typing import Any, NoReturn
 
 from naught.comm.peers import Peers
+from naught.comm.shared import open_collective
 from naught.comm.transport import Transport
 from naught.errors import UsageError
 from naught.memory.arena import Arena
@@ -21,6 +22,9 @@ class Resources:
         config, device = policy.config, policy.device
         self.policy, self.peers, self.transport, self.device = policy, peers, transport, device
         self.conductor = peers.conductor
+        # `transport` serves the shard group. These serve the mesh's other groups, and the whole job.
+        self.tensor, self.pipeline = open_collective(peers.tensor, device), open_collective(peers.pipeline, device)
+        self.everyone = transport if peers.mesh.data_only else open_collective(peers.everyone, device)
         self.pool = Pool(device)
         self.arena = Arena(device)
         self._stores: dict[str | None, Store] = {None: self.arena}
@@ -45,6 +49,10 @@ class Resources:
     def stores(self) -> list[Store]:
         return list(self._stores.values())
 
+    @property
+    def transports(self) -> list[Transport]:
+        return list(dict.fromkeys([self.transport, self.tensor, self.pipeline, self.everyone]))
+
     def finish_reductions(self, but: int = 0) -> None:
         """Wait until at most `but` reductions are under way. Each keeps a unit's whole gradient alive."""
         while len(self.reductions) > but:
@@ -52,7 +60,8 @@ class Resources:
 
     def close(self) -> None:
         self.reductions.clear()
-        self.transport.close()
+        for transport in self.transports:
+            transport.close()
         self.pool.close()
         for store in self.stores:
             store.close()

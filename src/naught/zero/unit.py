@@ -26,6 +26,7 @@ class State(enum.Enum):
     GATHERED = enum.auto()  # the whole weights are at hand, and the parameters are guarded
     BOUND = enum.auto()  # the parameters are plain ones that show the whole weights
     CLOSED = enum.auto()
+    ELSEWHERE = enum.auto()  # on other pipeline ranks, until it is closed
 
 
 @dataclass
@@ -51,6 +52,9 @@ class Unit:
         self._resources = resources
         self.resident = resources.policy.resident
         self.state = State.GATHERED if self.resident else State.RELEASED
+        self.here = flats[0].here
+        if not self.here:
+            self.state = State.ELSEWHERE
         self._depth = 0
         self._marks: list[tuple[int, int]] = []
 
@@ -67,6 +71,11 @@ class Unit:
     def gather(self) -> None:
         if self.state is State.CLOSED:
             raise closed(self.name)
+        if self.state is State.ELSEWHERE:
+            raise UsageError(
+                f"{self.slots[0].name} is on another pipeline rank. Run the model with naught.forward_backward, and "
+                "read its weights inside `with naught.gathered(module):`, on every rank."
+            )
         if self.state is State.RELEASED:
             arrival = self._resources.conductor.need(self, Verb.GATHER)
             assert isinstance(arrival, _Arrival)

@@ -13,6 +13,7 @@ import torch
 from naught.comm.transport import Transport
 from naught.layout import Span
 from naught.memory.store import Stored, piece
+from naught.mesh import Split
 from naught.zero.flat import Slot, read_into
 
 Reader = Callable[[Span, torch.Tensor], None]  # fills a tensor with a span of the flat buffer that this rank owns
@@ -23,7 +24,7 @@ def reader(slot: Slot, stored: Stored) -> Reader:
 
 
 def pieces_of(slot: Slot, read: Reader, dtype: torch.dtype) -> Iterator[tuple[Span, torch.Tensor]]:
-    """Yield the whole tensor in order, as spans of its own elements with their values on the compute device."""
+    """Yield what the shard group holds of a tensor in order, as its own spans with values on the compute device."""
     flat, transport = slot.flat, slot.flat.resources.transport
     everywhere = flat.owned == flat.layout.whole
     for rank, part in flat.layout.holders(slot.span):
@@ -37,7 +38,35 @@ def pieces_of(slot: Slot, read: Reader, dtype: torch.dtype) -> Iterator[tuple[Sp
 
 
 def assemble(slot: Slot, read: Reader, dtype: torch.dtype, device: torch.device | None) -> torch.Tensor | None:
-    """Return the whole tensor on `device`. A rank that gives none only takes part."""
+    """Return the whole tensor on `device`, wherever on the mesh it lies. A rank that gives none only takes part."""
+    resources, home = slot.flat.resources, slot.placement.homes[0]
+    if slot.split is None and resources.pipeline.size == 1:
+        return _assemble_piece(slot, read, dtype, device)
+    place = device or torch.device("cpu")
+    if resources.pipeline.rank == home:
+        whole = _assemble_piece(slot, read, dtype, place)
+        assert whole is not None
+        if slot.split is not None:
+            whole = _joined(resources.tensor, whole, slot.split)
+    else:
+        whole = torch.empty(slot.whole_shape, dtype=dtype, device=place)
+    if resources.pipeline.size > 1:
+        for span, values in _from_rank(resources.pipeline, whole, home):
+            whole.view(-1)[span.start : span.stop].copy_(values)
+    return None if device is None else whole
+
+
+def _joined(transport: Transport, own: torch.Tensor, split: Split) -> torch.Tensor:
+    whole = own.new_empty(split.shape)
+    for each in map(split.of_rank, range(split.ranks)):
+        given = own if each == split else torch.empty(each.piece_shape, dtype=own.dtype, device="meta")
+        sections = first_ranks(transport, given, own.device, each.rank).chunk(split.sections, split.dim)
+        for (start, stop), section in zip(each.ranges, sections, strict=True):
+            whole.narrow(split.dim, start, stop - start).copy_(section)
+    return whole
+
+
+def _assemble_piece(slot: Slot, read: Reader, dtype: torch.dtype, device: torch.device | None) -> torch.Tensor | None:
     whole = None if device is None else torch.empty(slot.shape, dtype=dtype, device=device)
     for span, values in pieces_of(slot, read, dtype):
         if whole is not None:
@@ -57,14 +86,14 @@ def _from_rank(transport: Transport, value: torch.Tensor, source: int) -> Iterat
 
 
 def deal(slot: Slot, value: torch.Tensor, source: int = 0, changes_only: bool = False) -> None:
-    """Make the `value` of rank `source` the parameter's weights. The others' give only shape and dtype."""
-    for span, values in _from_rank(slot.flat.resources.transport, value, source):
-        slot.flat.write(span.shifted(slot.span.start), values, changes_only)
+    """Make the whole `value` of the job's rank `source` the weights. The others' give only shape and dtype."""
+    for span, values in _from_rank(slot.flat.resources.everyone, value, source):
+        slot.flat.write(*slot.share(span, values), changes_only)
 
 
-def first_ranks(transport: Transport, value: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Return a copy of rank 0's `value` on `device`."""
+def first_ranks(transport: Transport, value: torch.Tensor, device: torch.device, source: int = 0) -> torch.Tensor:
+    """Return a copy of rank 0's `value`, or of rank `source`'s, on `device`."""
     copy = torch.empty(value.shape, dtype=value.dtype, device=device)
-    for span, values in _from_rank(transport, value, 0):
+    for span, values in _from_rank(transport, value, source):
         copy.view(-1)[span.start : span.stop].copy_(values)
     return copy

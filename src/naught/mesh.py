@@ -1,0 +1,176 @@
+"""Where each rank stands in data x pipeline x tensor parallelism, and what it holds of a tensor. Pure arithmetic.
+
+Note [Mesh]
+The ranks of one *tensor group* hold pieces of the same layers and read the same data. Those of one *pipeline group*
+hold different layers and read the same data. Those of one *shard group* hold the same pieces of the same layers and
+read different data: ZeRO shards among them, and knows of nothing else. A parameter's `Placement` says what the other
+two axes do to it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from naught.errors import ConfigError
+from naught.layout import Span
+
+Axis = Literal["data", "pipeline", "tensor"]
+
+
+class Position(NamedTuple):
+    data: int
+    pipeline: int
+    tensor: int
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Tensor ranks talk most, so they are adjacent. Pipeline ranks talk least, so they are farthest apart."""
+
+    data: int = 1
+    pipeline: int = 1
+    tensor: int = 1
+
+    @staticmethod
+    def of(ranks: int, pipeline: int, tensor: int) -> Mesh:
+        if ranks % (pipeline * tensor):
+            raise ConfigError(
+                f"tensor_parallel={tensor} and pipeline_parallel={pipeline} need {pipeline * tensor} ranks or a "
+                f"multiple of that, but the job has {ranks}. Start more ranks, or lower one of the two."
+            )
+        return Mesh(ranks // (pipeline * tensor), pipeline, tensor)
+
+    @property
+    def size(self) -> int:
+        return self.data * self.pipeline * self.tensor
+
+    @property
+    def data_only(self) -> bool:
+        return self.size == self.data
+
+    def rank(self, position: Position) -> int:
+        return (position.pipeline * self.data + position.data) * self.tensor + position.tensor
+
+    def position(self, rank: int) -> Position:
+        rest, tensor = divmod(rank, self.tensor)
+        pipeline, data = divmod(rest, self.data)
+        return Position(data, pipeline, tensor)
+
+    def group(self, axis: Axis, rank: int) -> list[int]:
+        """The ranks that differ from `rank` along `axis` alone, in that axis's order."""
+        position = self.position(rank)
+        return [self.rank(position._replace(**{axis: index})) for index in range(getattr(self, axis))]
+
+    def groups(self, axis: Axis) -> list[list[int]]:
+        return [self.group(axis, rank) for rank in range(self.size) if getattr(self.position(rank), axis) == 0]
+
+
+class Box(NamedTuple):
+    """A span of a row-major tensor that is seen as a matrix, and the columns of it that one piece has."""
+
+    span: Span
+    rows: int
+    columns: list[slice]
+
+
+@dataclass(frozen=True)
+class Split:
+    """The piece that tensor rank `rank` has of a tensor of `shape` that is cut along `dim`.
+
+    Each of `sections` equal parts of that dimension (queries, keys and values in one matrix) is cut by itself.
+    A piece keeps its elements in the order that they have in the whole, so a span of one is a span of the other.
+    """
+
+    shape: tuple[int, ...]
+    dim: int
+    ranks: int
+    rank: int = 0
+    sections: int = 1
+
+    @property
+    def ranges(self) -> list[Span]:
+        """The piece's indices along `dim`. Where the ranks do not divide them, the first ranks have one more."""
+        length = self.shape[self.dim] // self.sections
+        each, extra = divmod(length, self.ranks)
+        start, stop = (rank * each + min(rank, extra) for rank in (self.rank, self.rank + 1))
+        return [Span(start, stop).shifted(section * length) for section in range(self.sections)]
+
+    @property
+    def piece_shape(self) -> tuple[int, ...]:
+        return (*self.shape[: self.dim], sum(each.size for each in self.ranges), *self.shape[self.dim + 1 :])
+
+    @property
+    def room(self) -> int:
+        """The elements of the largest piece."""
+        return math.prod(self.of_rank(0).piece_shape)
+
+    def of_rank(self, rank: int) -> Split:
+        return Split(self.shape, self.dim, self.ranks, rank, self.sections)
+
+    @property
+    def _row(self) -> int:
+        return math.prod(self.shape[self.dim :])
+
+    @property
+    def _runs(self) -> list[Span]:
+        inner = math.prod(self.shape[self.dim + 1 :])
+        return [Span(each.start * inner, each.stop * inner) for each in self.ranges]
+
+    def local(self, span: Span) -> Span:
+        """Where the piece's share of a span of the whole lies in the piece."""
+
+        def before(index: int) -> int:
+            rows, rest = divmod(index, self._row)
+            return sum(rows * run.size + (run & Span(0, rest)).size for run in self._runs)
+
+        return Span(before(span.start), before(span.stop))
+
+    def boxes(self, span: Span) -> list[Box]:
+        """Cover a span of the whole, in order, with at most three matrices."""
+        row = self._row
+        head = min(span.stop, -(-span.start // row) * row)
+        tail = max(head, span.stop // row * row)
+        boxes = []
+        for part in Span(span.start, head), Span(head, tail), Span(tail, span.stop):
+            if part.size:
+                columns = Span(0, min(row, part.size)).shifted(part.start % row)
+                mine = [(run & columns).within(columns) for run in self._runs]
+                boxes.append(Box(part, part.size // columns.size, mine))
+        return boxes
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What the mesh does to one parameter, as the rank at `position` sees it.
+
+    Note [Copies]
+    Tensor ranks all have a copy of a parameter that is not split, and each of its `homes` has one. A copy's gradient
+    is only that copy's part. So when gradients are settled, each is multiplied by `gain` and the copies are averaged,
+    which is harmless to repeat, and leaves them the same to the last bit.
+    """
+
+    mesh: Mesh
+    position: Position
+    homes: tuple[int, ...]  # the pipeline ranks that hold it, ascending
+    split: Split | None = None
+
+    @property
+    def here(self) -> bool:
+        return self.position.pipeline in self.homes
+
+    @property
+    def replicated(self) -> bool:
+        """Whether other tensor ranks have the same elements."""
+        return self.split is None and self.mesh.tensor > 1
+
+    @property
+    def counts(self) -> bool:
+        """Whether this shard group's copy is the one that is counted in a norm, and saved."""
+        return self.position.pipeline == self.homes[0] and not (self.replicated and self.position.tensor)
+
+    @property
+    def gain(self) -> float:
+        """The homes' parts add up. Each tensor rank runs backward from the whole loss, so a piece gets t of them."""
+        return len(self.homes) / (1 if self.split is None else self.split.ranks)

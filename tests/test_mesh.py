@@ -12,10 +12,10 @@ from harness.models import adamw
 from torch import nn
 
 import naught
-from naught.engine import admission
 from naught.engine.finding import engine_of
 from naught.layout import Span
 from naught.mesh import Mesh, Placement, Split
+from naught.pipeline import entry
 from naught.zero.flat import Slot, piece_of
 
 MESHES = [Mesh(*sizes) for sizes in itertools.product([1, 2, 3, 4], repeat=3)]
@@ -94,14 +94,12 @@ def two_towers():
 
 
 def shard_towers(model, optimizer, **fields):
-    def order(*arguments, real=admission._order):
-        made = real(*arguments)
+    def arrange(order):
         for home, tower in enumerate(model):
             for each in *tower.parameters(), *tower.modules():
-                made.homes[id(each)] = (*made.homes.get(id(each), ()), home)
-        return made
+                order.homes[id(each)] = (*order.homes.get(id(each), ()), home)
 
-    with mock.patch.object(admission, "_order", order):
+    with mock.patch.object(entry, "arrange", arrange):
         naught.shard(model, optimizer, pipeline_parallel=2, **fields)
 
 

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from naught.activations.cross_entropy import chunked_cross_entropy as chunked_cross_entropy
+from naught.activations import cross_entropy
 from naught.config import Config
 from naught.engine.admission import admit, listed
 from naught.engine.core import Engine
 from naught.engine.finding import Models, engine_of, slots_of
 from naught.engine.report import Report, report_on
 from naught.errors import UsageError
+from naught.pipeline import entry
+from naught.pipeline.executor import mean
+from naught.pipeline.passes import check_loss
 from naught.weights import deferred as deferred
 from naught.weights import from_pretrained as from_pretrained
 from naught.zero.guard import find_slot
@@ -31,19 +34,52 @@ def shard(model: M, optimizer: Opt = None, config: Config | None = None, **field
     Either may be a list. The keywords are the fields of `Config`, and replace those of `config`.
     """
     with torch.inference_mode(False):
-        Engine(*admit(model, optimizer, config, fields))
+        order, peers = admit(model, optimizer, config, fields, entry.arrange)
+        entry.connect(Engine(order, peers), order)
     return model, optimizer
 
 
 def backward(model: Models, loss: torch.Tensor, **options: Any) -> None:
     """`loss.backward(**options)` at any precision. fp16 needs it, for the loss scale."""
     engines = list(slots_of(model))
-    peers, scale = engines[0].peers.everyone, max(engine.scale.value for engine in engines)
-    outer, peers.loss_scale = peers.loss_scale, scale
-    try:
+    scale = max(engine.scale.value for engine in engines)
+    with engines[0].scaled(scale):
         (loss if scale == 1 else loss.float() * scale).backward(**options)
-    finally:
-        peers.loss_scale = outer
+
+
+def forward_backward(model: M, loss_fn: Callable[[M, Any], torch.Tensor], micro_batches: Iterable[Any]) -> torch.Tensor:
+    """Add the gradient of the mean of `loss_fn(model, batch)`, and return this data rank's mean, detached.
+
+    Under `torch.no_grad()` it only evaluates. With `pipeline_parallel`, every chunk calls `loss_fn` for itself.
+    Without micro-batches the mean is NaN, and the rank only serves the others.
+    """
+    engines, batches = list(slots_of(model)), entry.listed_batches(micro_batches)
+    for engine in engines:
+        engine.check_open()
+        if engine.pipeline is not None:
+            if len(engines) > 1:
+                raise UsageError("A pipeline runs one model at a time. Pass naught.forward_backward that model alone.")
+            return engine.pipeline.run(lambda batch: loss_fn(model, batch), batches)
+    losses = []
+    for batch in batches:
+        loss = check_loss(loss_fn(model, batch))
+        if torch.is_grad_enabled():
+            backward(model, loss.to(torch.promote_types(loss.dtype, torch.float32)) / len(batches))
+        losses.append(loss.detach())
+    return mean(losses).to(engine.resources.device)
+
+
+def chunked_cross_entropy(hidden: torch.Tensor, head: nn.Module, labels: torch.Tensor) -> torch.Tensor:
+    """Return the mean cross-entropy of `head(hidden)` against `labels` without ever holding the whole logits.
+
+    `hidden` is (..., width) and `labels` is (...), already shifted. Labels of -100 are left out. Local, but for the
+    tensor ranks that split the head.
+    """
+    slot = find_slot(head.weight) if isinstance(head, nn.Linear) else None
+    share = slot.host.tensor.vocabulary(head) if slot is not None and slot.split else None
+    if share is None and slot is not None and slot.split:
+        raise UsageError(f'chunked_cross_entropy needs {slot.name} whole, or split as "colwise_gather_output".')
+    return cross_entropy.chunked_cross_entropy(hidden, head, labels, share)
 
 
 def clip_grad_norm_(model: Models, max_norm: float) -> torch.Tensor:

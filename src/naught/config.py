@@ -24,9 +24,11 @@ CHOICES: Mapping[str, tuple[Any, ...]] = {
     "grad_precision": ("fp32", "bf16", "fp16"),
     "transport": ("auto", "shared", "collective"),
     "elementwise": (None, True, False),
+    "partition_activations": (False, True),
     "offload_optimizer": (None, "cpu", "disk"),
     "offload_parameters": (None, "cpu", "disk"),
     "offload_activations": (None, "cpu", "disk"),
+    "schedule": (None, "1f1b", "interleaved", "breadth-first", "rounds"),
 }
 
 
@@ -81,7 +83,12 @@ class Config:
     offload_activations: Tier | None = None
     offload_folder: str | os.PathLike[str] | None = None
     tensor_parallel: int = 1
+    tensor_plan: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
+    partition_activations: bool = False
     pipeline_parallel: int = 1
+    schedule: Literal["1f1b", "interleaved", "breadth-first", "rounds"] | None = None
+    chunks: int | None = None
+    round_size: int | None = None
     timeout: float = 1800
 
     def __post_init__(self) -> None:
@@ -96,11 +103,50 @@ class Config:
         self._check_units()
         self._check_offload()
         self._check_mesh()
+        self._check_pipeline()
 
     def _check_mesh(self) -> None:
         for name in "tensor_parallel", "pipeline_parallel":
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise ConfigError(f"{name} must be a whole number of ranks, 1 or more, not {value!r}.")
+        plan = self.tensor_plan
+        if plan is not None and not (isinstance(plan, Mapping) and plan and all(isinstance(key, str) for key in plan)):
+            raise ConfigError(
+                'tensor_plan must give styles by module name, as in {"blocks.*.up": "colwise", "blocks.*.down": '
+                f'"rowwise"}}, not {plan!r}.'
+            )
+        for name in "tensor_plan", "partition_activations":
+            if getattr(self, name) and self.tensor_parallel == 1:
+                raise ConfigError(f"{name} is for tensor parallelism. Set tensor_parallel, or leave {name} out.")
+        if self.partition_activations and not self.recompute:
+            raise ConfigError(
+                "partition_activations divides the checkpoints that recompute keeps, but recompute is off. "
+                "Set recompute=True."
+            )
+
+    def _check_pipeline(self) -> None:
+        ranks, schedule, size = self.pipeline_parallel, self.schedule, self.round_size
+        for name in "schedule", "chunks", "round_size":
+            if (value := getattr(self, name)) is None:
+                continue
+            if name != "schedule" and (type(value) is not int or value < 1):
+                raise ConfigError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+            if ranks == 1:
+                raise ConfigError(f"{name}={value!r} is for a pipeline. Set pipeline_parallel, or leave {name} out.")
+        if schedule == "1f1b" and self.chunks not in (None, 1):
+            raise ConfigError(f'schedule="1f1b" has one chunk on each rank, not {self.chunks}. Use "interleaved".')
+        if size == 1 and schedule in (None, "1f1b", "interleaved"):
+            if self.stage < 2:
+                raise ConfigError(
+                    f"round_size=1 reduces after each micro-batch, which saves nothing at stage {self.stage}. "
+                    "Leave round_size out."
+                )
+        elif size is not None and schedule not in (None, "rounds"):
+            raise ConfigError(f'schedule="{schedule}" has no rounds of {size}. Set schedule="rounds".')
+        elif size is not None and size < ranks:
+            raise ConfigError(
+                f"round_size={size} would leave some of the {ranks} pipeline ranks idle. Set it to {ranks} or more."
+            )
 
     def _check_precision(self) -> None:
         scale = self.loss_scale

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -73,6 +75,31 @@ def tell_schedulers(optimizer: torch.optim.Optimizer) -> None:
     """Record a step as a scheduler's own wrapper would, or it warns that it was stepped first."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
+
+@contextlib.contextmanager
+def around_calls(module: torch.nn.Module, call: Callable[..., Any]) -> Iterator[None]:
+    """Send the module's calls to `call(run, *args, **kwargs)`. No hook can skip a module together with its hooks."""
+    before = module._compiled_call_impl
+    vars(module)["_compiled_call_impl"] = functools.partial(call, before or module._call_impl)
+    try:
+        yield
+    finally:
+        vars(module)["_compiled_call_impl"] = before
+
+
+def forward_hooks(module: torch.nn.Module) -> list[tuple[Callable[..., Any], bool]]:
+    """Each hook, and whether it takes keywords: those of a module that a pipeline skips are shown a stand-in."""
+    return [(hook, key in module._forward_hooks_with_kwargs) for key, hook in module._forward_hooks.items()]
+
+
+def outside_of(mode: torch.overrides.TorchFunctionMode) -> Any:
+    """A context without `mode`, if it is the innermost: a pipeline's blocks should not pay for it."""
+    innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if innermost else contextlib.nullcontext()
+
+
+# A stand-in has to become a received tensor for all who hold it, and `swap_tensors` refuses one that has views.
+exchange = torch._C._swap_tensor_impl
 
 # The method of nn.Module that `to`, `cuda`, `float` and their like all go through.
 MODULE_CONVERSION = "_apply"

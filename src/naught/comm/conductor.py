@@ -26,6 +26,7 @@ class Verb(enum.IntEnum):
     GATHER = 0
     REDUCE = 1  # gradients as autograd made them
     REDUCE_SUMS = 2  # gradients that were added up on their rank first, in their own precision
+    HOLD = 3  # a gather that a pipeline's schedule has placed, so that it is not started any earlier
 
 
 class Delivery(Protocol):
@@ -114,7 +115,7 @@ class Conductor:
 
     def need(self, subject: Subject, verb: Verb, then: Sequence[tuple[Subject, Verb]] | None = None) -> Delivery | None:
         """Have all ranks start an operation. `then` says what will follow, where the caller knows."""
-        self.control.doing = f"the {'gather' if verb is Verb.GATHER else 'reduction'} of {subject.name}"
+        self.control.doing = f"the {'gather' if verb in (Verb.GATHER, Verb.HOLD) else 'reduction'} of {subject.name}"
         if then is None:
             self._forecast.note(_operation(subject, verb))
         if not any(entry.subject is subject and entry.verb is verb for entry in self._plan):
@@ -130,9 +131,9 @@ class Conductor:
             if entry.delivery:
                 entry.delivery.discard()
 
-    def pause(self, after: str) -> None:
-        """Serve the other ranks until none is in the middle of a pass."""
-        self._wait(_Message(_State.PAUSING, after))
+    def pause(self, after: str) -> list[str]:
+        """Serve the other ranks until none is in the middle of a pass. Return where each one is."""
+        return [message.call for message in self._wait(_Message(_State.PAUSING, after))]
 
     def meet(self, call: str, flag: bool = False) -> bool:
         """Serve the other ranks until all of the job are in `call`. Return whether any raised its flag."""

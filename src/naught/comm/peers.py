@@ -45,15 +45,15 @@ class Group:
             if group is not None:
                 group.set_timeout(self._timeout)
 
-    def data_group(self, device: torch.device) -> dist.ProcessGroup | None:
-        """The group that weights and gradients travel in. Every rank asks at the same point."""
+    def data_group(self, device: torch.device, lane: str = "") -> dist.ProcessGroup | None:
+        """The group that tensors travel in: each `lane` is one of its own. Every rank asks at the same point."""
         nccl = device.type == "cuda" and self.world is not None and "nccl" in dist.get_backend_config()
         backend = "nccl" if nccl else "gloo"
-        if backend not in self._groups:
-            group = self._groups[backend] = self._new_group(backend)
+        if backend + lane not in self._groups:
+            group = self._groups[backend + lane] = self._new_group(backend)
             if group is not None and not nccl:
                 self.control.lines.append(group)
-        return self._groups[backend]
+        return self._groups[backend + lane]
 
     def stream(self, device: torch.device) -> streams.Stream:
         """The queue for transfers. Models share it, since collectives on one group must keep their order."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,13 +20,15 @@ from naught.errors import ConfigError, NaughtError, UsageError
 from naught.hardware import compute_device
 from naught.mesh import Mesh, Placement, Split
 from naught.optim.kinds import Kind, kind_of
-from naught.optim.sharded import foreign, is_sharded
+from naught.optim.sharded import foreign, is_sharded, needs_whole
+from naught.tensor.plan import Plan, make_plan
 from naught.weights import Source, address_of, fingerprint, source_of
 from naught.zero.guard import Sharded, find_slot
 from naught.zero.partition import Scope, find_scopes
 
 T = TypeVar("T")
-_LOCAL_FIELDS = {"device", "units", "offload_folder", "timeout"}  # may differ between ranks, or cannot be compared
+# These may differ between ranks, or are compared by their effects.
+_LOCAL_FIELDS = {"device", "units", "offload_folder", "timeout", "tensor_plan"}
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "DeepSpeedEngine")
 
 
@@ -49,7 +51,13 @@ class Order:
     scopes: list[Scope]
     differing: frozenset[int] = frozenset()  # the ids whose source is not the same on all ranks, so rank 0 must send
     homes: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    splits: dict[int, Split] = dataclasses.field(default_factory=dict)  # by a parameter's id: tensor rank 0's piece
+    plan: Plan | None = None  # of tensor parallelism
+    cut: Any = None  # a pipeline's chunks
+
+    @property
+    def splits(self) -> Mapping[int, Split]:
+        """Tensor rank 0's piece of each parameter that is split, by its id."""
+        return {} if self.plan is None else self.plan.splits
 
     def placement(self, parameter: nn.Parameter, peers: Peers) -> Placement:
         homes, split = self.homes.get(id(parameter), range(peers.mesh.pipeline)), self.splits.get(id(parameter))
@@ -65,12 +73,18 @@ def listed(given: Any, kind: type[T], what: str) -> list[T]:
     return list({id(item): item for item in items}.values())
 
 
-def admit(model: Any, optimizer: Any, config: Config | None, fields: Mapping[str, Any]) -> tuple[Order, Peers]:
-    """Return the order and this rank's shard group, or raise the same complaint on every rank."""
+def admit(
+    model: Any, optimizer: Any, config: Config | None, fields: Mapping[str, Any], arrange: Callable[[Order], None]
+) -> tuple[Order, Peers]:
+    """Return the order and this rank's shard group, or raise the same complaint on every rank.
+
+    `arrange` fills in the order's `homes`.
+    """
     order: Order | None = None
     complaint: NaughtError | None = None
     try:
         order = _order(model, optimizer, configured(config, fields))
+        arrange(order)
     except NaughtError as error:
         complaint = error
     if order is not None and order.device.type == "cuda":
@@ -129,7 +143,14 @@ def _order(model: Any, optimizer: Any, config: Config) -> Order:
             raise foreign(each, parameter)
     device = compute_device(config.device, (parameter.device for _, parameter in real))
     kinds = [(each, kind_of(each, config.elementwise)) for each in optimizers]
-    return Order(config, device, roots, parameters, buffers, sources, kinds, find_scopes(roots, config.units))
+    order = Order(config, device, roots, parameters, buffers, sources, kinds, find_scopes(roots, config.units))
+    if config.tensor_parallel > 1:
+        order.plan = make_plan(roots, config.tensor_plan, config.tensor_parallel)
+        for each in (each for each, kind in kinds if kind is not Kind.ELEMENTWISE):
+            split = {id(p) for group in each.param_groups for p in group["params"] if id(p) in order.splits}
+            for name in (name for name, parameter in parameters if id(parameter) in split):
+                raise needs_whole(each, name)
+    return order
 
 
 def _distinct(named: Iterator[tuple[str, T]]) -> list[tuple[str, T]]:

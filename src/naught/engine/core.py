@@ -6,6 +6,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -20,6 +21,7 @@ from naught.layout import Span
 from naught.mesh import Position
 from naught.optim.scale import Scale
 from naught.optim.sharded import ShardedOptimizer
+from naught.tensor.parallel import TensorParallel
 from naught.zero import guard, whole
 from naught.zero.backward import Backward
 from naught.zero.flat import Slot, piece_of
@@ -37,6 +39,7 @@ class Engine:
         self.config, self.peers, self.roots = order.config, peers, order.roots
         self.closed = False
         self.skipped = 0
+        self.pipeline: Any = None  # what runs the model, if it is cut
         transport = open_transport(order.config.transport, peers, order.device)
         policy = Policy(order.config, peers.size, order.device, transport.shares_weights)
         offload.check_disk(order, policy, peers)
@@ -87,7 +90,8 @@ class Engine:
             building.load_buffers(order, resources)
         self.backward.attach()
         self.forward.attach(roots, order.scopes, self._unit_of)
-        self.recompute = offload.start_recompute(order, self.forward, self._unit_of)
+        self.tensor = order.plan and TensorParallel(order.plan, roots, order.scopes, self.slots, resources)
+        self.recompute = offload.start_recompute(order, self.forward, self._unit_of, resources)
         methods.install(roots, self.slots, self.ledger)
         self.optimizers = [ShardedOptimizer(optimizer, kind, self) for optimizer, kind in order.optimizers]
         for optimizer in self.optimizers:
@@ -108,6 +112,16 @@ class Engine:
     def scale(self, scale: Scale) -> None:
         self._scale = scale
         self.resources.loss_scale = scale.value
+
+    @contextlib.contextmanager
+    def scaled(self, scale: float) -> Iterator[None]:
+        """Say that backward passes in this block start from `scale` times their loss."""
+        everyone = self.peers.everyone
+        outer, everyone.loss_scale = everyone.loss_scale, scale
+        try:
+            yield
+        finally:
+            everyone.loss_scale = outer
 
     def check_open(self) -> None:
         if self.closed:
@@ -248,11 +262,6 @@ class Engine:
     # What a parameter's guard asks for.
 
     def borrow(self, slot: Slot) -> torch.Tensor:
-        if slot.split and not self.closed:
-            raise UsageError(
-                f"{slot.name} is split over tensor ranks, so only its own module can compute with it. Call the module, "
-                "or read the weights inside `with naught.gathered(module):`, on every rank."
-            )
         unit = self._unit_of[id(slot.parameter)]
         self.backward.notice()
         self.backward.residency.gather(unit)
@@ -290,4 +299,8 @@ class Engine:
                 part.close()
             if self.recompute is not None:
                 self.recompute.close()
+            if self.tensor is not None:
+                self.tensor.close()
+            if self.pipeline is not None:
+                self.pipeline.close()
             self.resources.close()

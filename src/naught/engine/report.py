@@ -65,7 +65,7 @@ def _entries(engine: Engine) -> Iterator[tuple[str, str, int]]:
         else:
             yield "parameters", resources.weight_store.tier, _nbytes(flat.weights)
         yield "optimizer", states, _nbytes(flat.master)
-        yield "gradients", "device", 0 if gradient.sums is None else gradient.sums.nbytes
+        yield "gradients", "device", gradient.sums.nbytes if gradient.sums is not None and policy.holds_gradients else 0
         yield "gradients", states, 0 if policy.gradient_in_place else _nbytes(gradient.shard)
     for optimizer in engine.optimizers:
         yield from (("optimizer", tier, nbytes) for tier, nbytes in optimizer.update.bytes_by_tier().items())

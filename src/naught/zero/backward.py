@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class Backward:
         self._handles: list[Any] = []
         self._awaited: dict[tuple[int | None, Gradient], set[Slot]] = {}
         self._running = False
+        self.is_directed = False
+        self._on_complete: Callable[[Gradient], None] | None = None
         self.passes = 0  # since the last step
         self.expected_passes = 1  # stages 0 and 1 reduce in the pass that was the last one in the step before
         self.arrivals = 0  # gradients taken, ever
@@ -53,8 +56,20 @@ class Backward:
                 self._handles.append(node.register_prehook(hook_for(weakref.ref(slot))))
 
     @property
-    def _reducing(self) -> bool:
+    def reducing(self) -> bool:
         return not self._resources.policy.holds_gradients or self.passes == self.expected_passes
+
+    @contextlib.contextmanager
+    def directed(self, on_complete: Callable[[Gradient], None] | None) -> Iterator[None]:
+        """Leave it to a pipeline to count passes and to pause between them.
+
+        Given `on_complete`, gradients are held, and it is told of each one that a pass has finished with.
+        """
+        self.is_directed, self._on_complete = True, on_complete
+        try:
+            yield
+        finally:
+            self.is_directed, self._on_complete = False, None
 
     def notice(self) -> None:
         """Note whether a backward pass is running. One that an exception ended has left no word."""
@@ -63,7 +78,7 @@ class Backward:
         elif not self._running:
             self._running = True
             self._awaited.clear()
-            self.passes += 1
+            self.passes += not self.is_directed
             private.after_backward(self._finish)
 
     def _receive(self, slot: Slot, values: torch.Tensor | None) -> None:
@@ -79,7 +94,9 @@ class Backward:
         self._awaited[key].discard(slot)
         if not self._awaited[key]:
             self.residency.done_with(self._units[slot.flat])
-            if self._reducing and gradient.unsent:
+            if self._on_complete is not None:
+                self._on_complete(gradient)
+            elif self.reducing and gradient.unsent:
                 self._resources.conductor.need(gradient, gradient.verb)
 
     def _scale_in_force(self) -> float:
@@ -96,14 +113,14 @@ class Backward:
         with torch.no_grad():
             if scale != self._resources.loss_scale:
                 values = values * (self._resources.loss_scale / scale)
-            self.gradients[slot.flat].add(slot, values, hold=not self._reducing)
+            self.gradients[slot.flat].add(slot, values, hold=self._on_complete is not None or not self.reducing)
         self.arrivals += 1
 
     @torch.compiler.disable
     def _finish(self) -> None:
         self._running = False
         self.residency.release_idle()
-        if self._reducing:
+        if self.reducing and not self.is_directed:
             self.flush()
             self._resources.finish_reductions()
             # So that a collective of the user's own may follow, though the ranks took different paths.

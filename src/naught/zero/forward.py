@@ -79,7 +79,7 @@ class Forward:
         self._backward.notice()
         stack = contextlib.ExitStack()
         self._open.append((module, stack))
-        if root and not self._resources.policy.resident:
+        if root and not self._resources.policy.resident and not self._backward.is_directed:
             stack.callback(self._end_pass)
         stack.enter_context(self.using(units))
         return self._moved(args, kwargs) if len(self._open) == 1 else None

@@ -4,6 +4,7 @@ Note [One gradient path]
 A tensor from autograd is kept as it is until its flat buffer is reduced or, where several backward passes are to
 share one reduction, added into the rank's whole `sums`. A reduction adds this rank's part and then the others'
 to the shard, piece by piece. Any rank may ask for one at any time: the others give what they have, perhaps nothing.
+At stages 2 and 3 only a pipeline's round has sums. They are lent by the pool, and go back with their reduction.
 
 The shard holds a sum over ranks at the loss scale. Averaging, unscaling and clipping only change a parameter's
 `factor`, which the step applies while the piece is in the cache anyway.
@@ -22,6 +23,7 @@ from naught.comm.conductor import Verb
 from naught.comm.transport import Part
 from naught.layout import Span
 from naught.memory.arena import Resident
+from naught.memory.pool import Pool
 from naught.memory.store import Access, Stored, piece, walk
 from naught.streams import DONE, Pending
 from naught.zero.flat import Flat, Slot, read_into, write_from
@@ -53,6 +55,20 @@ class _Target(NamedTuple):
     tally: Tally
     rescale: float | None  # None: the shard has no value yet
     part: Part | None
+
+
+@dataclass
+class _Repaid:
+    """A reduction of lent sums."""
+
+    pending: Pending
+    loans: list[torch.Tensor]
+    pool: Pool
+
+    def wait(self) -> None:
+        self.pending.wait()
+        while self.loans:
+            self.pool.take_back(self.loans.pop())
 
 
 def _put(target: torch.Tensor, values: torch.Tensor, add: bool) -> None:
@@ -118,8 +134,11 @@ class Gradient:
 
     def _hold(self, slot: Slot, tally: Tally, values: torch.Tensor) -> None:
         self.allocate()
-        assert self.sums is not None
         self._pending.wait()
+        if self.sums is None:
+            # The oldest reduction makes room, so a rank holds one chunk's sums though reductions overlap compute.
+            self._resources.finish_reductions(but=max(0, len(self._resources.reductions) - 1))
+            self.sums = self._resources.pool.lend(self.flat.layout.whole.size, self.dtype)
         spans = [slot.span]
         if self._resources.policy.gradient_in_place:
             spans, own = slot.span.without(self._cut), slot.span & self._cut
@@ -143,6 +162,7 @@ class Gradient:
     def start(self, verb: Verb) -> None:
         """Start a reduction with all that this rank has not sent yet."""
         resources, shard = self._resources, self.allocate()
+        all_held = all(tally.fresh is None for tally in self.tallies.values())
         parts: list[Part] = []
         targets: list[_Target] = []
         for slot, tally in self.tallies.items():
@@ -153,9 +173,13 @@ class Gradient:
                 targets.append(_Target(own, tally, rescale, next((p for p in mine if (p.span & own).size), None)))
         narrow = verb is Verb.REDUCE and self.flat.dtype.itemsize < self.dtype.itemsize
         self._holding &= verb is Verb.REDUCE
-        resources.finish_reductions(but=1)
+        loans = []
+        if self.sums is not None and not resources.policy.holds_gradients and not self._holding:
+            loans, self.sums = [self.sums], None
+        if not all_held:  # autograd's tensors stay alive until their reduction ends
+            resources.finish_reductions(but=1)
         work = partial(self._reduce, shard, parts, targets, self.flat.dtype if narrow else self.dtype)
-        self._pending = resources.transport.submit(work)
+        self._pending = _Repaid(resources.transport.submit(work), loans, resources.pool)
         resources.reductions.append(self._pending)
 
     def _take(self, slot: Slot, tally: Tally, verb: Verb) -> list[Part]:

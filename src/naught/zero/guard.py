@@ -32,6 +32,8 @@ class Host(Protocol):
 
     def assign(self, slot: Slot, value: torch.Tensor) -> None: ...
 
+    def check_open(self) -> None: ...
+
     def has_gradient(self, slot: Slot) -> bool: ...
 
     def drop_gradient(self, slot: Slot, to_none: bool) -> None: ...
@@ -98,6 +100,21 @@ def _needs_no_value(name: str, attribute: str | None, args: Sequence[Any], kwarg
     return name in _NEED_NO_VALUE or (name == "type" and len(args) == 1 and not kwargs)
 
 
+def effects(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, list[Any], list[Any]]:
+    """The name of a torch function, the tensors whose values it reads, and those that it writes to."""
+    name, attribute = _describe(func)
+    if attribute is not None and (attribute not in _VALUE_ATTRIBUTES or name != "__get__"):
+        return attribute, [], []
+    if name in _ONLY_FIRST_VALUE:
+        read, written = [args[0]], []
+    elif name in _LAYOUT or _needs_no_value(name, attribute, args, kwargs):
+        read, written = private.tree_leaves(args[1:]), []
+    else:
+        read, written = private.tree_leaves((args, kwargs)), _written(name, args, kwargs)
+    read, written = ([each for each in leaves if isinstance(each, torch.Tensor)] for leaves in (read, written))
+    return attribute or name, read, written
+
+
 def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run `func` on the real weights, and mark the views of them that it returns."""
     for target in _written(name, args, kwargs):
@@ -111,6 +128,12 @@ def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dic
         if not isinstance(value, Sharded | ReadOnly):
             return value
         slot = _slot_of(value)
+        if slot.split:
+            slot.host.check_open()
+            raise UsageError(
+                f"{name}() needs all of {slot.name}, which is split over tensor ranks. Call its module, or read it "
+                "inside `with naught.gathered(module):`, on every rank."
+            )
         weight = value.plain() if isinstance(value, ReadOnly) else slot.host.borrow(slot)
         borrowed.append((slot, weight, private.version(slot.parameter)))
         return weight

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from naught import private
+from naught.comm.conductor import Subject, Verb
 from naught.errors import UsageError
 from naught.zero.flat import Flat, Slot
 from naught.zero.unit import State, Unit
@@ -37,10 +38,26 @@ class Residency:
         self._in_backward = in_backward
         self._gathered: dict[Unit, bool] = {}  # oldest use first; True once the unit is not expected to be needed
         self._by_memory: dict[int, tuple[Unit, Flat]] = {}
+        self._held: set[Unit] = set()
+
+    def _idle(self) -> list[Unit]:
+        return [each for each in self._gathered if each.state is State.GATHERED and each not in self._held]
+
+    def hold(self, unit: Unit, then: Sequence[tuple[Subject, Verb]]) -> None:
+        """Start to gather a unit, and keep it until `let_go`: a pipeline runs several micro-batches through it."""
+        self._held.add(unit)
+        unit.request(then)
+
+    def let_go(self, unit: Unit) -> None:
+        self._held.discard(unit)
+        if unit in self._gathered:
+            self._release(unit)
+        else:
+            unit.release()
 
     def gather(self, unit: Unit) -> None:
         if unit.state is State.RELEASED:
-            idle = [each for each in self._gathered if each.state is State.GATHERED]
+            idle = self._idle()
             wanted = [each for each in idle if not self._gathered[each]]
             for each in idle:
                 if each not in wanted[-1:]:
@@ -59,7 +76,7 @@ class Residency:
             self._gathered[unit] = True
 
     def release_idle(self) -> None:
-        for unit in [each for each in self._gathered if each.state is State.GATHERED]:
+        for unit in self._idle():
             self._release(unit)
 
     def _release(self, unit: Unit) -> None:
@@ -111,6 +128,7 @@ class Residency:
 
     def close(self) -> None:
         self._gathered.clear()
+        self._held.clear()
         self._by_memory.clear()
 
 

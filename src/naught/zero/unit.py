@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from naught import private
-from naught.comm.conductor import Verb
+from naught.comm.conductor import Subject, Verb
 from naught.errors import UsageError
 from naught.memory.pool import Pool
 from naught.streams import Pending
@@ -56,6 +57,7 @@ class Unit:
         if not self.here:
             self.state = State.ELSEWHERE
         self._depth = 0
+        self._arriving: _Arrival | None = None
         self._marks: list[tuple[int, int]] = []
 
     def start(self, verb: Verb) -> _Arrival:
@@ -68,6 +70,15 @@ class Unit:
             read_into(whole[flat.owned.start : flat.owned.stop], flat.weights)
             self._resources.transport.gather(whole)
 
+    def request(self, then: Sequence[tuple[Subject, Verb]]) -> None:
+        """Start a gather that `gather` will wait for. `then` is what this rank will ask for next."""
+        arrival = self._resources.conductor.need(self, Verb.HOLD, then)
+        assert isinstance(arrival, _Arrival)
+        if self.state is State.RELEASED:
+            self._arriving = arrival
+        else:
+            arrival.discard()
+
     def gather(self) -> None:
         if self.state is State.CLOSED:
             raise closed(self.name)
@@ -77,7 +88,7 @@ class Unit:
                 "read its weights inside `with naught.gathered(module):`, on every rank."
             )
         if self.state is State.RELEASED:
-            arrival = self._resources.conductor.need(self, Verb.GATHER)
+            arrival, self._arriving = self._arriving or self._resources.conductor.need(self, Verb.GATHER), None
             assert isinstance(arrival, _Arrival)
             arrival.pending.wait()
             for flat, whole in zip(self.flats, arrival.wholes, strict=True):
@@ -85,6 +96,9 @@ class Unit:
             self.state = State.GATHERED
 
     def release(self) -> None:
+        if self._arriving is not None:
+            self._arriving.discard()
+            self._arriving = None
         if self.state is State.GATHERED and not self.resident:
             for flat in self.flats:
                 assert flat.whole is not None
@@ -143,7 +157,7 @@ class Unit:
         return view
 
     def close(self) -> None:
-        self.state = State.CLOSED
+        self.state, self._arriving = State.CLOSED, None
         for flat in self.flats:
             flat.close()
         for slot in self.slots:

@@ -1,0 +1,148 @@
+"""Cuts a model into chunks of even cost, from its modules alone. Pure."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from naught.config import Config
+from naught.errors import ConfigError
+from naught.pipeline.schedule import default_schedule
+from naught.zero.partition import Scope
+
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+_LOOKUP = 8  # a table's element costs this many times less than a matrix's: it has a gradient, but no product
+_MOST_CHUNKS = 4  # by default
+_TOLERATED = 1.1  # the load that more chunks may add to the busiest rank, by default
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Chunk c is on pipeline rank c % ranks."""
+
+    ranks: int
+    chunks: int  # on each rank
+    schedule: str
+    scopes: tuple[Scope, ...]
+    homes: Mapping[nn.Module, tuple[int, ...]]  # the chunks that may use each scope's parameters
+    pieces: tuple[Scope, ...]  # the scopes that run whole or not at all; the others have pieces inside them
+
+    @property
+    def last(self) -> int:
+        return self.ranks * self.chunks - 1
+
+    def holders(self) -> dict[int, tuple[int, ...]]:
+        """The pipeline ranks that hold each parameter, and that run each module of a piece, by its id."""
+        found: dict[int, set[int]] = {}
+        owned: list[tuple[Scope, Iterable[object]]] = [(scope, scope.parameters) for scope in self.scopes]
+        for scope, members in [*owned, *((piece, piece.module.modules()) for piece in self.pieces)]:
+            for member in members:
+                found.setdefault(id(member), set()).update(chunk % self.ranks for chunk in self.homes[scope.module])
+        return {key: tuple(sorted(ranks)) for key, ranks in found.items()}
+
+
+def balanced(costs: Sequence[int], parts: int) -> list[range]:
+    """Cut `costs` into `parts` runs, none empty: the dearest as cheap as can be, and then all as even as can be."""
+    sums = [0, *itertools.accumulate(costs)]
+    low, high = max(costs), sums[-1]
+    while low < high:
+        limit, runs, start = (low + high) // 2, 1, 0
+        for stop in range(1, len(sums)):
+            if sums[stop] - sums[start] > limit:
+                runs, start = runs + 1, stop - 1
+        low, high = (low, limit) if runs <= parts else (limit + 1, high)
+    best: dict[int, tuple[int, tuple[int, ...]]] = {0: (0, (0,))}  # by where the runs so far stop
+    for _ in range(parts):
+        longer: dict[int, tuple[int, tuple[int, ...]]] = {}
+        for start, (squares, bounds) in best.items():
+            for stop in range(start + 1, len(sums)):
+                if (cost := sums[stop] - sums[start]) > low:
+                    break
+                if stop not in longer or squares + cost**2 < longer[stop][0]:
+                    longer[stop] = squares + cost**2, (*bounds, stop)
+        best = longer
+    return [range(*pair) for pair in itertools.pairwise(best[len(costs)][1])]
+
+
+def _in_tables(scope: Scope) -> set[int]:
+    return {id(module.weight) for module in scope.module.modules() if isinstance(module, _TABLES)}
+
+
+def _cost(scope: Scope) -> int:
+    tables = _in_tables(scope)
+    return sum(math.ceil(each.numel() / (_LOOKUP if id(each) in tables else 1)) for each in scope.parameters)
+
+
+def _trunk(root: nn.Module, pieces: Sequence[Scope]) -> range:
+    """Which pieces run in the order of their definition: the dearest stack, and other stacks of the same blocks."""
+    if isinstance(root, nn.Sequential):
+        return range(len(pieces))
+    stacks: dict[str, list[Scope]] = {}
+    for piece in pieces:
+        if piece.is_block:
+            stacks.setdefault(piece.name.rpartition(".")[0], []).append(piece)
+    if not stacks:
+        return range(0)
+    dearest = max(stacks.values(), key=lambda stack: sum(map(_cost, stack)))
+    modules = {piece.module for piece in dearest}
+    kinds = {type(module) for module in modules if not type(module).__module__.startswith("torch.nn.")}
+    places = [i for i, p in enumerate(pieces) if p.module in modules or (p.is_block and type(p.module) in kinds)]
+    return range(places[0], places[-1] + 1)
+
+
+def _ends(piece: Scope, before: bool, any_before: bool) -> tuple[bool, bool]:
+    """Whether a piece outside the trunk may run before it, and after it.
+
+    Only a forward pass could tell. So a piece is at both ends unless its kind agrees with the place of its definition.
+    """
+    tables = _in_tables(piece)
+    if before:
+        return True, not tables
+    return bool(tables) or not any_before, True
+
+
+def cut_model(roots: Sequence[tuple[str, nn.Module]], scopes: Sequence[Scope], config: Config) -> Cut:
+    ranks = config.pipeline_parallel
+    if len(roots) > 1:
+        raise ConfigError(
+            f"pipeline_parallel={ranks} cuts one model, but {len(roots)} were given. Put them in one module whose "
+            "forward runs them in turn, or shard each in a call of its own."
+        )
+    root, modules = roots[0][1], {scope.module for scope in scopes}
+    pieces = [s for s in scopes if not any(m in modules for m in s.module.modules() if m is not s.module)]
+    trunk = _trunk(root, pieces)
+    if len(trunk) < (needed := ranks * (config.chunks or 1)):
+        asked = f"pipeline_parallel={ranks}" + f" with chunks={config.chunks}" * (config.chunks is not None)
+        raise ConfigError(
+            f"{asked} needs {needed} blocks that run one after another, but {type(root).__name__} has {len(trunk)}. "
+            "Ask for fewer, keep the blocks in an nn.ModuleList or nn.Sequential, or name their class with `units`."
+        )
+    costs = [_cost(pieces[index]) for index in trunk]
+    costs[0] += sum(map(_cost, pieces[: trunk.start]))
+    costs[-1] += sum(map(_cost, pieces[trunk.stop :]))
+    schedule = config.schedule or default_schedule(config.stage, config.chunks, config.round_size)
+    chunks = config.chunks or (1 if schedule == "1f1b" else _default_chunks(costs, ranks))
+    last = ranks * chunks - 1
+    homes: dict[nn.Module, tuple[int, ...]] = dict.fromkeys(modules, (0, last))
+    for index, piece in enumerate(pieces):
+        if index not in trunk:
+            ends = _ends(piece, index < trunk.start, trunk.start > 0)
+            homes[piece.module] = tuple(itertools.compress((0, last), ends))
+    for chunk, run in enumerate(balanced(costs, last + 1)):
+        homes |= {pieces[trunk[index]].module: (chunk,) for index in run}
+    return Cut(ranks, chunks, schedule, tuple(scopes), homes, tuple(pieces))
+
+
+def _default_chunks(costs: Sequence[int], ranks: int) -> int:
+    """As many as leave the ranks' loads about as even as one chunk each would."""
+
+    def busiest(chunks: int) -> int:
+        runs = balanced(costs, ranks * chunks)
+        return max(sum(costs[index] for run in runs[rank::ranks] for index in run) for rank in range(ranks))
+
+    limit = _TOLERATED * busiest(1)
+    return next(each for each in range(min(_MOST_CHUNKS, len(costs) // ranks), 0, -1) if busiest(each) <= limit)

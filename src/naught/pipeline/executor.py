@@ -1,0 +1,278 @@
+"""Runs a schedule on the engine's gather, release and reduce.
+
+Note [Pipeline order]
+The ranks of a shard group follow one list of actions, whatever their data do: one with fewer micro-batches idles
+through the rest. So a collective waits only for ranks at the same action, and a schedule that cannot deadlock on one
+pipeline cannot on several.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from naught import private
+from naught.comm.conductor import Subject, Verb
+from naught.comm.itinerary import LONGEST
+from naught.engine.core import Engine
+from naught.errors import UsageError
+from naught.pipeline.cut import Cut
+from naught.pipeline.links import Link, Message
+from naught.pipeline.passes import Pass
+from naught.pipeline.schedule import Action, Do, Schedule, make_schedule
+from naught.pipeline.standins import Tracker
+from naught.zero.gradient import Gradient
+from naught.zero.partition import Scope
+from naught.zero.unit import Unit
+
+_CALL = "naught.forward_backward() of "
+
+
+class Pipeline:
+    """This rank's chunks of a model, and its links to the ranks beside it."""
+
+    def __init__(self, engine: Engine, cut: Cut) -> None:
+        self.engine, self.cut = engine, cut
+        group, resources = engine.peers.pipeline, engine.resources
+        self.links = {
+            do: Link(group, step, resources.pipeline, resources.device)
+            for do, step in ((Do.FORWARD, 1), (Do.BACKWARD, -1))
+        }
+        self.units = {chunk: self._units_of(chunk) for chunk in range(group.rank, cut.last + 1, cut.ranks)}
+        self._usable = {c: {id(s.parameter) for unit in units for s in unit.slots} for c, units in self.units.items()}
+        self.current: Pass | None = None
+        self._running = False
+        self._hooks = contextlib.ExitStack()
+        for module in dict.fromkeys([engine.roots[0][1], *(scope.module for scope in cut.scopes)]):
+            self._hooks.enter_context(module.register_forward_pre_hook(self._refuse_direct_call, prepend=True))
+
+    def _units_of(self, chunk: int) -> list[Unit]:
+        """A module around the pieces runs in every chunk, so its own parameters serve all chunks on their rank."""
+        cut, pieces = self.cut, {piece.module for piece in self.cut.pieces}
+        scopes = [scope for scope in cut.scopes if scope.module not in pieces or chunk in cut.homes[scope.module]]
+        units = {id(slot.parameter): unit for unit in self.engine.units for slot in unit.slots}
+        return list(dict.fromkeys(units[id(p)] for scope in scopes for p in scope.parameters if id(p) in units))
+
+    def _refuse_direct_call(self, module: nn.Module, args: Any) -> None:
+        if not self._running and not all(self.engine.slots[id(each)].lent for each in module.parameters()):
+            raise UsageError(
+                f"With pipeline_parallel={self.cut.ranks} no rank has the whole model, so its {type(module).__name__} "
+                "cannot be called directly. Use naught.forward_backward(model, loss_fn, micro_batches), under "
+                "torch.no_grad() to evaluate."
+            )
+
+    def tracker(self, chunk: int) -> Tracker:
+        def elsewhere(parameter: Tensor) -> str | None:
+            slot = self.engine.slots.get(id(parameter))
+            return None if slot is None or id(parameter) in self._usable[chunk] else f"the parameter {slot.name}"
+
+        return Tracker(elsewhere)
+
+    def run(self, loss_fn: Callable[[Any], Any], batches: Sequence[Any]) -> Tensor:
+        engine, config, line = self.engine, self.engine.config, self.engine.peers.pipeline.control
+        if self._running:
+            raise UsageError("naught.forward_backward was called inside its own loss_fn. Call the model there.")
+        training = torch.is_grad_enabled()
+        calls = engine.peers.conductor.pause(f"{_CALL}{len(batches)}")
+        most = max(int(call.removeprefix(_CALL)) for call in calls if call.startswith(_CALL))
+        facts = line.share([len(batches), training, int(torch.randint(2**62, (), device="cpu"))])
+        if any(each[:2] != facts[0][:2] for each in facts):
+            story = ", ".join(f"{count} to {'train on' if learns else 'evaluate'}" for count, learns, _ in facts)
+            raise UsageError(
+                f"The ranks of one pipeline must get the same micro-batches, but they have {story}. "
+                "Choose the data by naught.data_rank(model), not by the process's rank."
+            )
+        cut = self.cut
+        schedule = make_schedule(cut.schedule, cut.ranks, cut.chunks, most, config.stage, config.round_size, training)
+        try:
+            # Inference tensors do not count their writes, which a pass has to see.
+            with torch.inference_mode(False), torch.set_grad_enabled(training), self._taking_calls():
+                outcome = _Run(self, schedule, loss_fn, batches, facts[0][2]).play()
+        except BaseException as error:
+            line.give_up(error if isinstance(error, Exception) else RuntimeError(type(error).__name__))
+            raise
+        outcomes = line.share(outcome)
+        for refusal in (each["refusal"] for each in outcomes if each["refusal"]):
+            raise UsageError(refusal)
+        loss, dtype = outcomes[-1]["loss"]
+        return torch.tensor(loss, dtype=getattr(torch, dtype), device=engine.resources.device)
+
+    @contextlib.contextmanager
+    def _taking_calls(self) -> Iterator[None]:
+        @torch.compiler.disable
+        def call(piece: Scope, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return run(*args, **kwargs) if self.current is None else self.current.call(piece, run, args, kwargs)
+
+        with contextlib.ExitStack() as stack:
+            for piece in self.cut.pieces:
+                stack.enter_context(private.around_calls(piece.module, partial(call, piece)))
+            devices = [self.engine.resources.device] * (self.engine.resources.device.type == "cuda")
+            stack.enter_context(torch.random.fork_rng(devices))
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.callback(setattr, self, "_running", False)
+            self._running = True
+            yield
+
+    def close(self) -> None:
+        self._hooks.close()
+        for link in self.links.values():
+            link.close()
+
+
+class _Run:
+    """One call of `forward_backward` on this rank."""
+
+    def __init__(
+        self, pipeline: Pipeline, schedule: Schedule, loss_fn: Callable[[Any], Any], batches: Sequence[Any], seed: int
+    ) -> None:
+        self._pipeline, self._schedule, self._loss_fn, self._batches = pipeline, schedule, loss_fn, batches
+        self._engine = engine = pipeline.engine
+        self._seed = seed
+        self._actions = schedule.actions[engine.peers.pipeline.rank]
+        self._passes: dict[tuple[int, int], Pass] = {}
+        self._losses: list[Tensor] = []
+        self._refusal: str | None = None  # from then on, passes only tell their neighbours so
+        backward, policy = engine.backward, engine.resources.policy
+        backward.passes += schedule.training
+        # A rank that shares its shard with no other adds straight into it, unless it is offloaded.
+        self._holds = not schedule.naive and (policy.ranks > 1 or engine.config.offload_optimizer is not None)
+        self._reduces = schedule.training and backward.reducing
+        self._subjects = self._subjects_of_actions()
+        self._ahead: deque[tuple[Subject, Verb]] = deque(
+            (subject, Verb.HOLD if isinstance(subject, Unit) else Verb.REDUCE_SUMS)
+            for action, subjects in zip(self._actions, self._subjects, strict=True)
+            if action.do is not Do.RELEASE
+            for subject in subjects
+        )
+        self._due: deque[Gradient] = deque()  # to be reduced after this backward pass at the latest
+        self._complete: set[Gradient] = set()
+
+    def _subjects_of_actions(self) -> list[list[Any]]:
+        """The units that each action gathers or releases, or the gradients that it reduces."""
+        found: list[list[Any]] = []
+        holders: Counter[Unit] = Counter()
+        for index, (do, chunk, _) in enumerate(self._actions):
+            units = self._pipeline.units[chunk]
+            if do is Do.REDUCE and self._holds and self._reduces:
+                flats = [f for unit in units for f in unit.flats if any(s.parameter.requires_grad for s in f.slots)]
+                found.append([self._engine.backward.gradients[flat] for flat in reversed(flats)])
+            elif do is Do.GATHER and not self._schedule.naive:
+                use = next(each for each in self._actions[index:] if each.computes and each.chunk == chunk)
+                new = [unit for unit in units if not holders[unit] and not unit.resident]
+                found.append(new if use.do is Do.FORWARD else new[::-1])
+                holders.update(units)
+            elif do is Do.RELEASE and not self._schedule.naive:
+                holders.subtract(units)
+                found.append([unit for unit in units if not holders[unit]])
+            else:
+                found.append([])
+        return found
+
+    def play(self) -> dict[str, Any]:
+        engine, links = self._engine, self._pipeline.links
+        backward, conductor = engine.backward, engine.peers.conductor
+        for do, link in links.items():
+            link.expect(sum(a.do is do and self._has(a) and bool(self._schedule.source(a)) for a in self._actions))
+        backward.residency.release_idle()
+        with backward.directed(self._on_complete if self._holds else None), engine.scaled(engine.scale.value):
+            for index, action in enumerate(self._actions):
+                if action.do is Do.GATHER:
+                    for unit in self._subjects[index]:
+                        backward.residency.hold(unit, self._following())
+                elif action.do is Do.RELEASE:
+                    for unit in self._subjects[index]:
+                        backward.residency.let_go(unit)
+                elif action.do is Do.REDUCE:
+                    self._reduce(everything=True)
+                else:
+                    if index + 1 < len(self._actions) and self._actions[index + 1].do is Do.REDUCE:
+                        self._due, self._complete = deque(self._subjects[index + 1]), set()
+                    if self._has(action):
+                        self._compute(action)
+                    if self._schedule.naive:
+                        backward.residency.release_idle()
+                        conductor.pause("the end of a pass")
+        backward.residency.release_idle()
+        if self._reduces:
+            backward.flush()
+            engine.resources.finish_reductions()
+        for link in links.values():
+            link.finish()
+        conductor.pause("the end of naught.forward_backward()")
+        loss = mean(self._losses)
+        return {"refusal": self._refusal, "loss": [loss.item(), str(loss.dtype).removeprefix("torch.")]}
+
+    def _has(self, action: Action) -> bool:
+        return action.micro_batch < len(self._batches)
+
+    def _following(self) -> list[tuple[Subject, Verb]]:
+        """Take the next operation off the list, and return those after it."""
+        self._ahead.popleft()
+        return [each for each, _ in zip(self._ahead, range(LONGEST), strict=False)]
+
+    def _on_complete(self, gradient: Gradient) -> None:
+        self._complete.add(gradient)
+        self._reduce(everything=False)
+
+    def _reduce(self, everything: bool) -> None:
+        while self._due and (everything or self._due[0] in self._complete):
+            self._engine.peers.conductor.need(self._due.popleft(), Verb.REDUCE_SUMS, self._following())
+
+    def _compute(self, action: Action) -> None:
+        link = self._pipeline.links[action.do]
+        self._engine.peers.control.doing = f"the {action} in naught.forward_backward()"
+        incoming = link.receive() if self._schedule.source(action) else None
+        if incoming is not None:
+            self._refusal = self._refusal or incoming.note.get("refusal")
+        outgoing = None
+        if self._refusal is None:
+            try:
+                outgoing = (self._forward if action.do is Do.FORWARD else self._backward)(action, incoming)
+            except UsageError as error:
+                self._refusal = str(error)
+                self._passes.clear()
+        if self._schedule.target(action):
+            outgoing = outgoing or Message({"refusal": self._refusal})
+            link.send(outgoing.note, outgoing.tensors)
+
+    def _forward(self, action: Action, incoming: Message | None) -> Message | None:
+        pipeline, (_, chunk, micro_batch) = self._pipeline, action
+        random.seed(hash((self._seed, micro_batch)))
+        np.random.seed(hash((self._seed, micro_batch)) % 2**32)
+        reseed = partial(self._reseed, micro_batch)
+        pipeline.current = one = Pass(
+            pipeline.cut, chunk, pipeline.tracker(chunk), self._engine.resources.device, reseed
+        )
+        try:
+            outgoing = one.forward(self._loss_fn, self._batches[micro_batch], incoming)
+        finally:
+            pipeline.current = None
+        if self._schedule.training:
+            self._passes[chunk, micro_batch] = one
+        if one.loss is not None:
+            self._losses.append(one.loss.detach())
+        return outgoing
+
+    def _backward(self, action: Action, incoming: Message | None) -> Message:
+        one = self._passes.pop((action.chunk, action.micro_batch))
+        return one.backward(incoming, self._engine.scale.value / len(self._batches))
+
+    def _reseed(self, micro_batch: int, pieces: int) -> None:
+        seed, device = hash((self._seed, micro_batch, pieces)) % 2**63, self._engine.resources.device
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def mean(losses: Sequence[Tensor]) -> Tensor:
+    stacked = torch.stack(list(losses)) if losses else torch.empty(0)
+    return stacked.to(torch.promote_types(stacked.dtype, torch.float32)).mean()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,19 @@ from naught.errors import UsageError
 IGNORED = -100
 
 
-def chunked_cross_entropy(hidden: Tensor, head: nn.Module, labels: Tensor) -> Tensor:
-    """Return the mean cross-entropy of `head(hidden)` against `labels` without ever holding the whole logits.
+class Share(Protocol):
+    """The classes from `start` on that this rank has of a head's `size`, which is split over `ranks`."""
 
-    `hidden` is (..., width) and `labels` is (...), already shifted. Labels of -100 are left out.
-    """
+    ranks: int
+    size: int
+    start: int
+
+    def weights(self) -> tuple[Tensor, Tensor | None]: ...
+
+    def combine(self, normalizers: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+def chunked_cross_entropy(hidden: Tensor, head: nn.Module, labels: Tensor, share: Share | None = None) -> Tensor:
     _check(hidden, head, labels)
     hidden, labels = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1).to(hidden.device, torch.int64)
     kept = (labels != IGNORED).nonzero().squeeze(1)
@@ -28,14 +36,14 @@ def chunked_cross_entropy(hidden: Tensor, head: nn.Module, labels: Tensor) -> Te
     if not _is_plain_linear(head):
         return _through_forward(hidden, head, labels)
     assert isinstance(head, nn.Linear)
-    _check_labels(labels, head.weight.shape[0])
+    _check_labels(labels, head.weight.shape[0] if share is None else share.size)
     device = hidden.device.type
     casts = torch.is_autocast_enabled(device) and head.weight.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if casts else head.weight.dtype
     # An autograd function would get a sharded parameter as it is; an operation on it gathers it.
-    weight = head.weight.view_as(head.weight).to(dtype)
-    bias = None if head.bias is None else head.bias.view_as(head.bias).to(dtype)
-    return _LinearLoss.apply(hidden.to(dtype), weight, bias, labels, torch.is_grad_enabled())
+    weights = (head.weight, head.bias) if share is None else share.weights()
+    weight, bias = (None if each is None else each.view_as(each).to(dtype) for each in weights)
+    return _LinearLoss.apply(hidden.to(dtype), weight, bias, labels, torch.is_grad_enabled(), share)
 
 
 def _check(hidden: Tensor, head: nn.Module, labels: Tensor) -> None:
@@ -98,12 +106,14 @@ class _LinearLoss(torch.autograd.Function):
     """Takes the gradients while each chunk's logits are at hand, so it multiplies no more than the plain loss."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, train: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, train: bool, share: Share | None
+    ) -> Tensor:
         # fp16 would round small probabilities to zero without the loss scale, which only backward knows.
         ahead = train and weight.dtype != torch.float16
         needs = [ahead and need for need in ctx.needs_input_grad[:3]]
-        loss, gradients = _sweep(hidden, weight, bias, labels, needs, 1.0)
-        ctx.gradients = gradients if ahead else None
+        loss, gradients = _sweep(hidden, weight, bias, labels, needs, 1.0, share)
+        ctx.gradients, ctx.share = gradients if ahead else None, share
         ctx.save_for_backward(hidden, weight, bias, labels)
         return loss
 
@@ -113,18 +123,24 @@ class _LinearLoss(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:  # fp16, or a second backward through a retained graph
             hidden, weight, bias, labels = ctx.saved_tensors
-            _, gradients = _sweep(hidden, weight, bias, labels, list(ctx.needs_input_grad[:3]), scale)
+            _, gradients = _sweep(hidden, weight, bias, labels, list(ctx.needs_input_grad[:3]), scale, ctx.share)
         else:
             gradients = [None if gradient is None else gradient.mul_(scale) for gradient in gradients]
-        return *gradients, None, None
+        return *gradients, None, None, None
 
 
 def _sweep(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, needs: list[bool], scale: Tensor | float
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    needs: list[bool],
+    scale: Tensor | float,
+    share: Share | None,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Return the mean loss, and `scale` times its gradients for those of hidden, weight and bias that `needs` asks."""
     tokens, vocabulary, wide = len(labels), len(weight), _wide(weight.dtype)
-    rows = _rows(tokens, vocabulary, hidden.device)
+    rows = _rows(tokens, vocabulary if share is None else share.size // share.ranks, hidden.device)
     narrow_buffer = hidden.new_empty(rows, vocabulary)
     wide_buffer = narrow_buffer if wide == weight.dtype else torch.empty_like(narrow_buffer, dtype=wide)
     d_hidden = hidden.new_empty(hidden.shape) if needs[0] else None
@@ -140,12 +156,24 @@ def _sweep(
             else:
                 torch.addmm(bias, inputs, weight.T, out=narrow)
             logits.copy_(narrow)
-            picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
+            if share is not None:
+                own = targets - share.start
+                targets = own.clamp(0, vocabulary - 1)
+            top = logits.amax(1, keepdim=True)
+            picked = logits.sub_(top).gather(1, targets)
             sums = logits.exp_().sum(1, keepdim=True)
-            total += (sums.log() - picked).sum()
+            if share is None:
+                total += (sums.log() - picked).sum()
+                hits, factor = sums, scale / tokens / sums
+            else:
+                hits = (own == targets).to(wide)
+                normalizers, picked = share.combine(sums.log() + top, torch.where(own == targets, picked + top, 0))
+                total += (normalizers - picked).sum()
+                logits.mul_((top - normalizers).exp_())
+                factor = scale * share.ranks / tokens  # see Note [Partial gradients]
             if not any(needs):
                 continue
-            d_logits = narrow.copy_(logits.scatter_add_(1, targets, -sums).mul_(scale / tokens / sums))
+            d_logits = narrow.copy_(logits.scatter_add_(1, targets, -hits).mul_(factor))
             if d_hidden is not None:
                 torch.mm(d_logits, weight, out=d_hidden[start : start + rows])
             if d_weight is not None:

@@ -14,20 +14,30 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from naught.activations.arguments import copied
-from naught.activations.checkpoints import Checkpoint, Checkpoints, version
+from naught.activations.checkpoints import Checkpoint, Checkpoints, span, version
 from naught.errors import UsageError
 
 SMALL_BUFFER = 2**16  # elements
 CACHE_KEYWORDS = ("use_cache", "cache", "past_key_values", "cache_params", "position_ids")
 
 Scope = Callable[[nn.Module], AbstractContextManager[Any]]
+
+
+class Partition(Protocol):
+    """Ranks that all have a unit's first input, and each keep a piece of it."""
+
+    def suits(self, unit: nn.Module, numel: int) -> bool: ...
+
+    def cut(self, flat: Tensor) -> Tensor: ...
+
+    def join(self, piece: Tensor, numel: int) -> Tensor: ...
 
 
 def chosen(units: Sequence[nn.Module], fraction: float) -> list[nn.Module]:
@@ -48,9 +58,10 @@ class Recompute:
         checkpoints: Checkpoints,
         device: torch.device,
         scope: Scope = contextlib.nullcontext,
+        partition: Partition | None = None,
     ) -> None:
         self.checkpoints = checkpoints
-        self._scope = scope
+        self._scope, self._partition = scope, partition
         self._marker = torch.empty(0, device=device)  # tells torch whose random state to keep
         self._latest: Callable[[], _Call | None] = lambda: None
         self._undo = contextlib.ExitStack()
@@ -64,6 +75,7 @@ class Recompute:
     def _wrap(self, unit: nn.Module) -> None:
         original = unit.forward
         traceable = self.checkpoints.store.tier == "device" and next(unit.buffers(), None) is None
+        traceable &= self._partition is None
 
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -82,7 +94,7 @@ class Recompute:
 
     @torch.compiler.disable
     def _run(self, unit: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        call = _Call(unit, (args, kwargs), self.checkpoints, self._latest)
+        call = _Call(unit, (args, kwargs), self.checkpoints, self._latest, self._partition)
         first = [(args, kwargs)]
 
         def run(_: Tensor) -> Any:
@@ -108,14 +120,21 @@ class _Input:
     version: int
     requires_grad: bool
     overwritten: bool = False
+    whole: Tensor | None = None  # on the meta device, if the checkpoint is this rank's piece of it
 
 
 class _Call:
     """What one call of a unit saw. Autograd's graph owns it, so it goes when the graph does."""
 
     def __init__(
-        self, unit: nn.Module, arguments: Any, checkpoints: Checkpoints, previous: Callable[[], _Call | None]
+        self,
+        unit: nn.Module,
+        arguments: Any,
+        checkpoints: Checkpoints,
+        previous: Callable[[], _Call | None],
+        partition: Partition | None,
     ) -> None:
+        self._partition = partition
         self._unit, self._checkpoints, self._previous = unit, checkpoints, previous
         self._inputs: list[_Input] = []
         self._arguments = copied(arguments, self._note, Tensor)
@@ -131,9 +150,14 @@ class _Call:
     def _note(self, tensor: Tensor) -> _Input | Tensor:
         if isinstance(tensor, nn.Parameter):
             return tensor
-        kept = self._checkpoints.keep(tensor) if self._checkpoints.accepts(tensor) else None
-        self._inputs.append(_Input(tensor, kept, version(tensor), tensor.requires_grad))
-        return self._inputs[-1]
+        each, partition = _Input(tensor, None, version(tensor), tensor.requires_grad), self._partition
+        if self._checkpoints.accepts(tensor):
+            if partition is not None and not self._inputs and partition.suits(self._unit, span(tensor)):
+                each.whole = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+                tensor = partition.cut(tensor.detach().as_strided((span(tensor),), (1,)))
+            each.checkpoint = self._checkpoints.keep(tensor)
+        self._inputs.append(each)
+        return each
 
     def finish(self) -> None:
         """Learn what the first run changed, and let go of the rest."""
@@ -174,7 +198,10 @@ class _Call:
 
     def _restored(self, each: _Input, fetched: dict[Checkpoint, Tensor]) -> Tensor:
         if each.checkpoint is not None:
-            tensor = fetched[each.checkpoint].detach().requires_grad_(each.requires_grad)
+            tensor = fetched[each.checkpoint]
+            if (whole := each.whole) is not None and self._partition is not None:
+                tensor = self._partition.join(tensor, span(whole)).as_strided(whole.shape, whole.stride())
+            tensor = tensor.detach().requires_grad_(each.requires_grad)
             return tensor.clone() if each.overwritten else tensor
         if _changed(each):
             raise UsageError(

@@ -16,8 +16,10 @@ from naught.engine.admission import Order
 from naught.errors import ConfigError
 from naught.memory.disk import DiskStore
 from naught.memory.tiers import open_store
+from naught.tensor.partition import Partition
 from naught.zero.forward import Forward, needed
 from naught.zero.policy import Policy, master_dtype
+from naught.zero.resources import Resources
 from naught.zero.unit import Unit
 
 
@@ -68,7 +70,9 @@ def check_disk(order: Order, policy: Policy, peers: Peers) -> None:
         raise ConfigError(f"naught.shard failed on {name_ranks(ranks)}: {complaints[ranks[0]]}")
 
 
-def start_recompute(order: Order, forward: Forward, units: Mapping[int, Unit]) -> Recompute | None:
+def start_recompute(
+    order: Order, forward: Forward, units: Mapping[int, Unit], resources: Resources
+) -> Recompute | None:
     """Recompute the model's blocks or, if it has no stack of them, its innermost units."""
     config, modules = order.config, {scope.module for scope in order.scopes}
     if not config.recompute:
@@ -83,4 +87,5 @@ def start_recompute(order: Order, forward: Forward, units: Mapping[int, Unit]) -
         Checkpoints(new_store, order.device),
         order.device,
         scope=lambda module: forward.using(needs[module]),
+        partition=Partition(order.plan, resources.tensor) if order.plan and config.partition_activations else None,
     )

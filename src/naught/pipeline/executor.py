@@ -83,6 +83,8 @@ class Pipeline:
         training = torch.is_grad_enabled()
         calls = engine.peers.conductor.pause(f"{_CALL}{len(batches)}")
         most = max(int(call.removeprefix(_CALL)) for call in calls if call.startswith(_CALL))
+        if engine.tensor is not None:
+            engine.tensor.agree()  # on the seed that is drawn next
         facts = line.share([len(batches), training, int(torch.randint(2**62, (), device="cpu"))])
         if any(each[:2] != facts[0][:2] for each in facts):
             story = ", ".join(f"{count} to {'train on' if learns else 'evaluate'}" for count, learns, _ in facts)

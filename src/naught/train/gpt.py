@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -21,6 +23,7 @@ def _rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Ten
 class Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
+        self.head_dim = HEAD_SIZE
         self.q = nn.Linear(width, width, bias=False)
         self.k = nn.Linear(width, width, bias=False)
         self.v = nn.Linear(width, width, bias=False)
@@ -58,6 +61,13 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    tp_plan: ClassVar[Mapping[str, str]] = {
+        **{f"blocks.*.{layer}": "colwise" for layer in ("attention.q", "attention.k", "attention.v", "mlp.up")},
+        **{f"blocks.*.{layer}": "rowwise" for layer in ("attention.out", "mlp.down")},
+        "embedding": "embedding_rowwise",
+        "head": "colwise_gather_output",
+    }
+
     def __init__(self, layers: int, width: int, dropout: float = 0.0) -> None:
         super().__init__()
         if width % HEAD_SIZE:

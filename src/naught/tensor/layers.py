@@ -1,0 +1,90 @@
+"""The forward passes of split layers. The modules and their parameters stay the user's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from naught.comm.transport import Transport
+from naught.errors import UsageError
+from naught.tensor.operations import features, joined, summed
+from naught.tensor.plan import Kind, Style, is_transposed
+from naught.zero.flat import Slot, piece_of
+from naught.zero.guard import Sharded
+
+
+@torch.compiler.disable
+def piece(slot: Slot) -> Tensor:
+    """This tensor rank's piece of a parameter, whether or not its unit is running."""
+    if isinstance(slot.parameter, Sharded):
+        return slot.host.borrow(slot)
+    if not slot.lent or slot.split is None:
+        return slot.parameter
+    if torch.is_grad_enabled() and slot.parameter.requires_grad:
+        raise UsageError(
+            f"{slot.name} is split over tensor ranks, so it cannot get a gradient inside naught.gathered. "
+            "Run the model under torch.no_grad(), or after the block."
+        )
+    return piece_of(slot.parameter, slot.split)
+
+
+class Linear:
+    def __init__(self, layer: nn.Module, style: Style, weight: Slot, bias: Slot | None, transport: Transport) -> None:
+        assert weight.split is not None
+        self.style, self.weight, self.bias, self.split, self.transport = style, weight, bias, weight.split, transport
+        self.transposed = is_transposed(layer)
+        self.gathers = style.kind is Kind.COLUMN and style.whole  # off while a loss is to take the piece
+
+    def __call__(self, input: Tensor) -> Tensor:
+        stray = type(self.weight.parameter) is Sharded
+        with self.weight.host.saving() if stray else contextlib.nullcontext():
+            plain = type(self.weight.parameter) is nn.Parameter and not self.weight.lent
+            weight = self.weight.parameter if plain else piece(self.weight)
+            bias = self.bias and (self.bias.parameter if plain and not self.bias.lent else piece(self.bias))
+            weight = weight.T if self.transposed else weight
+            if self.style.kind is Kind.COLUMN:
+                output = functional.linear(input, weight, bias)
+                return joined(output, self.split, self.transport) if self.gathers else output
+            self._check(input)
+            own = features(input, self.split.ranges[0]) if self.style.whole else input
+            output = summed(functional.linear(own, weight), self.transport)
+            return output if bias is None else output + bias.to(output.dtype)
+
+    def _check(self, input: Tensor) -> None:
+        wanted = (self.split.shape if self.style.whole else self.split.piece_shape)[self.split.dim]
+        if input.shape[-1] != wanted:
+            raise UsageError(
+                f"The layer of {self.weight.name} takes {wanted} features on this tensor rank, but got "
+                f'{input.shape[-1]}. In tensor_plan, "rowwise" follows a "colwise" layer, and "rowwise_split_input" '
+                "follows anything else."
+            )
+
+
+class Table:
+    """Calls the embedding's own forward, since a subclass may scale its rows."""
+
+    def __init__(self, layer: nn.Embedding, weight: Slot, transport: Transport) -> None:
+        assert weight.split is not None
+        self._layer, self._weight, self._transport = layer, weight, transport
+        self._rows, self._size = weight.split.ranges[0], weight.split.shape[0]
+        self._forward: Callable[..., Tensor] = layer.forward
+
+    @torch.compiler.disable
+    def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        layer, (start, stop) = self._layer, self._rows
+        # An index outside the whole table is left so, for torch to refuse.
+        foreign = ((input >= 0) & (input < start)) | ((input >= stop) & (input < self._size))
+        padding, weight = layer.padding_idx, piece(self._weight)
+        layer.padding_idx = padding - start if padding is not None and start <= padding < stop else None
+        vars(layer)["weight"] = weight  # found before the parameter of that name
+        try:
+            rows = self._forward((input - start).masked_fill_(foreign, 0), *args, **kwargs)
+        finally:
+            layer.padding_idx = padding
+            del vars(layer)["weight"]
+        return summed(rows.masked_fill(foreign.unsqueeze(-1), 0), self._transport)

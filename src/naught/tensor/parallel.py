@@ -1,0 +1,141 @@
+"""Carries a plan out on a model: split layers get their forward, and tensor ranks enter the model in step."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from naught import private
+from naught.comm.control import name_ranks
+from naught.errors import UsageError
+from naught.tensor.layers import Linear, Table
+from naught.tensor.operations import entered
+from naught.tensor.plan import Kind, Plan, Style
+from naught.tensor.randomness import Randomness
+from naught.tensor.vocabulary import CausalLoss, Vocabulary
+from naught.zero.flat import Slot
+from naught.zero.partition import Scope
+from naught.zero.resources import Resources
+
+_SAMPLE = 64  # elements of each input that the ranks compare
+_WAITS = 8  # calls in which they compare inputs that lie on a GPU, which makes the host wait
+
+
+class TensorParallel:
+    def __init__(
+        self,
+        plan: Plan,
+        roots: Sequence[nn.Module],
+        scopes: Sequence[Scope],
+        slots: Mapping[int, Slot],
+        resources: Resources,
+    ) -> None:
+        self._peers, self._transport = resources.peers, resources.tensor
+        self._randomness = Randomness(resources.device, self._transport.rank)
+        self._undo = undo = contextlib.ExitStack()
+        self._linears: dict[nn.Module, Linear] = {}
+        self._calls = 0
+        self._open: str | None = None  # the column layer whose piece no row layer has taken yet
+        for layer, style in plan.layers.items():
+            self._replace(layer, self._forward_of(layer, style, slots))
+        for module, style in plan.styles.items():
+            if style.opens or style.closes:
+                self._replace(module, partial(self._border, module, plan.names[module], style, module.forward))
+        for module, name in plan.counts:
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, getattr(module, name) // plan.ranks)
+        blocks = {scope.module for scope in scopes if scope.is_block}
+        for module in plan.names:
+            # A user may call a model's trunk, and leave its head out.
+            if module in roots or any(inner in blocks for inner in module.modules() if inner is not module):
+                undo.enter_context(
+                    module.register_forward_pre_hook(partial(self._enter, module in roots), with_kwargs=True)
+                )
+            head = self._linears.get(getattr(module, "lm_head", module))
+            if head is not None and head.gathers and CausalLoss.suits(module):
+                CausalLoss(module, head, undo)
+        if self._peers.pipeline.size == 1:  # a pipeline may send a piece on to its next rank
+            for root in roots:
+                undo.enter_context(root.register_forward_hook(self._leave))
+
+    def _forward_of(self, layer: Any, style: Style, slots: Mapping[int, Slot]) -> Callable[..., Tensor]:
+        weight = slots[id(layer.weight)]
+        if style.kind is Kind.TABLE:
+            return Table(layer, weight, self._transport)
+        self._linears[layer] = Linear(layer, style, weight, slots.get(id(layer.bias)), self._transport)
+        return self._linears[layer]
+
+    def _replace(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        if "forward" in vars(module):
+            self._undo.callback(setattr, module, "forward", module.forward)
+        else:
+            self._undo.callback(vars(module).pop, "forward", None)
+        module.forward = forward
+
+    def _border(self, module: nn.Module, name: str, style: Style, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run a layer that has pieces on one side. An adapter's dropout acts on its input."""
+        if module.training:
+            self._randomness.rejoin() if style.opens else self._randomness.part()
+        output = forward(*args, **kwargs)
+        self._randomness.part() if style.opens and module.training else self._randomness.rejoin()
+        self._open = name if style.opens else None
+        return output
+
+    @torch.compiler.disable
+    def _enter(self, root: bool, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if root:
+            self._open = None
+        inputs = [leaf for leaf in private.tree_leaves((args, kwargs)) if type(leaf) in (Tensor, nn.Parameter)]
+        if private.backward_id() is None and self._open is None:
+            self.agree([each for each in inputs if root or not each.is_floating_point()])
+        if self._open or not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
+            return None
+        new = {id(each): entered(each, self._transport) for each in inputs if each.requires_grad}
+        return private.tree_map(lambda leaf: new.get(id(leaf), leaf), (args, kwargs))
+
+    def agree(self, inputs: Sequence[Tensor] = ()) -> None:
+        """Take the random state of the first tensor rank, and make sure that all have its inputs."""
+        control = self._peers.tensor.control
+        control.doing, self._calls = "a forward pass with the other tensor ranks", self._calls + 1
+        seen = [_sample(each, each.is_cpu or self._calls <= _WAITS) for each in inputs]
+        digest, state = hashlib.sha256(repr(seen).encode()).digest(), self._randomness.state()
+        answers = control.swap(digest + state)
+        if len({answer[: len(digest)] for answer in answers}) > 1:
+            raise UsageError(
+                f"The tensor {name_ranks(control.world_ranks)} got different inputs, but they compute one forward pass "
+                "together. Choose each rank's data by naught.data_rank(model) and naught.data_size(model), not by its "
+                "rank in the job."
+            )
+        if answers[0] != digest + state:
+            self._randomness.adopt(answers[0][len(digest) :])
+
+    @torch.compiler.disable
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if name := self._open:
+            self._open = None
+            self._randomness.rejoin()
+            raise UsageError(
+                f'{name} is split "colwise", but no "rowwise" layer ran after it, so each tensor rank has only some of '
+                'its features. In tensor_plan, add that layer or use "colwise_gather_output".'
+            )
+
+    def vocabulary(self, head: nn.Module) -> Vocabulary | None:
+        """This rank's share of the classes, if `head` is a plain layer that is split by them."""
+        linear = self._linears.get(head)
+        return Vocabulary(linear) if linear is not None and linear.gathers and not linear.transposed else None
+
+    def close(self) -> None:
+        self._randomness.rejoin()
+        self._undo.close()
+
+
+def _sample(tensor: Tensor, values: bool) -> tuple[Any, ...]:
+    if not values or tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
+        return (tensor.dtype,) if tensor.is_nested else (tensor.shape,)
+    return tensor.shape, tensor.detach().flatten()[:: tensor.numel() // _SAMPLE | 1].tolist()

@@ -7,6 +7,7 @@ import json
 import re
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -40,6 +41,9 @@ class Control:
         # Every gloo group to hang up on after a failure.
         self.lines: list[dist.ProcessGroup] = [] if job is None else job.lines
         self.lines += [] if group is None else [group]
+        # And all else that has a `hang_up`.
+        self.listeners: weakref.WeakSet[Any] = weakref.WeakSet() if job is None else job.listeners
+        self.timeout = 0.0  # seconds
         self._lock = threading.Lock()
 
     @property
@@ -143,6 +147,8 @@ class Control:
         return dict(answers)
 
     def _hang_up(self) -> None:
+        for listener in self.listeners:
+            listener.hang_up()
         # Gloo closes all connections of a group when a receive times out, and offers no other way to.
         for group in self.lines:
             for rank in range(group.size()):

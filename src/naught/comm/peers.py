@@ -28,6 +28,7 @@ class Group:
         self.world = dist.group.WORLD if dist.is_initialized() else None
         self._timeout, self._parts = timeout, parts
         self.control = Control(self._new_group("gloo"), job)
+        self.control.timeout = timeout.total_seconds()
         self.rank, self.size = self.control.rank, self.control.size
         self._groups: dict[str, dist.ProcessGroup | None] = {}
         self._streams: dict[torch.device, streams.Stream] = {}
@@ -40,7 +41,7 @@ class Group:
         return dist.new_subgroups_by_enumeration(self._parts, self._timeout, backend)[0]
 
     def set_timeout(self, seconds: float) -> None:
-        self._timeout = timedelta(seconds=seconds)
+        self._timeout, self.control.timeout = timedelta(seconds=seconds), seconds
         for group in [self.control.group, *self._groups.values()]:
             if group is not None:
                 group.set_timeout(self._timeout)

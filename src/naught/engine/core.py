@@ -18,6 +18,7 @@ from naught.engine.admission import Order
 from naught.errors import NaughtWarning, UsageError
 from naught.hardware import has_native_bf16
 from naught.layout import Span
+from naught.memory.arena import trim_heap
 from naught.mesh import Position
 from naught.optim.scale import Scale
 from naught.optim.sharded import ShardedOptimizer
@@ -88,6 +89,7 @@ class Engine:
             for unit in self._all_units:
                 building.load(unit, order)
             building.load_buffers(order, resources)
+        trim_heap()
         self.backward.attach()
         self.forward.attach(roots, order.scopes, self._unit_of)
         self.tensor = order.plan and TensorParallel(order.plan, roots, order.scopes, self.slots, resources)

@@ -84,7 +84,7 @@ def start_recompute(
     return Recompute(
         [root for _, root in order.roots],
         chosen(list(needs), config.recompute),
-        Checkpoints(new_store, order.device),
+        Checkpoints(new_store, order.device, resources.peers.control.give_up),
         order.device,
         scope=lambda module: forward.using(needs[module]),
         partition=Partition(order.plan, resources.tensor) if order.plan and config.partition_activations else None,

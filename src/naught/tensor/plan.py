@@ -98,8 +98,8 @@ def make_plan(roots: Sequence[tuple[str, nn.Module]], given: Mapping[str, Any] |
             _add(plan, module, style)
     if not plan.layers:
         raise ConfigError(
-            f"tensor_parallel={ranks} has nothing to split: {type(roots[0][1]).__name__} has no tp_plan of its own. Say "
-            'which layers to split, as in tensor_plan={"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}.'
+            f"tensor_parallel={ranks} has nothing to split: {type(roots[0][1]).__name__} has no tp_plan of its own. "
+            'Say which layers to split, as in tensor_plan={"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}.'
         )
     _follow_ties(plan)
     for parent in plan.names:

@@ -39,6 +39,11 @@ class Slot:
         return self.span & self.flat.owned
 
     @property
+    def first_rank(self) -> int:
+        """The rank in whose shard it begins."""
+        return min(self.span.start // self.flat.layout.width, self.flat.layout.ranks - 1)
+
+    @property
     def split(self) -> Split | None:
         return self.placement.split
 

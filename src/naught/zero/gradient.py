@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 from naught.comm.conductor import Verb
-from naught.comm.transport import Part
+from naught.comm.transport import Part, add_into
 from naught.layout import Span
 from naught.memory.arena import Resident
 from naught.memory.pool import Pool
@@ -72,12 +72,10 @@ class _Repaid:
 
 
 def _put(target: torch.Tensor, values: torch.Tensor, add: bool) -> None:
-    if not add:
+    if add:
+        add_into(target, values)
+    else:
         target.copy_(values)
-        return
-    # Adding another dtype converts it first, on a CPU into a temporary tensor.
-    for start, stop in Span(0, target.numel()).pieces(piece(target.device)):
-        target[start:stop].add_(values[start:stop])
 
 
 def _square(values: torch.Tensor) -> torch.Tensor:

@@ -26,6 +26,7 @@ from naught.pipeline.executor import mean
 from naught.pipeline.passes import check_loss
 from naught.weights import deferred as deferred
 from naught.weights import from_pretrained as from_pretrained
+from naught.zero import whole
 from naught.zero.guard import find_slot
 
 M = TypeVar("M", bound=Models)
@@ -110,13 +111,14 @@ def full_state_dict(model: Models, rank: int | None = None) -> Any:
         return [full_state_dict(each, rank) for each in listed(model, nn.Module, "The model")]
     for engine in slots_of(model):
         engine.meet(f"naught.full_state_dict(rank={rank})")
+        engine.share_buffers()
     everyone = engine.peers.everyone
     if rank is not None and rank not in range(everyone.size):
         raise UsageError(f"rank={rank!r}, but the ranks are 0 to {everyone.size - 1}.")
     cpu = torch.device("cpu")
     keep = rank is None or rank == everyone.rank
     state, made = model.state_dict(keep_vars=True), {}
-    buffers = {id(b): m for m in model.modules() for b in m.buffers(recurse=False) if b.layout is torch.strided}
+    buffers = {id(buffer) for buffer in model.buffers() if buffer.layout is torch.strided}
     for name, value in state.items():
         if id(value) in made:
             pass
@@ -125,7 +127,7 @@ def full_state_dict(model: Models, rank: int | None = None) -> Any:
             frozen = weight is not None and not (slot.flat.trainable or slot.parameter.requires_grad)
             made[id(value)] = weight.to(slot.given_dtype) if frozen else weight
         elif id(value) in buffers:
-            made[id(value)] = engine.true_buffer(buffers[id(value)], value)
+            made[id(value)] = whole.first_ranks(engine.resources.everyone, value, cpu)
         elif isinstance(value, torch.Tensor):
             made[id(value)] = value.detach().to(cpu, copy=True)
         state[name] = made.get(id(value), value)

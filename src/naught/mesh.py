@@ -42,6 +42,10 @@ class Mesh:
             )
         return Mesh(ranks // (pipeline * tensor), pipeline, tensor)
 
+    def __str__(self) -> str:
+        axes = f" ({self.data} data x {self.pipeline} pipeline x {self.tensor} tensor)"
+        return f"{self.size}{'' if self.data_only else axes}"
+
     @property
     def size(self) -> int:
         return self.data * self.pipeline * self.tensor

@@ -84,6 +84,7 @@ class Contents:
         record["optimizers"] = [self._optimizer(index, each, tensors) for index, each in enumerate(subject.optimizers)]
         own = {
             "random": values.encode(randomness.capture(subject.device), "random", f"rank/{rank}/random", tensors),
+            "mesh": subject.mesh,
             "passes": [model.engine and model.engine.backward.expected_passes for model in subject.models],
         }
         if self._digests[rank][0] != self._digests[0][0]:
@@ -115,8 +116,14 @@ class Contents:
         layout: dict[str, Any] = {"ranks": self._subject.size, "device": self._subject.device.type}
         for engine in self._subject.engines[:1]:
             layout |= {"stage": engine.config.stage, "transport": engine.resources.transport.name}
-            for field in ("precision", "offload_optimizer", "offload_parameters"):
-                layout |= {field: value} if (value := getattr(engine.config, field)) else {}
+            for field in (
+                "precision",
+                "offload_optimizer",
+                "offload_parameters",
+                "tensor_parallel",
+                "pipeline_parallel",
+            ):
+                layout |= {field: value} if (value := getattr(engine.config, field)) not in (None, 1) else {}
         return layout
 
     def _optimizer(self, index: int, optimizer: torch.optim.Optimizer, tensors: Tensors) -> dict[str, Any]:
@@ -148,7 +155,7 @@ class Contents:
             speaks = self._subject.rank == 0
             state = optimizer.state.get(weight.parameter, {}) if speaks else {}
         else:
-            speaks = update.speaks_for(slot) and not holdings.placement_of(slot).spare
+            speaks = not holdings.placement_of(slot).spare and update.speaks_for(slot)
             state = update.held(slot) or {}
         elementwise, other = {}, {}
         for name, value in state.items():
@@ -192,6 +199,8 @@ def merge(records: list[dict[str, Any]]) -> dict[str, Any]:
             ours["state"] |= theirs["state"]
         for key, tensor in record["tensors"].items():
             if (known := merged["tensors"].setdefault(key, tensor)) is not tensor:
+                if not known["pieces"]:  # a pipeline rank without the tensor does not know its master's dtype
+                    known["dtype"] = tensor["dtype"]
                 known["pieces"] += tensor["pieces"]
     for key, tensor in merged["tensors"].items():
         try:

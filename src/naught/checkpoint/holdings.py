@@ -23,7 +23,15 @@ CPU = torch.device("cpu")
 
 def placement_of(slot: Slot) -> Placement:
     """Where a parameter, as its shard group sees it, lies in the model's. All global coordinates come from here."""
-    return Placement.of_whole(slot.shape)
+    own, split = boxes.whole(slot.shape), slot.split
+    blocks = [(own, own)]
+    if split is not None:
+        before, after = own[: split.dim], own[split.dim + 1 :]
+        blocks = [
+            ((*before, Span(0, span.size).shifted(index * span.size), *after), (*before, span, *after))
+            for index, span in enumerate(split.ranges)
+        ]
+    return Placement(tuple(slot.whole_shape), tuple(slot.shape), tuple(blocks), spare=not slot.placement.counts)
 
 
 class Piece(NamedTuple):
@@ -51,7 +59,8 @@ def pieces_of_tensor(key: str, tensor: torch.Tensor) -> list[Piece]:
 
 def weights_of(slot: Slot) -> Share:
     """This rank's part of a parameter, at the best precision that is kept."""
-    return Share(slot.flat.precise, slot.owned.start - slot.flat.owned.start, slot.owned.shifted(-slot.span.start))
+    span = slot.owned.shifted(-slot.span.start) if slot.flat.here else Span(0, 0)
+    return Share(slot.flat.precise, slot.owned.start - slot.flat.owned.start, span)
 
 
 def pieces_of_share(key: str, slot: Slot, share: Share) -> list[Piece]:

@@ -68,10 +68,11 @@ class _Loader:
         self._checkpoint.verify(self._subject.rank, self._subject.size)
 
     def read_own(self) -> None:
-        """Decode the plain data. A rank gets back what was its own if the number of ranks is the same."""
+        """Decode the plain data. A rank gets back what was its own if the mesh is the same."""
         subject, checkpoint, contents = self._subject, self._checkpoint, self._checkpoint.contents
         with checkpoint.parsing():
             own = contents["ranks"][subject.rank] if len(contents["ranks"]) == subject.size else {}
+            own = own if own.get("mesh") == subject.mesh else {}
             self.extra = checkpoint.value(own.get("extra", contents["extra"]))
             self._random = checkpoint.value(own.get("random"))
             self._passes = own.get("passes", [None] * len(subject.models))

@@ -31,7 +31,7 @@ def save(where: folder.Folder, model: Any, optimizer: Any, extra: Any, in_backgr
         data = together(control, writer.claim if subject.rank == 0 else str, failed)[0]
         together(control, partial(writer.begin, data, subject.rank, copy=in_background), failed)
         if in_background:
-            line = subject.engines[0].peers.side_line() if subject.engines else control
+            line = subject.engines[0].peers.everyone.side_line() if subject.engines else control
     except BaseException:
         writer.close()
         raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from naught.comm.control import Control, name_ranks
 from naught.engine.admission import listed
 from naught.engine.core import Engine
 from naught.errors import CheckpointError, NaughtError, RankError, UsageError
+from naught.mesh import Mesh
 from naught.optim.update import Update
 from naught.weights.cell import NO_VALUE, cell_of
 from naught.zero.flat import Slot
@@ -78,11 +80,18 @@ class Subject:
             raise UsageError(f"{call} got an empty list of models.")
         slots = [find_slot(parameter) for module in self._modules for parameter in module.parameters()]
         self.engines: list[Engine] = list(dict.fromkeys(slot.host for slot in slots if slot is not None))
-        self.control = self.engines[0].peers.control if self.engines else Control(None)
+        self.control = self.engines[0].peers.everyone.control if self.engines else Control(None)
         self.rank, self.size = self.control.rank, self.control.size
         self.weights: dict[int, Weight] = {}
         self.models: list[Model] = []
         self.meet()
+        for engine in self.engines:
+            engine.share_buffers()
+
+    @property
+    def mesh(self) -> list[int]:
+        """The numbers of data, pipeline and tensor ranks."""
+        return list(dataclasses.astuple(self.engines[0].peers.mesh if self.engines else Mesh()))
 
     def meet(self) -> None:
         for engine in self.engines:

@@ -39,11 +39,16 @@ _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
         ("held_out", float, "N", "sequences to measure on and never train on, or a fraction (default: 5%%, up to 32)"),
     ],
     "training": [
-        ("ranks", int, "N", "processes to start (default: one per GPU, or one)"),
+        ("ranks", int, "N", "processes to start (default: one per GPU, or as few as will do)"),
         ("steps", int, "N", "optimizer steps (default: one epoch; 300 for the built-in GPT)"),
         ("epochs", float, "N", "passes over the data, in place of --steps"),
         ("batch_size", int, "N", "sequences in a step, over all ranks (default: 8; 16 for the built-in GPT)"),
-        ("micro_batch", int, "N", "the most sequences that a rank runs at once (default: its whole share)"),
+        (
+            "micro_batch",
+            int,
+            "N",
+            "the most sequences that a rank runs at once (default: its share, but in a pipeline)",
+        ),
         ("lr", float, "RATE", "the peak learning rate of AdamW (default: 5e-5; 0.5 / width for the built-in GPT)"),
         ("lr_schedule", str, "|".join(LR_SCHEDULES), "the rate after the warm-up (default: {})"),
         ("warmup", int, "N", "steps over which the rate rises (default: a tenth of them, up to 1000)"),
@@ -78,6 +83,13 @@ _CONFIG_HELP = {
     "offload_parameters": ("", "where to keep the weights; needs stage 3"),
     "offload_activations": ("", "where to keep what --recompute saves"),
     "offload_folder": ("FOLDER", "for offload to disk (default: OUTPUT/offload)"),
+    "tensor_parallel": ("N", "ranks that split each layer (default: 1)"),
+    "tensor_plan": ("JSON", "styles by module name, for a model without a plan of its own"),
+    "partition_activations": ("", "divide what --recompute saves among the tensor ranks"),
+    "pipeline_parallel": ("N", "ranks that each hold some of the layers (default: 1)"),
+    "schedule": ("", "the order of a pipeline's work (default: rounds at stages 2 and 3)"),
+    "chunks": ("N", "runs of layers on each pipeline rank (default: chosen from the model)"),
+    "round_size": ("N", "micro-batches that pass through a chunk while it is gathered"),
     "timeout": ("SECONDS", "how long to wait for another rank (default: 1800)"),
 }
 _WORDS = {"none": None, "true": True, "false": False}

@@ -19,7 +19,6 @@ from naught.errors import NaughtWarning, UsageError
 from naught.hardware import has_native_bf16
 from naught.layout import Span
 from naught.memory.arena import trim_heap
-from naught.mesh import Position
 from naught.optim.scale import Scale
 from naught.optim.sharded import ShardedOptimizer
 from naught.tensor.parallel import TensorParallel
@@ -209,10 +208,15 @@ class Engine:
         used = self.has_gradient(slot)
         return whole.assemble(slot, read, master_dtype(slot.flat.dtype), self.resources.device) if used else None
 
-    def true_buffer(self, module: torch.nn.Module, buffer: torch.Tensor) -> torch.Tensor:
-        """A copy on the CPU of a module's buffer, as the first rank that runs the module has it."""
-        source = self.peers.mesh.rank(Position(0, min(self.homes.get(id(module), [0])), 0))
-        return whole.first_ranks(self.resources.everyone, buffer, torch.device("cpu"), source)
+    def share_buffers(self) -> None:
+        """Give the other ranks of each pipeline the saved buffers of the modules that this one runs. They must have met."""
+        for _, root in self.roots if self.peers.pipeline.size > 1 else ():
+            saved = {id(value) for value in root.state_dict(keep_vars=True).values()}
+            for module in root.modules():
+                for buffer in module.buffers(recurse=False):
+                    if id(buffer) in saved and id(module) in self.homes and buffer.layout is torch.strided:
+                        home = min(self.homes[id(module)])
+                        buffer.data.copy_(whole.first_ranks(self.resources.pipeline, buffer, buffer.device, home))
 
     @contextlib.contextmanager
     def lending(self, slots: Sequence[Slot]) -> Iterator[None]:

@@ -90,10 +90,8 @@ def report_on(engines: Iterable[Engine]) -> Report:
         reserved += max(in_stores, sum(store.reserved for store in _stores(engine)))
         reserved += sum(nbytes for kind, _, nbytes in entries if kind in outside_stores)
         sent, skipped = sent + sum(each.sent for each in resources.transports), skipped + engine.skipped
-        mesh = peers.mesh
-        axes = f" ({mesh.data} data x {mesh.pipeline} pipeline x {mesh.tensor} tensor)"
         titles.append(
-            f"rank {peers.everyone.rank} of {mesh.size}{'' if mesh.data_only else axes} on {resources.device}: "
+            f"rank {peers.everyone.rank} of {peers.mesh} on {resources.device}: "
             f"stage {engine.config.stage}, "
             f"{len(engine.units)} units, {resources.transport.name} transport"
         )

@@ -153,15 +153,15 @@ def advise_on(job: Job, host: bool) -> str:
             f"It was the host's {size(host_memory())} that ran out, not a GPU's memory. Offload to disk in place of "
             "cpu (--offload-optimizer disk, and the same for parameters and activations), or use more hosts."
         )
-    config, options = job.options.config(), job.options
+    config = job.options.config()
     share = math.ceil(job.batch_size / job.data_ranks)
     footprint = Footprint(
-        shape=job.shape,
+        shape=dataclasses.replace(job.shape, parameters=job.shape.parameters * job.data_ranks // job.ranks),
         gpu=job.gpu,
-        ranks=job.ranks,
+        ranks=job.data_ranks,
         local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", job.ranks)),
         value_bytes=2 if config.precision in ("bf16", "fp16") else 4,
-        micro_batch=min(options.micro_batch or share, share),
+        micro_batch=min(job.micro_batch, share),
         sequence=job.sequence,
         stage=config.stage,
         recompute=config.recompute,

@@ -29,6 +29,13 @@ class Job:
     warmup: int
     resumed: int = 0  # The step of the checkpoint to go on from.
 
+    @property
+    def micro_batch(self) -> int:
+        """A pipeline's ranks would idle without several micro-batches each."""
+        ranks = self.options.config().pipeline_parallel
+        count = 1 if ranks == 1 else 4 * ranks
+        return self.options.micro_batch or math.ceil(self.batch_size / (self.data_ranks * count))
+
     def learning_rate(self, step: int) -> float:
         """Return the rate of a step, counted from 1."""
         if step <= self.warmup:

@@ -22,7 +22,7 @@ from naught import hardware
 from naught.errors import CheckpointError
 from naught.train.data import Batch, Order, Sequences
 from naught.train.job import Job
-from naught.train.models import open_model
+from naught.train.models import open_model, sampled
 from naught.train.output import COMPANIONS, Output, bytes_under
 from naught.train.progress import Meter, Progress, duration, size
 
@@ -122,14 +122,14 @@ class Run:
     def _share_of_loss(self, batch: Batch, tokens: int) -> torch.Tensor:
         """Run this rank's rows. The mean over ranks of the result, as of the gradient, is a mean over `tokens`."""
         ranks = naught.data_size(self.model)
-        total = torch.zeros((), device=self.device)
-        for part in batch.split(naught.data_rank(self.model), ranks, self.options.micro_batch):
+        parts = batch.split(naught.data_rank(self.model), ranks, self.job.micro_batch)
+
+        def weighted(model: torch.nn.Module, part: Batch) -> torch.Tensor:
             on_device = Batch(part.inputs.to(self.device), part.labels.to(self.device))
-            loss = self.language.loss(on_device) * (ranks * part.tokens / tokens)
-            if torch.is_grad_enabled():
-                naught.backward(self.model, loss)
-            total += loss.detach()
-        return total
+            return self.language.loss(on_device) * (ranks * len(parts) * part.tokens / tokens)
+
+        mean = naught.forward_backward(self.model, weighted, parts)
+        return mean if parts else torch.zeros(())
 
     def held_out_loss(self) -> float:
         held_out, rows = self.order.held_out, self.job.batch_size
@@ -214,10 +214,25 @@ class Run:
         self.model.eval()
         self._seed(0)
         with self.progress.task("Sampling"), torch.no_grad(), naught.uneven(self.model):
-            if naught.data_rank(self.model) == 0:
+            if options.config().pipeline_parallel > 1:
+                prompt = self._generate_in_pipeline(prompt, count)
+            elif naught.data_rank(self.model) == 0:
                 prompt = self.language.generate(torch.tensor([prompt], device=self.device), count)[0].tolist()
         # A barely trained model writes control characters, which a terminal would obey.
         self.progress.say("Sample:\n" + re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", tokenizer.decode(prompt)))
+
+    def _generate_in_pipeline(self, tokens: list[int], count: int) -> list[int]:
+        """A pipeline tells all its ranks one number for each run, so that number is the next token."""
+
+        def choose(model: torch.nn.Module, row: torch.Tensor) -> torch.Tensor:
+            return sampled(self.language.next_logits(row)).float()
+
+        for _ in range(count):
+            row = torch.tensor([tokens], device=self.device)
+            tokens = [*tokens, int(naught.forward_backward(self.model, choose, [row]))]
+            if tokens[-1] in self.language.tokenizer.closing:
+                break
+        return tokens
 
 
 def _due(step: int, every: int) -> bool:

@@ -55,11 +55,20 @@ class LanguageModel(Protocol):
     def loss(self, batch: Batch) -> torch.Tensor:
         """Return the mean cross entropy over the batch's tokens."""
 
+    def next_logits(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return each row's logits for the token after its last."""
+
     def generate(self, prompt: torch.Tensor, count: int) -> torch.Tensor:
         """Return a prompt of one row, followed by up to `count` sampled tokens."""
 
     def save_companions(self, folder: Path) -> None:
         """Write the files that it takes, beside exported weights, to use them."""
+
+
+def sampled(logits: torch.Tensor) -> torch.Tensor:
+    """Return a column with one token for each row of logits."""
+    best = logits.float().topk(min(TOP_K, logits.shape[1]))
+    return best.indices.gather(1, torch.multinomial((best.values / TEMPERATURE).softmax(-1), 1))
 
 
 class Bytes:
@@ -89,12 +98,13 @@ class BuiltIn:
     def loss(self, batch: Batch) -> torch.Tensor:
         return naught.chunked_cross_entropy(self.module(batch.inputs, logits=False), self.module.head, batch.labels)
 
+    def next_logits(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.module(tokens[:, -self._window :])[:, -1]
+
     def generate(self, prompt: torch.Tensor, count: int) -> torch.Tensor:
         tokens = prompt
         for _ in range(count):
-            best = self.module(tokens[:, -self._window :])[:, -1].float().topk(TOP_K)
-            choice = torch.multinomial((best.values / TEMPERATURE).softmax(-1), 1)
-            tokens = torch.cat([tokens, best.indices.gather(1, choice)], 1)
+            tokens = torch.cat([tokens, sampled(self.next_logits(tokens))], 1)
         return tokens
 
     def save_companions(self, folder: Path) -> None:

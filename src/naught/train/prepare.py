@@ -14,6 +14,9 @@ import torch
 
 from naught import hardware
 from naught.errors import CheckpointError, ConfigError
+from naught.mesh import Mesh
+from naught.pipeline.cut import cut_model
+from naught.tensor.plan import make_plan
 from naught.train import text
 from naught.train.data import Tokens, sequences_in, tokenize
 from naught.train.job import Job
@@ -21,6 +24,7 @@ from naught.train.models import LanguageModel, open_model
 from naught.train.options import Options, flag
 from naught.train.output import Output, unused_folder
 from naught.train.progress import Meter, Progress, counted
+from naught.zero.partition import find_scopes
 
 BUILT_IN_STEPS = 300
 HELD_OUT_FRACTION, HELD_OUT_MOST = 0.05, 32
@@ -46,6 +50,7 @@ def prepared(given: Mapping[str, Any], progress: Progress, joined_ranks: int | N
         ranks, gpu, options = _settle_hardware(options, joined_ranks)
         model = open_model(options)
         _check_units(options, model)
+        _check_cuts(options, model)
         sequence = _sequence(options, model)
 
         files = list(options.data) or text.standard_library()
@@ -110,7 +115,10 @@ def _settle_hardware(options: Options, joined_ranks: int | None) -> tuple[int, b
     device = hardware.compute_device(asked, ())
     gpu = device.type == "cuda"
     usable = torch.cuda.device_count() if asked in (None, "cuda") else 1
-    ranks = joined_ranks or options.ranks or (usable if gpu else 1)
+    config = options.config()
+    together = config.tensor_parallel * config.pipeline_parallel
+    ranks = joined_ranks or options.ranks or (max(usable, together) if gpu else together)
+    Mesh.of(ranks, config.pipeline_parallel, config.tensor_parallel)
     if gpu and joined_ranks is None and ranks > usable:
         raise ConfigError(f"--ranks is {ranks}, but each rank needs a GPU and there are {usable}. Lower --ranks.")
     sharding = {"precision": "bf16" if hardware.has_native_bf16(device) else "fp32", **options.sharding}
@@ -124,6 +132,14 @@ def _check_units(options: Options, model: LanguageModel) -> None:
     for name in options.sharding.get("units") or ():
         if name not in classes:
             raise ConfigError(f"--units names {name}, but the model's modules are of the classes {', '.join(classes)}.")
+
+
+def _check_cuts(options: Options, model: LanguageModel) -> None:
+    config, roots = options.config(), [("", model.module)]
+    if config.tensor_parallel > 1:
+        make_plan(roots, config.tensor_plan, config.tensor_parallel)
+    if config.pipeline_parallel > 1:
+        cut_model(roots, find_scopes(roots, config.units), config)
 
 
 def _sequence(options: Options, model: LanguageModel) -> int:
@@ -191,13 +207,14 @@ def _job(
         steps = math.ceil((options.epochs or 1) * (sequences - held_out) / batch_size)
     # A wider model trained from scratch needs a lower rate.
     lr = 5e-5 if options.model else min(6e-3, 0.5 / options.width)
+    config = options.config()
     return Job(
         options=dataclasses.replace(options, sequence=sequence),
         shape=model.shape,
         tokens=tokens,
         output=str(options.output),
         ranks=ranks,
-        data_ranks=ranks,
+        data_ranks=ranks // (config.tensor_parallel * config.pipeline_parallel),
         gpu=gpu,
         batch_size=batch_size,
         sequence=sequence,
@@ -245,8 +262,9 @@ def _introduce(job: Job, files: int, progress: Progress) -> None:
     progress.say(
         f"Steps   {job.steps:,} of {job.batch_size} x {job.sequence} tokens ({epochs:.3g} epochs), lr {job.lr:.3g}"
     )
+    mesh = Mesh.of(job.ranks, config.pipeline_parallel, config.tensor_parallel)
     progress.say(
-        f"Ranks   {job.ranks} on {'GPU' if job.gpu else 'CPU'}, stage {config.stage}, "
+        f"Ranks   {mesh} on {'GPU' if job.gpu else 'CPU'}, stage {config.stage}, "
         f"{config.precision or 'the precision of the weights'}"
     )
     progress.say(f"Output  {job.output}" + (f", from its checkpoint of step {job.resumed}" if job.resumed else ""))

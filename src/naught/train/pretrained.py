@@ -82,6 +82,9 @@ class Pretrained:
         hidden = self.module.get_submodule(self.head.trunk)(input_ids=batch.inputs, use_cache=False)[0]
         return naught.chunked_cross_entropy(hidden, self.head.around(self.module.get_output_embeddings()), batch.labels)
 
+    def next_logits(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.module(input_ids=tokens, use_cache=False).logits[:, -1]
+
     def generate(self, prompt: torch.Tensor, count: int) -> torch.Tensor:
         return self.module.generate(
             input_ids=prompt,

@@ -151,7 +151,7 @@ class Flat:
         """Give weights that were frozen at first their master copy."""
         if not self.trainable:
             self.trainable = True
-            if self.resources.policy.has_master(self.dtype):
+            if self.here and self.resources.policy.has_master(self.dtype):
                 self.master = self.resources.optimizer_store.allocate(self.owned.size, master_dtype(self.dtype))
                 for each in Span(0, self.owned.size).pieces(piece(self.resources.device)):
                     values = torch.empty(each.size, dtype=self.dtype, device=self.resources.device)

@@ -30,6 +30,7 @@ class Group:
         self.control = Control(self._new_group("gloo"), job)
         self.control.timeout = timeout.total_seconds()
         self.rank, self.size = self.control.rank, self.control.size
+        self._side_line: Control | None = None
         self._groups: dict[str, dist.ProcessGroup | None] = {}
         self._streams: dict[torch.device, streams.Stream] = {}
 
@@ -55,6 +56,14 @@ class Group:
             if group is not None and not nccl:
                 self.control.lines.append(group)
         return self._groups[backend + lane]
+
+    def side_line(self) -> Control:
+        """A second line, for a thread that works while the ranks train. Every rank asks at the same point."""
+        if self._side_line is None:
+            self._groups["side"] = self._new_group("gloo")
+            self._side_line = Control(self._groups["side"])
+            self._side_line.doing = "a save in the background"
+        return self._side_line
 
     def stream(self, device: torch.device) -> streams.Stream:
         """The queue for transfers. Models share it, since collectives on one group must keep their order."""

@@ -209,7 +209,7 @@ class Engine:
         return whole.assemble(slot, read, master_dtype(slot.flat.dtype), self.resources.device) if used else None
 
     def share_buffers(self) -> None:
-        """Give the other ranks of each pipeline the saved buffers of the modules that this one runs. They must have met."""
+        """Give a pipeline's ranks each saved buffer from the one that runs its module. The ranks must have met."""
         for _, root in self.roots if self.peers.pipeline.size > 1 else ():
             saved = {id(value) for value in root.state_dict(keep_vars=True).values()}
             for module in root.modules():

@@ -35,3 +35,27 @@ def test_a_tensor_without_memory_has_a_layout_and_can_become_ordinary():
     private.become_ordinary(tensor, data, Hollow)
     data.add_(1)
     assert (type(tensor), tensor.neg().tolist(), private.version(tensor)) == (torch.Tensor, [-2, -2], 0)
+
+
+def test_a_modules_calls_can_be_taken_over_together_with_its_hooks():
+    module, seen = torch.nn.Identity(), []
+    module.register_forward_hook(lambda *call: seen.append(call[-1]), with_kwargs=True)
+    assert [with_kwargs for _, with_kwargs in private.forward_hooks(module)] == [True]
+    with private.around_calls(module, lambda run, x: run(x) if x else "skipped"):
+        assert [module(0), module(1)] == ["skipped", 1]
+    assert module(0) == 0 and seen == [1, 0]
+
+
+def test_the_innermost_function_mode_can_be_left_for_a_while():
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        with private.outside_of(mode):
+            assert not torch.overrides.has_torch_function((torch.ones(1),))
+        assert torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_a_tensor_with_views_can_be_exchanged_for_one_with_a_history():
+    leaf, tensor = torch.ones(2, requires_grad=True), torch.zeros(2)
+    view = tensor[:1]
+    private.exchange(tensor, leaf * 3)
+    tensor.sum().backward()
+    assert (tensor.tolist(), view.tolist(), leaf.grad.tolist()) == ([3, 3], [0], [3, 3])

@@ -25,15 +25,21 @@ class Pool:
     def nbytes(self) -> int:
         return sum(storage.nbytes() for storage, _ in [*self._idle, *self._lent.values()])
 
-    def lend(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        """Return a flat tensor with any contents, which starts at the start of its storage."""
-        nbytes = numel * dtype.itemsize
-        fitting = [
+    def _fitting(self, nbytes: int) -> list[tuple[int, int]]:
+        return [
             (storage.nbytes(), index)
             for index, (storage, users) in enumerate(self._idle)
             if nbytes <= storage.nbytes() <= 2 * nbytes and private.storage_users(storage) == users
         ]
-        if fitting:
+
+    def has_spare(self, numel: int, dtype: torch.dtype) -> bool:
+        """Whether such a loan would take no new memory."""
+        return bool(self._fitting(numel * dtype.itemsize))
+
+    def lend(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """Return a flat tensor with any contents, which starts at the start of its storage."""
+        nbytes = numel * dtype.itemsize
+        if fitting := self._fitting(nbytes):
             storage, users = self._idle.pop(min(fitting)[1])
         else:
             storage = zeroed(nbytes, self._device).untyped_storage()

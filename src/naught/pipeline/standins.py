@@ -41,7 +41,10 @@ class StandIn(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, read, _ = guard.effects(func, args, kwargs or {})
         for each in (each for each in read if isinstance(each, StandIn)):
-            raise uncuttable(f"{name}() needs {each.origin}, which another chunk computes")
+            reason = f"{name}() needs {each.origin}, which another chunk computes"
+            if private.backward_id() is not None:
+                raise uncuttable(f"{reason}, in the replay of a checkpoint", "Set recompute=True in its place.")
+            raise uncuttable(reason)
         with private.unguarded():
             return func(*args, **kwargs or {})
 

@@ -134,9 +134,11 @@ class Gradient:
         self.allocate()
         self._pending.wait()
         if self.sums is None:
-            # The oldest reduction makes room, so a rank holds one chunk's sums though reductions overlap compute.
-            self._resources.finish_reductions(but=max(0, len(self._resources.reductions) - 1))
-            self.sums = self._resources.pool.lend(self.flat.layout.whole.size, self.dtype)
+            # The oldest reductions make room, so a rank holds one chunk's sums though reductions overlap compute.
+            resources, size = self._resources, self.flat.layout.whole.size
+            while resources.reductions and not resources.pool.has_spare(size, self.dtype):
+                resources.finish_reductions(but=len(resources.reductions) - 1)
+            self.sums = resources.pool.lend(size, self.dtype)
         spans = [slot.span]
         if self._resources.policy.gradient_in_place:
             spans, own = slot.span.without(self._cut), slot.span & self._cut

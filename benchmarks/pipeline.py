@@ -272,10 +272,11 @@ def measure_speed(options, rank):
     runs = {
         "torch, 1F1B": with_torch(options, rank, ids, 1, "Schedule1F1B"),
         "torch, interleaved, 2 chunks": with_torch(options, rank, ids, 2, "ScheduleInterleaved1F1B"),
+        "torch, interleaved, 4 chunks": with_torch(options, rank, ids, 4, "ScheduleInterleaved1F1B"),
         "torch, zero bubble, 2 chunks": with_torch(options, rank, ids, 2, "ScheduleInterleavedZeroBubble"),
         "naught, 1F1B": with_naught(options, ids, stage=1),
         "naught, rounds, 2 chunks": with_naught(options, ids, chunks=2),
-        "naught, defaults": with_naught(options, ids),
+        "naught, rounds, 4 chunks": with_naught(options, ids, chunks=4),
     }
     simulated = {"naught, 1F1B": ("1f1b", 1), "naught, rounds, 2 chunks": ("rounds", 2)}
     parts = {name: own_parts(options, rank, chunks) for name, (_, chunks) in simulated.items()}

@@ -143,11 +143,8 @@ class _Run:
         self._passes: dict[tuple[int, int], Pass] = {}
         self._losses: list[Tensor] = []
         self._refusal: str | None = None  # from then on, passes only tell their neighbours so
-        backward, policy = engine.backward, engine.resources.policy
-        backward.passes += schedule.training
-        # A rank that shares its shard with no other adds straight into it, unless it is offloaded.
-        self._holds = not schedule.naive and (policy.ranks > 1 or engine.config.offload_optimizer is not None)
-        self._reduces = schedule.training and backward.reducing
+        engine.backward.passes += schedule.training
+        self._reduces = schedule.training and engine.backward.reducing
         self._subjects = self._subjects_of_actions()
         self._ahead: deque[tuple[Subject, Verb]] = deque(
             (subject, Verb.HOLD if isinstance(subject, Unit) else Verb.REDUCE_SUMS)
@@ -164,7 +161,7 @@ class _Run:
         holders: Counter[Unit] = Counter()
         for index, (do, chunk, _) in enumerate(self._actions):
             units = self._pipeline.units[chunk]
-            if do is Do.REDUCE and self._holds and self._reduces:
+            if do is Do.REDUCE and self._reduces and not self._schedule.naive:
                 flats = [f for unit in units for f in unit.flats if any(s.parameter.requires_grad for s in f.slots)]
                 found.append([self._engine.backward.gradients[flat] for flat in reversed(flats)])
             elif do is Do.GATHER and not self._schedule.naive:
@@ -185,7 +182,8 @@ class _Run:
         for do, link in links.items():
             link.expect(sum(a.do is do and self._has(a) and bool(self._schedule.source(a)) for a in self._actions))
         backward.residency.release_idle()
-        with backward.directed(self._on_complete if self._holds else None), engine.scaled(engine.scale.value):
+        on_complete = None if self._schedule.naive else self._on_complete  # the engine's own hooks are the naive way
+        with backward.directed(on_complete), engine.scaled(engine.scale.value):
             for index, action in enumerate(self._actions):
                 if action.do is Do.GATHER:
                     for unit in self._subjects[index]:

@@ -23,7 +23,8 @@ from naught.activations.checkpoints import version
 from naught.errors import UsageError
 from naught.pipeline.cut import Cut
 from naught.pipeline.links import Message, describe
-from naught.pipeline.standins import StandIn, Tracker, tensors_in, uncuttable
+from naught.pipeline.standins import StandIn, Tracker, uncuttable
+from naught.zero.guard import tensors_in
 from naught.zero.partition import Scope
 
 _SAMPLE = 4096  # elements of a tensor that go into its digest
@@ -71,7 +72,7 @@ def _digest(value: Any) -> int:
         digest = zlib.crc32(str(describe(tensor)).encode(), digest)
         if type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and tensor.numel():
             sample = tensor.detach().reshape(-1)[:: -(-tensor.numel() // _SAMPLE)]
-            copy = torch.empty(len(sample), dtype=sample.dtype).copy_(sample)
+            copy = torch.empty(len(sample), dtype=sample.dtype, device="cpu").copy_(sample)
             digest = zlib.crc32(copy.view(torch.uint8).numpy().tobytes(), digest)
     return digest
 

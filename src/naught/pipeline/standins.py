@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from naught import private
 from naught.errors import UsageError
 from naught.zero import guard
+from naught.zero.guard import tensors_in
 
 CARRY_FIX = (
     "Only the arguments of a chunk's first block travel between ranks. Pass the value through every block, as an "
@@ -53,10 +54,6 @@ class StandIn(Tensor):
 
     def __format__(self, format_spec: str) -> str:
         return repr(self)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in private.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _memory(tensor: Tensor) -> Any:

@@ -89,7 +89,7 @@ def _describe(func: Callable[..., Any]) -> tuple[str, str | None]:
 def _written(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     in_place = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_DUNDERS or kwargs.get("inplace")
     first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
-    return private.tree_leaves([first if in_place else None, kwargs.get("out")])
+    return tensors_in([first if in_place else None, kwargs.get("out")])
 
 
 def _needs_no_value(name: str, attribute: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -100,19 +100,27 @@ def _needs_no_value(name: str, attribute: str | None, args: Sequence[Any], kwarg
     return name in _NEED_NO_VALUE or (name == "type" and len(args) == 1 and not kwargs)
 
 
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors among the leaves. The usual cases are spelled out, which is several times faster."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if type(value) in (tuple, list, dict):
+        return [found for each in (value.values() if type(value) is dict else value) for found in tensors_in(each)]
+    if value is None or type(value) in (int, float, bool, slice):
+        return []
+    return [leaf for leaf in private.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
 def effects(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, list[Any], list[Any]]:
     """The name of a torch function, the tensors whose values it reads, and those that it writes to."""
     name, attribute = _describe(func)
     if attribute is not None and (attribute not in _VALUE_ATTRIBUTES or name != "__get__"):
         return attribute, [], []
     if name in _ONLY_FIRST_VALUE:
-        read, written = [args[0]], []
-    elif name in _LAYOUT or _needs_no_value(name, attribute, args, kwargs):
-        read, written = private.tree_leaves(args[1:]), []
-    else:
-        read, written = private.tree_leaves((args, kwargs)), _written(name, args, kwargs)
-    read, written = ([each for each in leaves if isinstance(each, torch.Tensor)] for leaves in (read, written))
-    return attribute or name, read, written
+        return name, [args[0]], []
+    if name in _LAYOUT or _needs_no_value(name, attribute, args, kwargs):
+        return name, tensors_in(args[1:]), []
+    return attribute or name, tensors_in((args, kwargs)), _written(name, args, kwargs)
 
 
 def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -32,6 +32,8 @@ class Policy:
     @property
     def holds_gradients(self) -> bool:
         """Whether a rank adds up whole gradients, so as to reduce once per step."""
+        if self.ranks == 1 and self.config.pipeline_parallel > 1:  # its shard is whole, so rounds add straight into it
+            return not self._offloads(self.config.offload_optimizer)
         return self.config.stage < 2 and self.ranks > 1
 
     @property

@@ -1,5 +1,6 @@
 """Data, tensor and pipeline parallelism together, and with naught's other features."""
 
+import os
 import warnings
 
 import pytest
@@ -81,9 +82,12 @@ def test_fp16_trains_and_all_ranks_skip_a_step_that_overflows_on_one(ranks):
         next_byte(oracle, text(draw(0, 1))).backward()
         for mine, theirs in zip(model.parameters(), oracle.parameters(), strict=True):
             assert (naught.full_grad(mine) - theirs.grad).norm() < 0.01 * theirs.grad.norm()
+        before = naught.full_state_dict(model)
         optimizer.step()
         plain.step()
-        assert_same_weights(model, oracle, tolerance=2e-4)
+        for name, after in naught.full_state_dict(model).items():
+            wanted = oracle.state_dict()[name]
+            assert (after - wanted).norm() < 0.01 * (wanted - before[name]).norm()
         assert naught.report(model).skipped == 1
         naught.close(model)
 
@@ -187,6 +191,37 @@ def test_tensor_ranks_in_a_pipeline_draw_the_same_masks_whatever_their_seeds(ran
 
     first, second, third, fourth = ranks(4).run(masks)
     assert torch.equal(first, second) and torch.equal(third, fourth) and not torch.equal(first, third)
+
+
+def test_an_optimizer_of_whole_tensors_trains_and_is_saved_in_a_pipeline(ranks, tmp_path):
+    def build():
+        model = seeded(gpt)[0]
+        return model, torch.optim.Adafactor(model.parameters())
+
+    def train(rank):
+        (model, optimizer), (oracle, plain) = naught.shard(*build(), pipeline_parallel=2), build()
+        for step in range(2):
+            take_step(model, optimizer, step)
+            take_step(oracle, plain, step)
+            naught.save(tmp_path, model, optimizer)
+            naught.close(model)
+            model, optimizer = naught.shard(*build(), pipeline_parallel=2)
+            naught.load(tmp_path, model, optimizer)
+        assert_same_weights(model, oracle)
+        naught.close(model)
+
+    ranks(4).run(train)
+
+
+def test_the_death_of_one_rank_reaches_every_group_at_once(fresh_ranks):
+    def train(rank):
+        model, optimizer = naught.shard(*seeded(gpt), tensor_parallel=2)
+        if rank == 3:
+            model.blocks[1].mlp.register_forward_pre_hook(lambda *_: os._exit(1))
+        with pytest.raises(naught.RankError, match="rank 3 did not answer"):
+            take_step(model, optimizer, 0)
+
+    fresh_ranks(4).run(train, may_die=[3])
 
 
 def test_naught_train_takes_both_flags_and_resumes_on_another_mesh(ranks, tmp_path):

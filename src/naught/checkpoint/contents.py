@@ -148,7 +148,7 @@ class Contents:
             speaks = self._subject.rank == 0
             state = optimizer.state.get(weight.parameter, {}) if speaks else {}
         else:
-            speaks = not holdings.placement_of(slot).spare and update.speaks_for(slot)
+            speaks = slot.placement.counts and not slot.placement.position.tensor and update.speaks_for(slot)
             state = update.held(slot) or {}
         elementwise, other = {}, {}
         for name, value in state.items():

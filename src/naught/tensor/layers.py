@@ -18,11 +18,10 @@ from naught.zero.flat import Slot, piece_of
 from naught.zero.guard import Sharded
 
 
-@torch.compiler.disable
 def piece(slot: Slot) -> Tensor:
     """This tensor rank's piece of a parameter, whether or not its unit is running."""
-    if isinstance(slot.parameter, Sharded):
-        return slot.host.borrow(slot)
+    if type(slot.parameter) is Sharded:
+        return torch.compiler.disable(slot.host.borrow)(slot)
     if not slot.lent or slot.split is None:
         return slot.parameter
     if torch.is_grad_enabled() and slot.parameter.requires_grad:
@@ -43,9 +42,7 @@ class Linear:
     def __call__(self, input: Tensor) -> Tensor:
         stray = type(self.weight.parameter) is Sharded
         with self.weight.host.saving() if stray else contextlib.nullcontext():
-            plain = type(self.weight.parameter) is nn.Parameter and not self.weight.lent
-            weight = self.weight.parameter if plain else piece(self.weight)
-            bias = self.bias and (self.bias.parameter if plain and not self.bias.lent else piece(self.bias))
+            weight, bias = piece(self.weight), self.bias and piece(self.bias)
             weight = weight.T if self.transposed else weight
             if self.style.kind is Kind.COLUMN:
                 output = functional.linear(input, weight, bias)

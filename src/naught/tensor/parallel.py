@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -43,23 +43,27 @@ class TensorParallel:
         self._calls = 0
         self._open: str | None = None  # the column layer whose piece no row layer has taken yet
         for layer, style in plan.layers.items():
-            self._replace(layer, self._forward_of(layer, style, slots))
+            self._replace(layer, "forward", self._forward_of(layer, style, slots))
         for module, style in plan.styles.items():
             if style.opens or style.closes:
-                self._replace(module, partial(self._border, module, plan.names[module], style, module.forward))
+                self._replace(
+                    module, "forward", partial(self._border, module, plan.names[module], style, module.forward)
+                )
         for module, name in plan.counts:
-            undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, getattr(module, name) // plan.ranks)
+            self._replace(module, name, getattr(module, name) // plan.ranks)
         blocks = {scope.module for scope in scopes if scope.is_block}
         for module in plan.names:
             # A user may call a model's trunk, and leave its head out.
-            if module in roots or any(inner in blocks for inner in module.modules() if inner is not module):
+            trunk = any(inner in blocks for inner in module.modules() if inner is not module)
+            if module in roots or (trunk and plan.takes_whole_input(module)):
                 undo.enter_context(
                     module.register_forward_pre_hook(partial(self._enter, module in roots), with_kwargs=True)
                 )
             head = self._linears.get(getattr(module, "lm_head", module))
             if head is not None and head.gathers and CausalLoss.suits(module):
-                CausalLoss(module, head, undo)
+                loss = CausalLoss(module, head)
+                self._replace(module, "forward", update_wrapper(partial(loss.forward), module.forward))
+                self._replace(module, "loss_function", loss)
         if self._peers.pipeline.size == 1:  # a pipeline may send a piece on to its next rank
             for root in roots:
                 undo.enter_context(root.register_forward_hook(self._leave))
@@ -71,30 +75,37 @@ class TensorParallel:
         self._linears[layer] = Linear(layer, style, weight, slots.get(id(layer.bias)), self._transport)
         return self._linears[layer]
 
-    def _replace(self, module: nn.Module, forward: Callable[..., Any]) -> None:
-        if "forward" in vars(module):
-            self._undo.callback(setattr, module, "forward", module.forward)
+    def _replace(self, module: nn.Module, name: str, value: Any) -> None:
+        if name == "forward" and name not in vars(module):
+            self._undo.callback(vars(module).pop, name, None)
         else:
-            self._undo.callback(vars(module).pop, "forward", None)
-        module.forward = forward
+            self._undo.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, value)
 
     def _border(self, module: nn.Module, name: str, style: Style, forward: Any, *args: Any, **kwargs: Any) -> Any:
         """Run a layer that has pieces on one side. An adapter's dropout acts on its input."""
         if module.training:
             self._randomness.rejoin() if style.opens else self._randomness.part()
         output = forward(*args, **kwargs)
-        self._randomness.part() if style.opens and module.training else self._randomness.rejoin()
-        self._open = name if style.opens else None
+        self._crossed(name if style.opens else None, module.training)
         return output
+
+    @torch.compiler.disable
+    def _crossed(self, opened: str | None, training: bool) -> None:
+        self._randomness.part() if opened is not None and training else self._randomness.rejoin()
+        if private.backward_id() is None:  # a recomputation may stop halfway
+            self._open = opened
 
     @torch.compiler.disable
     def _enter(self, root: bool, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if root:
             self._open = None
+        elif self._open is not None or private.backward_id() is not None:
+            return None
         inputs = [leaf for leaf in private.tree_leaves((args, kwargs)) if type(leaf) in (Tensor, nn.Parameter)]
-        if private.backward_id() is None and self._open is None:
+        if private.backward_id() is None:
             self.agree([each for each in inputs if root or not each.is_floating_point()])
-        if self._open or not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
+        if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
             return None
         new = {id(each): entered(each, self._transport) for each in inputs if each.requires_grad}
         return private.tree_map(lambda leaf: new.get(id(leaf), leaf), (args, kwargs))

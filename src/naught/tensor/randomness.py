@@ -19,7 +19,7 @@ class Randomness:
 
     def state(self) -> bytes:
         self.rejoin()
-        return bytes(torch.cat([generator.get_state() for generator in self._generators]).tolist())
+        return b"".join(generator.get_state().numpy().tobytes() for generator in self._generators)
 
     def adopt(self, state: bytes) -> None:
         states = torch.frombuffer(bytearray(state), dtype=torch.uint8)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from typing import Any, NoReturn
 
@@ -61,12 +60,9 @@ class _NoLogits:
 class CausalLoss:
     """Has a transformers language model take its own loss from split logits, while it trains."""
 
-    def __init__(self, model: Any, head: Linear, undo: contextlib.ExitStack) -> None:
-        self._head, self._vocabulary, self._original = head, Vocabulary(head), model.loss_function
-        model.loss_function = self
-        undo.callback(setattr, model, "loss_function", self._original)
-        undo.enter_context(model.register_forward_pre_hook(self._before, with_kwargs=True))
-        undo.enter_context(model.register_forward_hook(self._after, always_call=True))
+    def __init__(self, model: Any, head: Linear) -> None:
+        self._model, self._head, self._vocabulary = model, head, Vocabulary(head)
+        self._forward, self._original = model.forward, model.loss_function
 
     @staticmethod
     def suits(model: nn.Module) -> bool:
@@ -79,15 +75,19 @@ class CausalLoss:
             and getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
         )
 
-    def _before(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the place of the model's own. Hooks would not do, since peft calls it without them."""
+        model = self._model
         named = model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]
-        wanted = model.training and kwargs.get("labels") is not None and named and model.loss_function is self
-        self._head.gathers = not wanted
-
-    def _after(self, model: nn.Module, args: Any, output: Any) -> None:
-        split, self._head.gathers = not self._head.gathers, True
-        if split and output is not None:
-            output["logits"] = _NoLogits()
+        if not (model.training and kwargs.get("labels") is not None and named and model.loss_function is self):
+            return self._forward(*args, **kwargs)
+        self._head.gathers = False
+        try:
+            output = self._forward(*args, **kwargs)
+        finally:
+            self._head.gathers = True
+        output["logits"] = _NoLogits()
+        return output
 
     def __call__(self, logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self._head.gathers:

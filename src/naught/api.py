@@ -70,7 +70,7 @@ def forward_backward(model: M, loss_fn: Callable[[M, Any], torch.Tensor], micro_
     for batch in batches:
         loss = check_loss(loss_fn(model, batch))
         if torch.is_grad_enabled():
-            backward(model, loss.to(torch.promote_types(loss.dtype, torch.float32)) / len(batches))
+            backward(model, loss / len(batches))
         losses.append(loss.detach())
     return mean(losses).to(engine.resources.device)
 

@@ -97,13 +97,14 @@ class Pipeline:
         try:
             # Inference tensors do not count their writes, which a pass has to see.
             with torch.inference_mode(False), torch.set_grad_enabled(training), self._taking_calls():
-                outcome = _Run(self, schedule, loss_fn, batches, facts[0][2]).play()
+                run = _Run(self, schedule, loss_fn, batches, facts[0][2])
+                outcome = run.play()
         except BaseException as error:
             line.give_up(error if isinstance(error, Exception) else RuntimeError(type(error).__name__))
             raise
         outcomes = line.share(outcome)
         for refusal in (each["refusal"] for each in outcomes if each["refusal"]):
-            raise UsageError(refusal)
+            raise run.error or UsageError(refusal)
         loss, dtype = outcomes[-1]["loss"]
         return torch.tensor(loss, dtype=getattr(torch, dtype), device=engine.resources.device)
 
@@ -143,6 +144,7 @@ class _Run:
         self._passes: dict[tuple[int, int], Pass] = {}
         self._losses: list[Tensor] = []
         self._refusal: str | None = None  # from then on, passes only tell their neighbours so
+        self.error: UsageError | None = None  # the refusal with its traceback, on the rank that raised it
         engine.backward.passes += schedule.training
         self._reduces = schedule.training and engine.backward.reducing
         self._subjects = self._subjects_of_actions()
@@ -238,7 +240,7 @@ class _Run:
             try:
                 outgoing = (self._forward if action.do is Do.FORWARD else self._backward)(action, incoming)
             except UsageError as error:
-                self._refusal = str(error)
+                self._refusal, self.error = str(error), error
                 self._passes.clear()
         if self._schedule.target(action):
             outgoing = outgoing or Message({"refusal": self._refusal})
@@ -274,5 +276,4 @@ class _Run:
 
 
 def mean(losses: Sequence[Tensor]) -> Tensor:
-    stacked = torch.stack(list(losses)) if losses else torch.empty(0)
-    return stacked.to(torch.promote_types(stacked.dtype, torch.float32)).mean()
+    return torch.stack(list(losses)).mean() if losses else torch.tensor(torch.nan)

@@ -56,13 +56,14 @@ class _Arrived(torch.autograd.Function):
 
 
 def check_loss(loss: Any) -> Tensor:
+    """Return the loss as a scalar that is wide enough to be scaled."""
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise UsageError(
             f"loss_fn must return one number as a tensor, but returned {got}. For a transformers model, pass `labels` "
             "and return `.loss`."
         )
-    return loss.reshape(())
+    return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
 
 
 def _digest(value: Any) -> int:
@@ -160,7 +161,7 @@ class Pass:
         """Take the gradients of what was sent, or `factor` times the loss. Return those of what was received."""
         if incoming is None:
             assert self.loss is not None
-            (self.loss.to(torch.promote_types(self.loss.dtype, torch.float32)) * factor).backward()
+            (self.loss * factor).backward()
         elif incoming.tensors:
             roots: Any = [self._edges[index] for index in incoming.note["of"]]
             torch.autograd.backward(roots, incoming.tensors)

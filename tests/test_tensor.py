@@ -106,7 +106,9 @@ def test_lora_is_split_with_the_layers_that_it_adapts(ranks):
     def build():
         import peft
 
-        config = peft.LoraConfig(r=3, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM", r=3, target_modules=["q_proj", "o_proj"], init_lora_weights=False
+        )
         return peft.get_peft_model(llama(1), config)
 
     trains_like_one_process(ranks(2), build, sgd, language, tensor_parallel=2)
@@ -142,10 +144,12 @@ def test_gradients_and_optimizer_state_from_before_shard_carry_over(ranks):
         model = Stack(1)
         optimizer = adamw(model)
         for step in range(2):
-            regression(model, draw(0, step)).backward()
+            loss = regression(model, draw(0, step))  # its graph outlives shard
+            loss.backward()
             if not step:
                 optimizer.step()
         run.shard(model, optimizer)
+        run.backward(model, regression(model, draw(0, 2)))
         run.note_gradients(model)
         optimizer.step()
         run.note_weights(model)
@@ -172,6 +176,9 @@ def test_weights_are_read_and_written_whole(ranks, stage):
             for each in [other, model][: 1 + (rank == 1)]:
                 each.transformer.h[0].attn.c_attn.weight[3].add_(1)
         torch.testing.assert_close(naught.full_state_dict(model), other.state_dict(), rtol=0, atol=0)
+        for each in model, other:
+            each(ids).logits.square().mean().backward()
+        torch.testing.assert_close(naught.full_grad(model.lm_head.weight), other.lm_head.weight.grad)
         with pytest.raises(naught.UsageError, match=r"norm\(\) needs all of transformer.wte.weight"):
             model.lm_head.weight.norm()
         with pytest.raises(naught.UsageError, match="full_state_dict"):

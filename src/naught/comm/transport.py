@@ -1,6 +1,7 @@
 """Moves weights and gradients between ranks through torch.distributed.
 
-Apart from `submit` and `run`, a transport's methods are work for its stream: call them only from there.
+Apart from `submit` and `run`, a transport's methods are work for its stream: call them only from there. A tensor
+group's is the exception, since a split layer has nothing to do until its sum has arrived.
 """
 
 from __future__ import annotations

@@ -95,6 +95,8 @@ def load(unit: Unit, order: Order) -> None:
             if (source := order.sources.pop(id(parameter), None)) is None:
                 whole.deal(slot, parameter.detach())
                 parameter.grad = None
+                if slot.split:  # a graph from before may keep autograd's node for the whole shape; a new dtype drops it
+                    parameter.data = torch.empty(0, dtype=torch.half if parameter.itemsize > 2 else torch.float)
             else:
                 _create(slot, source, id(parameter) not in order.differing)
                 settle(parameter, flat.placeholder(slot))

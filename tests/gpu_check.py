@@ -14,11 +14,13 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from harness import meshes
 from harness.models import Stack, adamw, classification, convnet, regression, sgd
-from harness.oracle import draw
+from harness.oracle import assert_same, draw, training
 from harness.ranks import Ranks
 
 import naught
+from naught.train.gpt import GPT
 
 CASES = []
 
@@ -74,6 +76,27 @@ def a_cpu_model_moves_to_the_device_in_half_precision(job, device):
 
     for precision in "bf16", "fp16":
         torch.testing.assert_close(job.run(task, precision), job.run(task, "fp32"), rtol=0.05, atol=0.005)
+
+
+@case
+def tensor_parallelism(job, device):
+    """One rank has nothing to split, so only the ranks that share the GPU check this."""
+
+    def loss(model, generator, *_):
+        ids = torch.randint(256, (2, 9), generator=generator).to(device)
+        return naught.chunked_cross_entropy(model(ids[:, :-1], logits=False), model.head, ids[:, 1:])
+
+    def noisy():
+        model = GPT(2, 64, dropout=0.2)
+        model.blocks[0].mlp.up.register_forward_hook(lambda *call: torch.nn.functional.dropout(call[-1]))
+        return model
+
+    if job.size > 1:
+        fields = {"device": device, "tensor_parallel": 2}
+        meshes.trains_like_one_process(job, lambda: GPT(2, 64), sgd, loss, **fields)
+        loop, lean = training(noisy, sgd, loss), {"partition_activations": True, "offload_activations": "cpu"}
+        kept = meshes.play_on_mesh(job, loop, **fields)[1][0]
+        assert_same(meshes.play_on_mesh(job, loop, recompute=True, **lean, **fields)[1], kept)
 
 
 def measure(rank, system, device, depth, width):

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from harness import meshes
 from harness.models import Stack, adamw, classification, convnet, regression, sgd
 from harness.oracle import assert_same, draw, training
+from harness.pipelines import pipeline_trains_like_one_process, points, squared_error
 from harness.ranks import Ranks
 
 import naught
@@ -97,6 +98,14 @@ def tensor_parallelism(job, device):
         loop, lean = training(noisy, sgd, loss), {"partition_activations": True, "offload_activations": "cpu"}
         kept = meshes.play_on_mesh(job, loop, **fields)[1][0]
         assert_same(meshes.play_on_mesh(job, loop, recompute=True, **lean, **fields)[1], kept)
+
+
+@case
+def pipelines(job, device):
+    """Over gloo the activations go by way of the CPU. Links over NCCL need a GPU for each rank."""
+    for stage in 1, 3:
+        fields = {"device": device, "pipeline_parallel": job.size, "stage": stage}
+        pipeline_trains_like_one_process(job, Stack, squared_error, points, **fields)
 
 
 def measure(rank, system, device, depth, width):

@@ -1,7 +1,10 @@
 """Bad input and lost ranks end in one named error on every rank, never in a hang."""
 
+import contextlib
+import itertools
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from torch import nn
 
 import naught
 from naught import Config, ConfigError, LossScale, RankError, UsageError
+from naught.memory.pool import Pool
 
 transports = pytest.mark.parametrize("transport", ["shared", "collective"])
 
@@ -170,9 +174,9 @@ def test_a_rank_that_dies_is_named_within_seconds(fresh_ranks, transport, stage,
 @pytest.mark.parametrize("when", ["before forward", "in backward"])
 def test_a_rank_that_is_stuck_is_named_at_the_timeout(fresh_ranks, transport, when):
     def task(rank):
-        model, optimizer = started(rank, transport=transport)
-        dist.barrier()
-        naught.shard(mlp(), timeout=2)  # the latest timeout holds for all models of a process
+        started(rank, transport=transport)  # nothing is slow for the first time under the short timeout
+        model, optimizer = started(rank, transport=transport, timeout=2)
+        naught.shard(mlp())  # another model, with a timeout of its own
         if rank == 1 and when == "before forward":
             dist.barrier()
         elif rank == 1:
@@ -200,3 +204,35 @@ def test_an_optimizer_that_fails_on_one_rank_ends_the_others_with_its_error(fres
             train(model, optimizer, rank)
 
     fresh_ranks(2).run(task)
+
+
+@pytest.mark.parametrize("failing", range(1, 5))
+def test_a_rank_that_runs_out_of_memory_in_a_gather_can_try_again(ranks, failing):
+    def task(rank):
+        torch.manual_seed(0)
+        model, _ = started(rank, transport="collective")
+        lend, calls = Pool.lend, itertools.count(1)
+
+        def lend_or_fail(*args):
+            if rank == 1 and next(calls) == failing:
+                raise torch.OutOfMemoryError
+            return lend(*args)
+
+        with torch.no_grad(), naught.uneven(model):
+            expected = regression(model, draw(0, 0))
+            with mock.patch.object(Pool, "lend", lend_or_fail), contextlib.suppress(torch.OutOfMemoryError):
+                assert regression(model, draw(0, 0)) == expected and rank == 0
+            assert regression(model, draw(0, 0)) == expected
+        naught.close(model)
+
+    ranks(2).run(task)
+
+
+def test_the_default_device_does_not_matter():
+    model = mlp()
+    _, optimizer = naught.shard(model, torch.optim.Adagrad(model.parameters()))
+    regression(model, draw(0, 0)).backward()
+    with torch.device("meta"):
+        norm = naught.clip_grad_norm_(model, 1)
+        optimizer.step()
+    assert norm > 0

@@ -180,3 +180,21 @@ def test_a_forward_that_fails_on_one_rank_alone_can_be_left_out(ranks, stage, ba
         run.note_weights(model)
 
     ranks(2).runs_like_one_process(loop, stage=stage, backend=backend)
+
+
+def test_gradients_with_respect_to_chosen_weights_through_a_checkpoint(ranks, stage, backend):
+    def loop(run):
+        model = Stack()
+        run.shard(model, sgd(model))
+        for rank in run.ranks:
+            weights = [model.first.weight, model.blocks[0].up.bias, model.last.bias]
+
+            def loss(x=batch(rank, 0)):  # noqa: B008
+                return checkpoint(model.blocks[0].up, model.first(x), use_reentrant=False).square().mean()
+
+            for slope in torch.autograd.grad(loss(), weights, materialize_grads=True):
+                run.note_own(rank, slope)
+            run.backward(model, loss(), inputs=weights[:1])
+        run.note_gradients(model)
+
+    ranks(2).runs_like_one_process(loop, stage=stage, backend=backend)

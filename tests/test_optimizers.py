@@ -165,3 +165,20 @@ def test_a_false_claim_to_be_elementwise_is_caught_where_the_state_shows_it():
     regression(model, draw(0, 0)).backward()
     with pytest.raises(UsageError, match="Factored keeps the state 'table'"):
         optimizer.step()
+
+
+def test_an_unknown_optimizer_sees_the_right_names_and_is_called_on_a_rank_that_has_nothing_to_update(ranks):
+    class ByName(torch.optim.SGD):
+        calls = 0
+
+        def step(self):
+            self.calls += 1
+            for group in self.param_groups:
+                for name, parameter in zip(group["param_names"], group["params"], strict=True):
+                    if parameter.grad is not None:
+                        parameter.data -= parameter.grad * len(name) * self.calls / 100
+
+    def loss(model, generator, rank, step):
+        return regression(model, generator) if step else model.last.bias.square().sum()
+
+    ranks(3).trains_like_one_process(Stack, lambda model: ByName(model.named_parameters()), loss)

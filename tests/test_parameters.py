@@ -207,6 +207,7 @@ REFUSED = {
         lambda _, optimizer: copy.deepcopy(optimizer),
         lambda _, optimizer: torch.save(optimizer, io.BytesIO()),
     ],
+    r"optimizer.state\[parameter\] is sharded": [lambda model, optimizer: optimizer.state[model.first.weight]],
     "cannot be converted.*naught.shard": [lambda model, _: model.half(), lambda model, _: model.to("meta")],
     "assign=True.*first.weight": [lambda model, _: model.load_state_dict(Stack().state_dict(), assign=True)],
     "first.weight can only be set to None": [lambda model, _: setattr(model.first.weight, "grad", torch.ones(6, 7))],
@@ -326,5 +327,17 @@ def test_a_closed_or_deleted_model_says_so(ranks, backend):
         gc.collect()
         with pytest.raises(UsageError, match="model was deleted"):
             weight.sum()
+
+    on_ranks(ranks, check, backend)
+
+
+@every_backend
+def test_a_parameter_goes_on_training_after_a_change_of_dtype_and_back_inside_gathered(ranks, backend):
+    def check(rank, model, optimizer, plain):
+        with naught.gathered(model):
+            model.last.double().float()
+        for each in model, plain:
+            regression(each, draw(0, 0)).backward()
+        torch.testing.assert_close(naught.full_grad(model.last.weight), plain.last.weight.grad)
 
     on_ranks(ranks, check, backend)

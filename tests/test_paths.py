@@ -179,3 +179,38 @@ def test_a_collective_of_the_users_own_may_follow_a_pass_or_an_uneven_block(rank
             collective()
 
     ranks(2).runs_like_one_process(loop, stage=stage, backend=backend)
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_equal_passes_may_have_a_collective_between_them_after_a_step_with_unequal_ones(ranks, stage, backend):
+    def loop(run):
+        model = Stack()
+        optimizer = sgd(model)
+        run.shard(model, optimizer)
+        for step in range(2):
+            for rank in run.ranks:
+                for micro in range(2 if step else 1 + rank):
+                    run.backward(model, regression(model, draw(rank, step, micro)))
+                    if step and isinstance(run, OneRank):
+                        dist.barrier()
+            optimizer.step()
+            optimizer.zero_grad()
+        run.note_weights(model)
+
+    ranks(2).runs_like_one_process(loop, stage=stage, backend=backend)
+
+
+@sharding_stages
+@pytest.mark.parametrize("how", ["a submodule", "a wrapper"])
+def test_zero_grad_drops_the_parts_of_experts_that_only_other_ranks_used(ranks, stage, backend, how):
+    def loop(run):
+        model = Experts()
+        run.shard(model, sgd(model))
+        for micro in range(2):
+            for rank in run.ranks:
+                run.backward(model, routed(lambda rank, _: [rank])(model, draw(rank, 0, micro), rank, 0))
+            if micro == 0:
+                (model.layers if how == "a submodule" else nn.Sequential(model)).zero_grad()
+        run.note_gradients(model)
+
+    ranks(2).runs_like_one_process(loop, stage=stage, backend=backend)

@@ -80,8 +80,8 @@ class _Entry:
 
     def start(self) -> None:
         if not self.started:
-            self.started = True
             self.delivery = self.subject.start(self.verb)
+            self.started = True
 
 
 def _operation(subject: Subject, verb: Verb) -> int:
@@ -182,11 +182,12 @@ class Conductor:
 
     def _advance(self) -> _Entry:
         """Start the next operation. A gather also starts the gather after it: that is the prefetch."""
-        entry = self._plan.popleft()
+        entry = self._plan[0]  # it stays if there is no memory for it, so that a rank which goes on skips nothing
         entry.start()
-        if entry.verb is Verb.GATHER and (ahead := next((e for e in self._plan if e.verb is Verb.GATHER), None)):
+        later = (each for each in self._plan if each.verb is Verb.GATHER and each is not entry)
+        if entry.verb is Verb.GATHER and (ahead := next(later, None)):
             ahead.start()
-        return entry
+        return self._plan.popleft()
 
     def _mismatch(self, messages: list[_Message]) -> RankError:
         by_call: dict[str, list[int]] = {}

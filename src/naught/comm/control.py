@@ -109,7 +109,9 @@ class Control:
         with self._lock:
             if not self._failure:
                 timed_out = re.search(r"Timed out waiting (\d+)ms", str(error))
-                cause = f"No answer in {int(timed_out[1]) / 1000:g} s" if timed_out else "A connection was lost"
+                lost = re.search(r"(?i)connection|closed|closure|broken pipe|has ended", str(error))
+                cause = "A connection was lost" if lost else f"A transfer failed ({error})"
+                cause = f"No answer in {int(timed_out[1]) / 1000:g} s" if timed_out else cause
                 answers = self._roll_call(f"waited in {self.doing}", _GRACE)
                 by_answer: dict[str, list[int]] = {}
                 for rank, world_rank in enumerate(self.world_ranks):
@@ -117,9 +119,10 @@ class Control:
                     by_answer.setdefault(answer, []).append(world_rank)
                 story = "; ".join(f"{name_ranks(ranks)} {answer}" for answer, ranks in by_answer.items())
                 self._failure = RankError(
-                    f"{cause}: {story}. Look at the output of a rank that failed or did not answer. If it went on to "
-                    "a collective of your own, put the code before that in `with naught.uneven(model):`; if it is "
-                    "only slow, raise `timeout`."
+                    f"{cause}: {story}. Look at the output of a rank that failed or did not answer. If it had "
+                    "finished, end the program with naught.close(model). If it went on to a collective of your own, "
+                    "put the code before that in `with naught.uneven(model):`. If it is only slow, raise "
+                    "`timeout`."
                 )
             return self._failure
 
@@ -154,4 +157,4 @@ class Control:
             for rank in range(group.size()):
                 if rank != group.rank():
                     with contextlib.suppress(RuntimeError):
-                        group.recv([torch.empty(1)], rank, 2**20).wait(timedelta(milliseconds=1))
+                        group.recv([torch.empty(1, device="cpu")], rank, 2**20).wait(timedelta(milliseconds=1))

@@ -121,7 +121,7 @@ class Transport:
             self.sent += 2 * values.nbytes * (self.size - 1) // self.size
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
-        if self.size > 1 and tensor.numel():
+        if self._group is not None and tensor.numel():
             with self._control.watching():
                 dist.broadcast(as_bytes(tensor), group=self._group, group_src=source)
             self.sent += tensor.nbytes * (self.size - 1) * (source == self.rank)

@@ -89,7 +89,7 @@ class Engine:
                 building.load(unit, order)
             building.load_buffers(order, resources)
         trim_heap()
-        self.backward.attach()
+        self.backward.attach(self.slots.values())
         self.forward.attach(roots, order.scopes, self._unit_of)
         self.tensor = order.plan and TensorParallel(order.plan, roots, order.scopes, self.slots, resources)
         self.recompute = offload.start_recompute(order, self.forward, self._unit_of, resources)
@@ -135,7 +135,7 @@ class Engine:
     def meet(self, call: str) -> None:
         """Serve this rank's shard until all ranks are in `call`."""
         self.check_open()
-        self.peers.conductor.meet(self._named(call))
+        self.resources.conductor.meet(self._named(call))
         self.backward.residency.release_idle()
 
     def settle(self, call: str) -> None:
@@ -223,13 +223,13 @@ class Engine:
         """Let the user hold private, whole copies as plain parameters. The lowest rank that changes one wins."""
         self.meet("naught.gathered()")
         first = [slot for slot in slots if not slot.lent]
-        for slot in first:
-            slot.parameter.__class__ = torch.nn.Parameter
-            with torch.inference_mode(False):
-                slot.parameter.data = self._compute_weight(slot)
         for slot in slots:
             slot.lent += 1
         try:
+            for slot in first:
+                slot.parameter.__class__ = torch.nn.Parameter
+                with torch.inference_mode(False):
+                    slot.parameter.data = self._compute_weight(slot)
             yield
             self._take_writes(first)
         finally:
@@ -237,6 +237,7 @@ class Engine:
                 slot.lent -= 1
             for slot in first:
                 self._unit_of[id(slot.parameter)].take_back(slot)
+            self.backward.attach(first)
 
     def _compute_weight(self, slot: Slot) -> torch.Tensor:
         flat = slot.flat

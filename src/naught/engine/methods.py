@@ -19,9 +19,10 @@ from naught.zero.ledger import Ledger
 def install(roots: Sequence[nn.Module], slots: Mapping[int, Slot], ledger: Ledger) -> None:
     for root in roots:
         own = [slots[id(parameter)] for parameter in root.parameters()]
-        vars(root)["zero_grad"] = partial(_zero_grad, own, ledger)
         vars(root)[private.MODULE_CONVERSION] = partial(_convert, root, own)
     for module in dict.fromkeys(module for root in roots for module in root.modules()):
+        if inside := [slots[id(parameter)] for parameter in module.parameters()]:
+            vars(module)["zero_grad"] = partial(_zero_grad, inside, ledger)
         if own := [slots[id(parameter)] for parameter in module.parameters(recurse=False)]:
             module.register_state_dict_pre_hook(partial(_before_state_dict, own))
             module.register_load_state_dict_pre_hook(partial(_before_load_state_dict, own))

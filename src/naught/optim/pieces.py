@@ -112,13 +112,14 @@ class PiecewiseUpdate:
         # An optimizer may count its steps in a group or in itself. Each call must find the counts of the last step.
         counters = [optimizer.__dict__, *optimizer.param_groups]
         before, after = [dict(each) for each in counters], [dict(each) for each in counters]
+        last = {stretch.flat: stretch for batch in self.batches for stretch in batch}
         for batch in self.batches:
             stops = [stop for stretch in batch for stop in self._stops(stretch, groups)]
             finished: Flat | None = None
             for tensors, stop in zip(walk(map(self._accesses, stops), self._device), stops, strict=True):
                 if finished is not None:  # its windows have closed by now
                     yield finished
-                finished = stop.stretch.flat if stop.last else None
+                finished = stop.stretch.flat if stop.last and last[stop.stretch.flat] is stop.stretch else None
                 if stop.members:
                     self._update(stop, tensors, groups)
                     for index in {0, *(1 + groups[slot] for slot, _ in stop.members)}:
@@ -163,11 +164,11 @@ class PiecewiseUpdate:
             tensor.grad = self._gradients[stretch.flat].tallies[slot].true(sums[here], gradient[here])
             views.append({key: window[stretch.place(slot, part).within(place)] for key, window in windows.items()})
             scalars = record.scalars if part.stop == slot.owned.stop else _copied(record.scalars)
-            stand_ins.append(StandIn(tensor, groups[slot], self._first_state(tensor, record) | scalars))
+            stand_ins.append(StandIn(tensor, slot, groups[slot], self._first_state(tensor, record) | scalars))
             stand_ins[-1].state.update({key: views[-1][key] for key in record.keys})
         with showing(self._optimizer, stand_ins):
             private.step_without_hooks(self._optimizer)
-        for (slot, part), (tensor, _, state), view in zip(stop.members, stand_ins, views, strict=True):
+        for (slot, part), (tensor, _, _, state), view in zip(stop.members, stand_ins, views, strict=True):
             self._keep(stretch, slot, part, state, view)
             if tensor.data_ptr() != (home := master[part.within(span)]).data_ptr():  # `parameter.data = ...`
                 home.copy_(tensor)

@@ -15,7 +15,7 @@ from naught.hardware import share_of_cores
 from naught.optim.kinds import Kind
 from naught.optim.pieces import PiecewiseUpdate
 from naught.optim.tensors import TensorwiseUpdate
-from naught.optim.update import Update
+from naught.optim.update import Update, lock_state
 from naught.zero.backward import Backward
 from naught.zero.flat import Slot, piece_of
 from naught.zero.ledger import Ledger
@@ -71,6 +71,7 @@ class ShardedOptimizer:
         self._adopted: set[Slot] = set()
         self.groups()
         self._install()
+        lock_state(optimizer, True)
 
     def groups(self) -> dict[Slot, int]:
         """The group of each parameter, on other pipeline ranks too. Those added since the last call are taken on."""
@@ -130,12 +131,16 @@ class ShardedOptimizer:
             host.ledger.drop(self.groups(), set_to_none)
 
         def add_param_group(optimizer: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
-            type(optimizer).add_param_group(optimizer, param_group)
+            known = len(optimizer.param_groups)
+            lock_state(optimizer, False)  # some optimizers make state here
             try:
+                type(optimizer).add_param_group(optimizer, param_group)
                 self.groups()
             except ConfigError:
-                optimizer.param_groups.pop()
+                del optimizer.param_groups[known:]
                 raise
+            finally:
+                lock_state(optimizer, True)
 
         def refuse(optimizer: torch.optim.Optimizer, *_: Any) -> NoReturn:
             raise UsageError(

@@ -69,8 +69,8 @@ class TensorwiseUpdate:
             for wave in together:
                 self._collect(wave)
             mine = [slot for wave in together for slot in wave if slot in self._tensors]
-            stand_ins = [StandIn(self._tensors[slot], groups[slot], self.state(slot)) for slot in mine]
-            if stand_ins:
+            stand_ins = [StandIn(self._tensors[slot], slot, groups[slot], self.state(slot)) for slot in mine]
+            if stand_ins or self._once:  # an unknown optimizer may count its calls
                 with showing(self._optimizer, stand_ins):
                     private.step_without_hooks(self._optimizer)
             for slot, stand_in in zip(mine, stand_ins, strict=True):

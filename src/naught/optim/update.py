@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
+from naught.errors import UsageError
 from naught.layout import Span
 from naught.memory.store import Stored
 from naught.optim.kinds import can_fuse
@@ -29,7 +31,10 @@ def first_state(optimizer: torch.optim.Optimizer, like: torch.Tensor) -> State:
     """The state before the first step. Adagrad makes it when it is built, and others in that step."""
     if type(optimizer) is not torch.optim.Adagrad:
         return {}
-    return {"step": torch.tensor(0.0), "sum": torch.full_like(like, optimizer.defaults["initial_accumulator_value"])}
+    return {
+        "step": torch.tensor(0.0, device="cpu"),
+        "sum": torch.full_like(like, optimizer.defaults["initial_accumulator_value"]),
+    }
 
 
 class Share(NamedTuple):
@@ -72,31 +77,53 @@ class StandIn(NamedTuple):
     """A tensor that takes a parameter's place in its group. `state` is replaced by what the step leaves."""
 
     tensor: torch.Tensor
+    slot: Slot
     group: int
     state: State
+
+
+def _no_state() -> NoReturn:
+    raise UsageError(
+        "optimizer.state[parameter] is sharded, and only the optimizer's own step can use it. "
+        "naught.save writes it whole."
+    )
+
+
+def lock_state(optimizer: torch.optim.Optimizer, locked: bool) -> None:
+    """Between steps a parameter's state must not pass for an empty one."""
+    if isinstance(optimizer.state, defaultdict):
+        optimizer.state.default_factory = _no_state if locked else dict
 
 
 @contextlib.contextmanager
 def showing(optimizer: torch.optim.Optimizer, stand_ins: Sequence[StandIn]) -> Iterator[None]:
     """Let the optimizer see only `stand_ins`. Its own groups are changed in place, since wrappers share them."""
     groups = optimizer.param_groups
-    own = [{key: group[key] for key in ("params", "fused") if key in group} for group in groups]
+    own = [{key: group[key] for key in ("params", "param_names", "fused") if key in group} for group in groups]
+    names: dict[int, str] = {}
     for group in groups:
+        if "param_names" in group:
+            names.update(zip(map(id, group["params"]), group["param_names"], strict=True))
+            group["param_names"] = []
         group["params"] = []
         if can_fuse(optimizer, group):
             group["fused"] = True
+    lock_state(optimizer, False)
     try:
-        for tensor, index, state in stand_ins:
+        for tensor, slot, index, state in stand_ins:
             groups[index]["params"].append(tensor)
+            if names:
+                groups[index]["param_names"].append(names[id(slot.parameter)])
             if "step" in state and (groups[index].get("fused") or groups[index].get("capturable")):
                 state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=tensor.device)
             if state:
                 optimizer.state[tensor] = state
         yield
     finally:
+        lock_state(optimizer, True)
         for group, kept in zip(groups, own, strict=True):
             group.update(kept)
-        for tensor, _, state in stand_ins:
+        for tensor, _, _, state in stand_ins:
             if (left := optimizer.state.pop(tensor, state)) is not state:
                 state.clear()
                 state.update(left)

@@ -81,7 +81,7 @@ class Pipeline:
         if self._running:
             raise UsageError("naught.forward_backward was called inside its own loss_fn. Call the model there.")
         training = torch.is_grad_enabled()
-        calls = engine.peers.conductor.pause(f"{_CALL}{len(batches)}")
+        calls = engine.resources.conductor.pause(f"{_CALL}{len(batches)}")
         most = max(int(call.removeprefix(_CALL)) for call in calls if call.startswith(_CALL))
         if engine.tensor is not None:
             engine.tensor.agree()  # on the seed that is drawn next

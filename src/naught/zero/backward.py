@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,8 +37,11 @@ class Backward:
         self.expected_passes = 1  # stages 0 and 1 reduce in the pass that was the last one in the step before
         self.arrivals = 0  # gradients taken, ever
 
-    def attach(self) -> None:
-        """Hook every parameter that could ever get a gradient, so that unfreezing needs no telling."""
+    def attach(self, slots: Iterable[Slot]) -> None:
+        """Hook every parameter that could ever get a gradient, so that unfreezing needs no telling.
+
+        Torch gives a parameter a new node when its dtype or device changes, even for a moment.
+        """
         receive = weakref.WeakMethod(self._receive)  # autograd's references are hidden from the garbage collector
 
         def hook_for(reference: weakref.ref[Slot]) -> Any:
@@ -49,11 +52,13 @@ class Backward:
             return torch.compiler.disable(hook)
 
         with private.unguarded(), torch.inference_mode(False):
-            for slot in (slot for flat in self.gradients if is_real(flat.dtype) for slot in flat.slots):
+            for slot in (slot for slot in slots if slot.flat in self.gradients and is_real(slot.flat.dtype)):
                 trainable = slot.parameter.requires_grad
-                self._nodes[slot] = node = torch.autograd.graph.get_gradient_edge(slot.parameter.requires_grad_()).node
+                node = torch.autograd.graph.get_gradient_edge(slot.parameter.requires_grad_()).node
                 slot.parameter.requires_grad_(trainable)
-                self._handles.append(node.register_prehook(hook_for(weakref.ref(slot))))
+                if node is not self._nodes.get(slot):
+                    self._nodes[slot] = node
+                    self._handles.append(node.register_prehook(hook_for(weakref.ref(slot))))
 
     @property
     def reducing(self) -> bool:
@@ -134,7 +139,11 @@ class Backward:
                 self._resources.conductor.need(gradient, verb, then=unsent[index + 1 :])
 
     def stepped(self) -> None:
-        self.expected_passes, self.passes = self.passes or self.expected_passes, 0
+        """All ranks expect the same number of passes, or equal passes could leave one waiting to reduce alone."""
+        if self._resources.policy.holds_gradients:
+            counts = self._resources.peers.control.swap(self.passes.to_bytes(8, "big"))
+            self.expected_passes = int.from_bytes(max(counts), "big") or self.expected_passes
+        self.passes = 0
 
     def close(self) -> None:
         while self._handles:

@@ -20,6 +20,10 @@ from naught.zero.unit import Unit
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+def _is_movable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | nn.utils.rnn.PackedSequence)
+
+
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, torch.Tensor):
         return value.to(dtype) if value.dtype is not dtype and is_real(value.dtype) else value
@@ -104,16 +108,20 @@ class Forward:
             yield
 
     def _moved(self, args: Any, kwargs: Any) -> Arguments | None:
+        """Move the inputs, unless the user has begun to: what is then left on the CPU, such as lengths, must stay."""
         device = self._resources.device
-
-        def astray(value: Any) -> bool:
-            return isinstance(value, torch.Tensor) and value.device != device
-
-        if not any(map(astray, private.tree_leaves((args, kwargs)))):
+        leaves = private.tree_leaves((args, kwargs), is_leaf=_is_movable)
+        present = {
+            (leaf if isinstance(leaf, torch.Tensor) else leaf.data).device for leaf in filter(_is_movable, leaves)
+        }
+        if not present or device in present:
             return None
         # A copy towards the CPU that does not block would be read before it has arrived.
-        move = partial(torch.Tensor.to, device=device, non_blocking=device.type != "cpu")
-        return private.tree_map(lambda value: move(value) if astray(value) else value, (args, kwargs))
+        return private.tree_map(
+            lambda leaf: leaf.to(device, non_blocking=device.type != "cpu") if _is_movable(leaf) else leaf,
+            (args, kwargs),
+            is_leaf=_is_movable,
+        )
 
     def _end_pass(self) -> None:
         if not self._open and private.backward_id() is None and not self._resources.peers.control.failure:

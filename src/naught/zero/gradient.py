@@ -162,7 +162,8 @@ class Gradient:
     def start(self, verb: Verb) -> None:
         """Start a reduction with all that this rank has not sent yet."""
         resources, shard = self._resources, self.allocate()
-        all_held = all(tally.fresh is None for tally in self.tallies.values())
+        if any(tally.fresh is not None for tally in self.tallies.values()):
+            resources.finish_reductions(but=1)  # autograd's tensors stay alive until their reduction ends
         parts: list[Part] = []
         targets: list[_Target] = []
         for slot, tally in self.tallies.items():
@@ -176,8 +177,6 @@ class Gradient:
         loans = []
         if self.sums is not None and not resources.policy.holds_gradients and not self._holding:
             loans, self.sums = [self.sums], None
-        if not all_held:  # autograd's tensors stay alive until their reduction ends
-            resources.finish_reductions(but=1)
         work = partial(self._reduce, shard, parts, targets, self.flat.dtype if narrow else self.dtype)
         self._pending = _Repaid(resources.transport.submit(work), loans, resources.pool)
         resources.reductions.append(self._pending)
@@ -240,7 +239,7 @@ class Gradient:
         tally.squares.append(_square(stored[(span & self._cut).within(span)]))
 
     def drop(self, slot: Slot, to_none: bool) -> None:
-        """Forget a parameter's gradient. No reduction may be under way."""
+        """Forget a parameter's gradient. A reduction that is under way writes only to what is then unfilled."""
         self.tallies[slot] = Tally(used=self.tallies[slot].used and not to_none)
         if self._holding:
             self._holding = any(tally.held for tally in self.tallies.values())

@@ -48,7 +48,7 @@ _NEED_NO_VALUE = {
     *("is_floating_point", "is_complex", "is_signed", "is_inference", "is_conj", "is_neg", "is_pinned", "is_shared"),
     *("requires_grad_", "register_hook", "retain_grad", "_is_view", "has_names", "result_type"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
-    *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "grad", "backward"),
+    *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
 }
 _TELL_SHAPE = {"shape", "size", "numel", "nelement", "__len__", *(n for n in _NEED_NO_VALUE if n.endswith("_like"))}
 _LAYOUT = {"stride", "is_contiguous", "storage_offset", "dim_order"}
@@ -169,6 +169,28 @@ def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dic
         return private.tree_map(mark, result)
 
 
+def _differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a backward pass with respect to guarded tensors. Guards must stay on in it, for what it recomputes."""
+    inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+
+    def edge(value: Any) -> Any:
+        return torch.autograd.graph.get_gradient_edge(value) if isinstance(value, Sharded | ReadOnly) else value
+
+    def viewed(value: Any) -> Any:
+        if isinstance(value, Sharded):
+            return (slot := _slot_of(value)).host.borrow(slot)
+        return value.plain() if isinstance(value, ReadOnly) else value
+
+    with private.unguarded():
+        edges, outputs = private.tree_map(edge, inputs), private.tree_map(viewed, args[0])
+    if func is not torch.autograd.grad:
+        return func(outputs, *args[1:], **kwargs | {"inputs": edges})
+    found = func(outputs, edges, *args[2:], **kwargs | {"materialize_grads": False})  # edges do not allow it
+    if not kwargs.get("materialize_grads"):
+        return found
+    return tuple(torch.zeros_like(like) if each is None else each for each, like in zip(found, inputs, strict=True))
+
+
 class Sharded(nn.Parameter):
     """A parameter of a sharded model, outside the forward of its unit."""
 
@@ -177,6 +199,8 @@ class Sharded(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, attribute = _describe(func)
+        if func in (torch.autograd.grad, torch.autograd.backward):
+            return _differentiate(func, args, kwargs)
         if attribute in ("grad", "_grad"):
             return _access_grad(args[0], name, *args[1:])
         if _needs_no_value(name, attribute, args, kwargs):
@@ -263,6 +287,8 @@ class ReadOnly(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, attribute = _describe(func)
+        if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            return _differentiate(func, args, kwargs)
         if _needs_no_value(name, attribute, args, kwargs) or name in _LAYOUT or name in _RAW_MEMORY:
             with private.unguarded():
                 return func(*args, **kwargs)

@@ -13,8 +13,6 @@ from naught.zero.flat import Slot
 from naught.zero.gradient import Tally
 from naught.zero.resources import Resources
 
-_DROP = "zero_grad()"
-
 
 class Ledger:
     def __init__(self, slots: Sequence[Slot], backward: Backward, resources: Resources) -> None:
@@ -40,8 +38,8 @@ class Ledger:
         if not news:
             return
         tallies = [self.tally(slot) for slot in self._slots]
-        totals = torch.zeros(2, len(tallies), dtype=torch.float64)
-        totals[0] = torch.tensor([tally.used for tally in tallies])
+        totals = torch.zeros(2, len(tallies), dtype=torch.float64, device="cpu")
+        totals[0] = totals.new_tensor([tally.used for tally in tallies])
         control = resources.peers.everyone.control
         if not resources.peers.mesh.data_only:
             control.add_up(totals[0])
@@ -49,9 +47,9 @@ class Ledger:
             copies.reconcile(in_use, backward.gradients, resources)
         counted = [(index, tallies[index]) for index, slot in enumerate(self._slots) if slot.placement.counts]
         if squares := [square for _, tally in counted for square in tally.squares]:
-            owners = torch.tensor([index for index, tally in counted for _ in tally.squares])
+            owners = torch.tensor([index for index, tally in counted for _ in tally.squares], device="cpu")
             totals[1].index_add_(0, owners, torch.stack(squares).cpu().double())  # the step's one wait for a GPU
-            totals[1] *= torch.tensor([tally.factor**2 for tally in tallies], dtype=torch.float64)
+            totals[1] *= totals.new_tensor([tally.factor**2 for tally in tallies])
         control.add_up(totals)
         for tally, used, square in zip(tallies, *totals.tolist(), strict=True):
             tally.used, tally.square = used > 0, square
@@ -74,13 +72,15 @@ class Ledger:
         `one_of_many` spares a loop over parameters all meetings but the first.
         """
         backward, conductor = self._backward, self._resources.conductor
+        call = "`parameter.grad = None`" if one_of_many else "zero_grad()"
         if not one_of_many or self._quiet_since != (conductor.rounds, backward.arrivals):
             backward.notice()
             if self._settled_since_drop or backward.arrivals != self._dropped_at:
-                conductor.meet_shard_group(_DROP)
-            elif not conductor.offer(_DROP):
+                conductor.meet_shard_group(call)
+            elif not conductor.offer(call):
                 return
-            self._resources.finish_reductions()
+            if one_of_many:
+                self._share_use()
             self._dropped_at, self._settled_since_drop = backward.arrivals, False
             self._quiet_since = conductor.rounds, backward.arrivals
         for slot in slots:
@@ -88,3 +88,11 @@ class Ledger:
                 backward.gradients[slot.flat].drop(slot, to_none)
             else:
                 self._elsewhere[slot] = Tally(used=self._elsewhere[slot].used and not to_none)
+
+    def _share_use(self) -> None:
+        """A loop drops only the gradients that it sees, so each rank must see those that the others have made."""
+        tallies = [self.tally(slot) for slot in self._slots]
+        used = torch.tensor([tally.used for tally in tallies], dtype=torch.int32, device="cpu")
+        self._resources.peers.control.add_up(used)
+        for tally, users in zip(tallies, used.tolist(), strict=True):
+            tally.used = users > 0

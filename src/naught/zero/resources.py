@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any, NoReturn
 
+from naught.comm.conductor import Conductor
 from naught.comm.peers import Peers
 from naught.comm.shared import open_collective
 from naught.comm.transport import Transport
@@ -21,7 +22,6 @@ class Resources:
     def __init__(self, policy: Policy, peers: Peers, transport: Transport) -> None:
         config, device = policy.config, policy.device
         self.policy, self.peers, self.transport, self.device = policy, peers, transport, device
-        self.conductor = peers.conductor
         # `transport` serves the shard group. These serve the mesh's other groups, and the whole job.
         self.tensor, self.pipeline = open_collective(peers.tensor, device), open_collective(peers.pipeline, device)
         self.everyone = transport if peers.mesh.data_only else open_collective(peers.everyone, device)
@@ -39,6 +39,13 @@ class Resources:
             "A sharded model cannot be pickled or copied. Copy it before naught.shard, take its weights with "
             "naught.full_state_dict(model), or use naught.save."
         )
+
+    @property
+    def conductor(self) -> Conductor:
+        """The ranks' conductor, which models share, set to wait as long as this model allows."""
+        if self.peers.control.timeout != self.policy.config.timeout:
+            self.peers.everyone.set_timeout(self.policy.config.timeout)
+        return self.peers.conductor
 
     def store(self, tier: str | None) -> Store:
         if tier not in self._stores:

@@ -170,7 +170,7 @@ def _sweep(
                 normalizers, picked = share.combine(sums.log() + top, torch.where(own == targets, picked + top, 0))
                 total += (normalizers - picked).sum()
                 logits.mul_((top - normalizers).exp_())
-                factor = scale * share.ranks / tokens  # see Note [Partial gradients]
+                factor = total.new_ones(()) * scale * share.ranks / tokens  # see Note [Partial gradients]
             if not any(needs):
                 continue
             d_logits = narrow.copy_(logits.scatter_add_(1, targets, -hits).mul_(factor))

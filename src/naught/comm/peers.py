@@ -83,14 +83,13 @@ class Peers(Group):
     """
 
     def __init__(self, timeout: timedelta, everyone: Peers | None = None, mesh: Mesh | None = None) -> None:
-        job = everyone and everyone.control
-        super().__init__(timeout, mesh and mesh.groups("data"), job)
+        super().__init__(timeout, mesh.groups("data") if mesh else None, everyone.control if everyone else None)
         self.everyone: Peers = everyone or self
         self.mesh = mesh or Mesh(self.size)
         self.position = self.mesh.position(self.everyone.rank)
         self.tensor = Group(timeout, self.mesh.groups("tensor"), self.everyone.control)
         self.pipeline = Group(timeout, self.mesh.groups("pipeline"), self.everyone.control)
-        self.conductor: Conductor = Conductor(self.control, everyone and everyone.conductor)
+        self.conductor: Conductor = Conductor(self.control, everyone.conductor if everyone else None)
         # Only those of `everyone` are used.
         self.engines = 0
         self.loss_scale: float | None = None  # set while naught.backward runs, whichever models it passes through

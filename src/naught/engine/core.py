@@ -91,7 +91,7 @@ class Engine:
         trim_heap()
         self.backward.attach(self.slots.values())
         self.forward.attach(roots, order.scopes, self._unit_of)
-        self.tensor = order.plan and TensorParallel(order.plan, roots, order.scopes, self.slots, resources)
+        self.tensor = TensorParallel(order.plan, roots, order.scopes, self.slots, resources) if order.plan else None
         self.recompute = offload.start_recompute(order, self.forward, self._unit_of, resources)
         methods.install(roots, self.slots, self.ledger)
         self.optimizers = [ShardedOptimizer(optimizer, kind, self) for optimizer, kind in order.optimizers]

@@ -39,10 +39,13 @@ class Linear:
         self.transposed = is_transposed(layer)
         self.gathers = style.kind is Kind.COLUMN and style.whole  # off while a loss is to take the piece
 
+    def pieces(self) -> tuple[Tensor, Tensor | None]:
+        return piece(self.weight), None if self.bias is None else piece(self.bias)
+
     def __call__(self, input: Tensor) -> Tensor:
         stray = type(self.weight.parameter) is Sharded
         with self.weight.host.saving() if stray else contextlib.nullcontext():
-            weight, bias = piece(self.weight), self.bias and piece(self.bias)
+            weight, bias = self.pieces()
             weight = weight.T if self.transposed else weight
             if self.style.kind is Kind.COLUMN:
                 output = functional.linear(input, weight, bias)

@@ -182,8 +182,8 @@ def _is_layer(module: nn.Module) -> bool:
 
 
 def _add(plan: Plan, module: nn.Module, style: Style) -> None:
-    layers, adapter = [module], isinstance(base := getattr(module, "base_layer", None), nn.Module)
-    if adapter and _is_linear(base) and all(".lora_A." in f".{n}" or ".lora_B." in f".{n}" for n in _extras(module)):
+    layers, base = [module], getattr(module, "base_layer", None)
+    if base is not None and _is_linear(base) and all(n.startswith(("lora_A.", "lora_B.")) for n in _extras(module)):
         # Of LoRA's two factors, the one on the split side is split as the layer is.
         factors: Any = module.lora_B if style.kind is Kind.COLUMN else module.lora_A
         layers = [base, *factors.values()]

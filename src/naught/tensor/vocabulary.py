@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from naught.errors import UsageError
-from naught.tensor.layers import Linear, piece
+from naught.tensor.layers import Linear
 from naught.tensor.operations import summed
 
 
@@ -22,7 +22,7 @@ class Vocabulary:
         self.ranks, self.size, self.start = head.split.ranks, head.split.shape[0], head.split.ranges[0].start
 
     def weights(self) -> tuple[Tensor, Tensor | None]:
-        return piece(self._head.weight), self._head.bias and piece(self._head.bias)
+        return self._head.pieces()
 
     def combine(self, normalizers: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
         """From each rank's log-sum-exp and label's logit (zero for another rank's label), those of all classes."""

@@ -41,11 +41,11 @@ def test_two_reductions_at_most_are_under_way_and_none_after_backward_or_close(r
         with under_way(Gradient, "_reduce") as counts:
             for step in range(2):
                 regression(model, draw(rank, step)).backward()
-                assert counts[-1] == 0
+                assert counts[-1] == 0 and max(counts) == 2
             if rank == 0:  # rank 1 serves this pass from inside close
                 regression(model, draw(rank, 2)).backward()
             naught.close(model)
-            assert counts[-1] == 0 and max(counts) == 2
+            assert counts[-1] == 0
 
     ranks(2).run(task, backend="late")
 

@@ -1,9 +1,12 @@
-"""Waits whose absence would not change a number on a CPU, but would free or pile up memory in use on a GPU."""
+"""Waits that no other test would miss: without them, memory that is in use would be read, freed or piled up."""
 
 import contextlib
+import time
 from unittest import mock
 
+import pytest
 import torch
+import torch.distributed as dist
 
 import naught
 from harness.models import Stack, regression, sgd
@@ -42,7 +45,8 @@ def test_two_reductions_at_most_are_under_way_and_none_after_backward_or_close(r
             for step in range(2):
                 regression(model, draw(rank, step)).backward()
                 assert counts[-1] == 0 and max(counts) == 2
-            if rank == 0:  # rank 1 serves this pass from inside close
+            model.blocks[2].register_full_backward_hook(lambda *_: 1 / 0)
+            with pytest.raises(ZeroDivisionError):  # it leaves reductions under way
                 regression(model, draw(rank, 2)).backward()
             naught.close(model)
             assert counts[-1] == 0
@@ -73,21 +77,19 @@ def test_a_rank_that_only_serves_gathers_returns_no_buffer_that_is_still_being_f
     ranks(2).run(task, backend="late")
 
 
-def test_held_gradients_are_not_added_to_while_a_served_reduction_reads_them(ranks):
+def test_no_rank_reads_shared_weights_before_a_slow_rank_has_written_its_shard(ranks):
+    class Slow(torch.optim.SGD):
+        def step(self):
+            time.sleep(0.02 * (dist.is_initialized() and dist.get_rank()))
+            super().step()
+
     def loop(run):
         model = Stack()
-        optimizer = sgd(model)
-        run.shard(model, optimizer)
-        # Rank 1 expects to reduce in its first pass, and rank 0, which holds two by then, serves that in `uneven`.
-        for step, rounds in enumerate([[(4, 1)], [(2, 1), (2, 0)]]):
-            for index, counts in enumerate(rounds):
-                with naught.uneven(model) if len(run.ranks) == 1 else contextlib.nullcontext():
-                    for rank in run.ranks:
-                        for micro in range(counts[rank]):
-                            run.backward(model, regression(model, draw(rank, step, 10 * index + micro)))
-            run.note_gradients(model)
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer = Slow(model.parameters(), lr=0.1)
+        run.shard(model, optimizer, elementwise=True)
+        for rank in run.ranks:
+            run.backward(model, regression(model, draw(rank, 0)))
+        optimizer.step()
+        run.note("output", model(torch.ones(1, 7)))
 
-    for stage in 0, 1:
-        ranks(2).runs_like_one_process(loop, stage=stage, backend="late")
+    ranks(2).runs_like_one_process(loop, backend="shared")

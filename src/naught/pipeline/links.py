@@ -14,6 +14,7 @@ import json
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -73,10 +74,14 @@ class Link:
             self._counter.sent += sum(each.nbytes for each in payload)
             self._last_sent = self._sending.submit(partial(self._move, self._out.send, self._to, payload))
 
+    def _await(self, work: Any, on_gpu: bool = False) -> None:
+        """Gloo ignores the group's timeout here. NCCL follows it, and one given would block the host."""
+        work.wait(*[] if on_gpu else [timedelta(seconds=self._control.timeout)])
+
     def _move(self, verb: Any, peer: int, tensors: Sequence[torch.Tensor]) -> None:
         with self._control.watching():
             for work in [verb([as_bytes(tensor.view(-1))], peer, 0) for tensor in tensors]:
-                work.wait()
+                self._await(work, on_gpu=self._wire.type == "cuda")
         for tensor in tensors:
             if tensor.is_cuda:  # nobody waits for a send before letting its tensor go
                 tensor.record_stream(torch.cuda.current_stream(tensor.device))
@@ -100,7 +105,7 @@ class Link:
     def _read(self, nbytes: int) -> bytearray:
         text = bytearray(nbytes)
         with self._control.watching():
-            self._headers.recv([torch.frombuffer(text, dtype=torch.uint8)], self._from, self._tag).wait()
+            self._await(self._headers.recv([torch.frombuffer(text, dtype=torch.uint8)], self._from, self._tag))
         return text
 
     def receive(self) -> Message:
@@ -114,7 +119,7 @@ class Link:
         self._last_sent.wait()
         with self._control.watching():
             while self._unfinished:
-                self._unfinished.pop().wait()
+                self._await(self._unfinished.pop())
 
     def close(self) -> None:
         for stream in self._listener, self._sending, self._receiving:

@@ -99,7 +99,8 @@ def lock_state(optimizer: torch.optim.Optimizer, locked: bool) -> None:
 def showing(optimizer: torch.optim.Optimizer, stand_ins: Sequence[StandIn]) -> Iterator[None]:
     """Let the optimizer see only `stand_ins`. Its own groups are changed in place, since wrappers share them."""
     groups = optimizer.param_groups
-    own = [{key: group[key] for key in ("params", "param_names", "fused") if key in group} for group in groups]
+    keys = "params", "param_names", "fused"
+    own: list[State] = [{key: group[key] for key in keys if key in group} for group in groups]
     names: dict[int, str] = {}
     for group in groups:
         if "param_names" in group:

@@ -15,12 +15,15 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from harness import meshes
 from harness.models import Stack, adamw, classification, convnet, regression, sgd
-from harness.oracle import draw
+from harness.oracle import assert_same, draw, training
+from harness.pipelines import pipeline_trains_like_one_process, points, squared_error
 from harness.ranks import Ranks
 from safetensors.torch import load_file
 
 import naught
+from naught.train.gpt import GPT
 
 CASES = []
 
@@ -139,6 +142,35 @@ def a_checkpoint_resumes_bit_for_bit_and_loads_on_the_cpu(job, device):
             naught.load(f"{folder}/last", model, optimizer)
             for weights in resumed, model.state_dict(), load_file(f"{folder}/export/model.safetensors"):
                 torch.testing.assert_close(weights, unbroken, rtol=0, atol=0)
+
+
+@case
+def tensor_parallelism(job, device):
+    """One rank has nothing to split, so only the ranks that share the GPU check this."""
+
+    def loss(model, generator, *_):
+        ids = torch.randint(256, (2, 9), generator=generator).to(device)
+        return naught.chunked_cross_entropy(model(ids[:, :-1], logits=False), model.head, ids[:, 1:])
+
+    def noisy():
+        model = GPT(2, 64, dropout=0.2)
+        model.blocks[0].mlp.up.register_forward_hook(lambda *call: torch.nn.functional.dropout(call[-1]))
+        return model
+
+    if job.size > 1:
+        fields = {"device": device, "tensor_parallel": 2}
+        meshes.trains_like_one_process(job, lambda: GPT(2, 64), sgd, loss, **fields)
+        loop, lean = training(noisy, sgd, loss), {"partition_activations": True, "offload_activations": "cpu"}
+        kept = meshes.play_on_mesh(job, loop, **fields)[1][0]
+        assert_same(meshes.play_on_mesh(job, loop, recompute=True, **lean, **fields)[1], kept)
+
+
+@case
+def pipelines(job, device):
+    """Over gloo the activations go by way of the CPU. Links over NCCL need a GPU for each rank."""
+    for stage in 1, 3:
+        fields = {"device": device, "pipeline_parallel": job.size, "stage": stage}
+        pipeline_trains_like_one_process(job, Stack, squared_error, points, **fields)
 
 
 def measure(rank, system, device, depth, width):

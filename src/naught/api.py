@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from naught.activations.cross_entropy import chunked_cross_entropy as chunked_cross_entropy
+from naught.activations import cross_entropy
 from naught.checkpoint import exporting, loading, saving
 from naught.checkpoint.background import Saving
 from naught.checkpoint.background import finish as finish_saving
@@ -22,11 +21,13 @@ from naught.engine.core import Engine
 from naught.engine.finding import Models, engine_of, slots_of
 from naught.engine.report import Report, report_on
 from naught.errors import UsageError
+from naught.pipeline import entry
+from naught.pipeline.executor import mean
+from naught.pipeline.passes import check_loss
 from naught.weights import deferred as deferred
 from naught.weights import from_pretrained as from_pretrained
 from naught.zero import whole
 from naught.zero.guard import find_slot
-from naught.zero.policy import master_dtype
 
 M = TypeVar("M", bound=Models)
 Opt = TypeVar("Opt")
@@ -39,19 +40,52 @@ def shard(model: M, optimizer: Opt = None, config: Config | None = None, **field
     Either may be a list. The keywords are the fields of `Config`, and replace those of `config`.
     """
     with torch.inference_mode(False):
-        Engine(*admit(model, optimizer, config, fields))
+        order, peers = admit(model, optimizer, config, fields, entry.arrange)
+        entry.connect(Engine(order, peers), order)
     return model, optimizer
 
 
 def backward(model: Models, loss: torch.Tensor, **options: Any) -> None:
     """`loss.backward(**options)` at any precision. fp16 needs it, for the loss scale."""
     engines = list(slots_of(model))
-    peers, scale = engines[0].peers, max(engine.scale.value for engine in engines)
-    outer, peers.loss_scale = peers.loss_scale, scale
-    try:
+    scale = max(engine.scale.value for engine in engines)
+    with engines[0].scaled(scale):
         (loss if scale == 1 else loss.float() * scale).backward(**options)
-    finally:
-        peers.loss_scale = outer
+
+
+def forward_backward(model: M, loss_fn: Callable[[M, Any], torch.Tensor], micro_batches: Iterable[Any]) -> torch.Tensor:
+    """Add the gradient of the mean of `loss_fn(model, batch)`, and return this data rank's mean, detached.
+
+    Under `torch.no_grad()` it only evaluates. With `pipeline_parallel`, every chunk calls `loss_fn` for itself.
+    Without micro-batches the mean is NaN, and the rank only serves the others.
+    """
+    engines, batches = list(slots_of(model)), entry.listed_batches(micro_batches)
+    for engine in engines:
+        engine.check_open()
+        if engine.pipeline is not None:
+            if len(engines) > 1:
+                raise UsageError("A pipeline runs one model at a time. Pass naught.forward_backward that model alone.")
+            return engine.pipeline.run(lambda batch: loss_fn(model, batch), batches)
+    losses = []
+    for batch in batches:
+        loss = check_loss(loss_fn(model, batch))
+        if torch.is_grad_enabled():
+            backward(model, loss / len(batches))
+        losses.append(loss.detach())
+    return mean(losses).to(engine.resources.device)
+
+
+def chunked_cross_entropy(hidden: torch.Tensor, head: nn.Module, labels: torch.Tensor) -> torch.Tensor:
+    """Return the mean cross-entropy of `head(hidden)` against `labels` without ever holding the whole logits.
+
+    `hidden` is (..., width) and `labels` is (...), already shifted. Labels of -100 are left out. Local, but for the
+    tensor ranks that split the head.
+    """
+    slot = find_slot(head.weight) if isinstance(head, nn.Linear) else None
+    share = slot.host.tensor.vocabulary(head) if slot is not None and slot.split else None
+    if share is None and slot is not None and slot.split:
+        raise UsageError(f'chunked_cross_entropy needs {slot.name} whole, or split as "colwise_gather_output".')
+    return cross_entropy.chunked_cross_entropy(hidden, head, labels, share)
 
 
 def clip_grad_norm_(model: Models, max_norm: float) -> torch.Tensor:
@@ -77,10 +111,12 @@ def full_state_dict(model: Models, rank: int | None = None) -> Any:
         return [full_state_dict(each, rank) for each in listed(model, nn.Module, "The model")]
     for engine in slots_of(model):
         engine.meet(f"naught.full_state_dict(rank={rank})")
-    if rank is not None and rank not in range(engine.peers.size):
-        raise UsageError(f"rank={rank!r}, but the ranks are 0 to {engine.peers.size - 1}.")
+        engine.share_buffers()
+    everyone = engine.peers.everyone
+    if rank is not None and rank not in range(everyone.size):
+        raise UsageError(f"rank={rank!r}, but the ranks are 0 to {everyone.size - 1}.")
     cpu = torch.device("cpu")
-    keep = rank is None or rank == engine.peers.rank
+    keep = rank is None or rank == everyone.rank
     state, made = model.state_dict(keep_vars=True), {}
     buffers = {id(buffer) for buffer in model.buffers() if buffer.layout is torch.strided}
     for name, value in state.items():
@@ -88,10 +124,10 @@ def full_state_dict(model: Models, rank: int | None = None) -> Any:
             pass
         elif isinstance(value, torch.Tensor) and (slot := find_slot(value)) is not None:
             weight = slot.host.full_weight(slot, cpu if keep else None)
-            frozen = weight is not None and not slot.flat.trainable
+            frozen = weight is not None and not (slot.flat.trainable or slot.parameter.requires_grad)
             made[id(value)] = weight.to(slot.given_dtype) if frozen else weight
         elif id(value) in buffers:
-            made[id(value)] = whole.first_ranks(engine.resources.transport, value, cpu)
+            made[id(value)] = whole.first_ranks(engine.resources.everyone, value, cpu)
         elif isinstance(value, torch.Tensor):
             made[id(value)] = value.detach().to(cpu, copy=True)
         state[name] = made.get(id(value), value)
@@ -105,10 +141,7 @@ def full_grad(parameter: nn.Parameter) -> torch.Tensor | None:
         raise UsageError("naught.full_grad takes a parameter of a sharded model. For any other, read parameter.grad.")
     engine: Engine = slot.host
     engine.settle(f"naught.full_grad({slot.name})")
-    if not engine.has_gradient(slot):
-        return None
-    read = partial(engine.backward.gradients[slot.flat].read, slot)
-    return whole.assemble(slot, read, master_dtype(slot.flat.dtype), engine.resources.device)
+    return engine.full_gradient(slot)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ class Verb(enum.IntEnum):
     GATHER = 0
     REDUCE = 1  # gradients as autograd made them
     REDUCE_SUMS = 2  # gradients that were added up on their rank first, in their own precision
+    HOLD = 3  # a gather that a pipeline's schedule has placed, so that it is not started any earlier
 
 
 class Delivery(Protocol):
@@ -79,8 +80,8 @@ class _Entry:
 
     def start(self) -> None:
         if not self.started:
-            self.started = True
             self.delivery = self.subject.start(self.verb)
+            self.started = True
 
 
 def _operation(subject: Subject, verb: Verb) -> int:
@@ -90,8 +91,9 @@ def _operation(subject: Subject, verb: Verb) -> int:
 class Conductor:
     """One for all the models that the same ranks shard, so that a rank busy with one still serves the others."""
 
-    def __init__(self, control: Control) -> None:
-        self.control = control
+    def __init__(self, control: Control, outer: Conductor | None = None) -> None:
+        """On a mesh there is one for each shard group, and `outer` is that of all ranks."""
+        self.control, self._outer = control, outer
         self.rounds = 0
         self._subjects: weakref.WeakValueDictionary[int, Subject] = weakref.WeakValueDictionary()
         self._enrolled = 0
@@ -113,7 +115,7 @@ class Conductor:
 
     def need(self, subject: Subject, verb: Verb, then: Sequence[tuple[Subject, Verb]] | None = None) -> Delivery | None:
         """Have all ranks start an operation. `then` says what will follow, where the caller knows."""
-        self.control.doing = f"the {'gather' if verb is Verb.GATHER else 'reduction'} of {subject.name}"
+        self.control.doing = f"the {'gather' if verb in (Verb.GATHER, Verb.HOLD) else 'reduction'} of {subject.name}"
         if then is None:
             self._forecast.note(_operation(subject, verb))
         if not any(entry.subject is subject and entry.verb is verb for entry in self._plan):
@@ -129,16 +131,21 @@ class Conductor:
             if entry.delivery:
                 entry.delivery.discard()
 
-    def pause(self, after: str) -> None:
-        """Serve the other ranks until none is in the middle of a pass."""
-        self._wait(_Message(_State.PAUSING, after))
+    def pause(self, after: str) -> list[str]:
+        """Serve the other ranks until none is in the middle of a pass. Return where each one is."""
+        return [message.call for message in self._wait(_Message(_State.PAUSING, after))]
 
     def meet(self, call: str, flag: bool = False) -> bool:
-        """Serve the other ranks until all are in `call`. Return whether any raised its flag."""
+        """Serve the other ranks until all of the job are in `call`. Return whether any raised its flag."""
+        flag = self.meet_shard_group(call, flag)
+        return flag if self._outer is None else self._outer.meet(call, flag)
+
+    def meet_shard_group(self, call: str, flag: bool = False) -> bool:
+        """Like `meet`, for a call that does not concern the other shard groups of a mesh."""
         return any(message.flag for message in self._wait(_Message(_State.MEETING, call, flag)))
 
     def offer(self, call: str) -> bool:
-        """Like `meet`, but return False if other ranks are in another call."""
+        """Like `meet_shard_group`, but return False if other ranks are in another call."""
         return len({message.call for message in self._wait(_Message(_State.OFFERING, call))}) == 1
 
     def _wait(self, mine: _Message) -> list[_Message]:
@@ -153,6 +160,8 @@ class Conductor:
             if agreed or mine.state is least is not _State.MEETING:
                 return messages
             if least is _State.MEETING:
+                if self._outer is not None:  # raises the same on the ranks of the other groups
+                    self._outer.meet(mine.call)
                 raise self._mismatch(messages)
 
     def _round(self, mine: _Message) -> list[_Message]:
@@ -173,11 +182,12 @@ class Conductor:
 
     def _advance(self) -> _Entry:
         """Start the next operation. A gather also starts the gather after it: that is the prefetch."""
-        entry = self._plan.popleft()
+        entry = self._plan[0]  # it stays if there is no memory for it, so that a rank which goes on skips nothing
         entry.start()
-        if entry.verb is Verb.GATHER and (ahead := next((e for e in self._plan if e.verb is Verb.GATHER), None)):
+        later = (each for each in self._plan if each.verb is Verb.GATHER and each is not entry)
+        if entry.verb is Verb.GATHER and (ahead := next(later, None)):
             ahead.start()
-        return entry
+        return self._plan.popleft()
 
     def _mismatch(self, messages: list[_Message]) -> RankError:
         by_call: dict[str, list[int]] = {}

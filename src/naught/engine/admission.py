@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,20 +18,28 @@ from naught.comm.peers import Peers, join
 from naught.config import Config, configured
 from naught.errors import ConfigError, NaughtError, UsageError
 from naught.hardware import compute_device
+from naught.mesh import Mesh, Placement, Split
 from naught.optim.kinds import Kind, kind_of
-from naught.optim.sharded import foreign, is_sharded
+from naught.optim.sharded import foreign, is_sharded, needs_whole
+from naught.tensor.plan import Plan, make_plan
 from naught.weights import Source, address_of, fingerprint, source_of
 from naught.zero.guard import Sharded, find_slot
 from naught.zero.partition import Scope, find_scopes
 
 T = TypeVar("T")
-_LOCAL_FIELDS = {"device", "units", "offload_folder", "timeout"}  # may differ between ranks, or cannot be compared
+# These may differ between ranks, or are compared by their effects.
+_LOCAL_FIELDS = {"device", "units", "offload_folder", "timeout", "tensor_plan"}
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "DeepSpeedEngine")
 
 
 @dataclass
 class Order:
-    """What to shard, and how."""
+    """What to shard, and how. It describes the whole model, and is the same on every rank.
+
+    `homes` gives the pipeline ranks that hold a parameter, by its id; all of them hold one that is missing. A rank
+    keeps no memory for the others, and `engine.units` leaves them out. Homes of one parameter add their gradients
+    up when these are settled. By a module's id, `homes` says where it runs, so whose buffers are the true ones.
+    """
 
     config: Config
     device: torch.device
@@ -42,6 +50,18 @@ class Order:
     optimizers: list[tuple[torch.optim.Optimizer, Kind]]
     scopes: list[Scope]
     differing: frozenset[int] = frozenset()  # the ids whose source is not the same on all ranks, so rank 0 must send
+    homes: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    plan: Plan | None = None  # of tensor parallelism
+    cut: Any = None  # a pipeline's chunks
+
+    @property
+    def splits(self) -> Mapping[int, Split]:
+        """Tensor rank 0's piece of each parameter that is split, by its id."""
+        return {} if self.plan is None else self.plan.splits
+
+    def placement(self, parameter: nn.Parameter, peers: Peers) -> Placement:
+        homes, split = self.homes.get(id(parameter), range(peers.mesh.pipeline)), self.splits.get(id(parameter))
+        return Placement(peers.mesh, peers.position, tuple(sorted(homes)), split and split.of_rank(peers.tensor.rank))
 
 
 def listed(given: Any, kind: type[T], what: str) -> list[T]:
@@ -53,12 +73,18 @@ def listed(given: Any, kind: type[T], what: str) -> list[T]:
     return list({id(item): item for item in items}.values())
 
 
-def admit(model: Any, optimizer: Any, config: Config | None, fields: Mapping[str, Any]) -> tuple[Order, Peers]:
-    """Return the order and the ranks to carry it out with, or raise the same complaint on every rank."""
+def admit(
+    model: Any, optimizer: Any, config: Config | None, fields: Mapping[str, Any], arrange: Callable[[Order], None]
+) -> tuple[Order, Peers]:
+    """Return the order and this rank's shard group, or raise the same complaint on every rank.
+
+    `arrange` fills in the order's `homes`.
+    """
     order: Order | None = None
     complaint: NaughtError | None = None
     try:
         order = _order(model, optimizer, configured(config, fields))
+        arrange(order)
     except NaughtError as error:
         complaint = error
     if order is not None and order.device.type == "cuda":
@@ -77,7 +103,7 @@ def admit(model: Any, optimizer: Any, config: Config | None, fields: Mapping[str
         raise _difference(peers.control.share(facts))
     by_tensor = zip(order.sources, *(answer[2] for answer in answers), strict=True)
     order.differing = frozenset(key for key, *prints in by_tensor if len(set(prints)) > 1)
-    return order, peers
+    return order, peers.on(Mesh.of(peers.size, order.config.pipeline_parallel, order.config.tensor_parallel))
 
 
 def _order(model: Any, optimizer: Any, config: Config) -> Order:
@@ -117,7 +143,14 @@ def _order(model: Any, optimizer: Any, config: Config) -> Order:
             raise foreign(each, parameter)
     device = compute_device(config.device, (parameter.device for _, parameter in real))
     kinds = [(each, kind_of(each, config.elementwise)) for each in optimizers]
-    return Order(config, device, roots, parameters, buffers, sources, kinds, find_scopes(roots, config.units))
+    order = Order(config, device, roots, parameters, buffers, sources, kinds, find_scopes(roots, config.units))
+    if config.tensor_parallel > 1:
+        order.plan = make_plan(roots, config.tensor_plan, config.tensor_parallel)
+        for each in (each for each, kind in kinds if kind is not Kind.ELEMENTWISE):
+            split = {id(p) for group in each.param_groups for p in group["params"] if id(p) in order.splits}
+            for name in (name for name, parameter in parameters if id(parameter) in split):
+                raise needs_whole(each, name)
+    return order
 
 
 def _distinct(named: Iterator[tuple[str, T]]) -> list[tuple[str, T]]:
@@ -173,6 +206,9 @@ def _facts(order: Order) -> Iterator[str]:
     for scope in order.scopes:
         yield f"the unit {scope.name or 'at the root'}"
     names = {id(parameter): name for name, parameter in order.parameters}
+    for key, name in names.items():
+        if key in order.homes or key in order.splits:
+            yield f"{name} on the pipeline ranks {order.homes.get(key, 'all')}, cut as {order.splits.get(key)}"
     for optimizer, _ in order.optimizers:
         for index, group in enumerate(optimizer.param_groups):
             for parameter in group["params"]:

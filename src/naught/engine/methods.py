@@ -19,9 +19,10 @@ from naught.zero.ledger import Ledger
 def install(roots: Sequence[nn.Module], slots: Mapping[int, Slot], ledger: Ledger) -> None:
     for root in roots:
         own = [slots[id(parameter)] for parameter in root.parameters()]
-        vars(root)["zero_grad"] = partial(_zero_grad, own, ledger)
         vars(root)[private.MODULE_CONVERSION] = partial(_convert, root, own)
     for module in dict.fromkeys(module for root in roots for module in root.modules()):
+        if inside := [slots[id(parameter)] for parameter in module.parameters()]:
+            vars(module)["zero_grad"] = partial(_zero_grad, inside, ledger)
         if own := [slots[id(parameter)] for parameter in module.parameters(recurse=False)]:
             module.register_state_dict_pre_hook(partial(_before_state_dict, own))
             module.register_load_state_dict_pre_hook(partial(_before_load_state_dict, own))
@@ -54,6 +55,10 @@ def _convert(root: nn.Module, slots: Sequence[Slot], convert: Callable[..., Any]
 def _before_state_dict(slots: Sequence[Slot], module: nn.Module, prefix: str, keep_vars: bool) -> None:
     """The stage decides, not the transport, so that a program does the same on CPUs and GPUs."""
     for slot in (slot for slot in slots if not slot.lent and not keep_vars):
+        if slot.split or slot.placement.mesh.pipeline > 1:
+            raise UsageError(
+                f"state_dict() needs all of {slot.name}, but other ranks hold parts of the model. {SAVE_FIX}"
+            )
         if slot.flat.resources.policy.config.stage == 3:
             raise UsageError(f"state_dict() needs all of {slot.name}, but at stage 3 a rank has its shard. {SAVE_FIX}")
         if slot.flat.precise.dtype != slot.flat.dtype:

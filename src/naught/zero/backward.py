@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,12 +31,17 @@ class Backward:
         self._handles: list[Any] = []
         self._awaited: dict[tuple[int | None, Gradient], set[Slot]] = {}
         self._running = False
+        self.is_directed = False
+        self._on_complete: Callable[[Gradient], None] | None = None
         self.passes = 0  # since the last step
         self.expected_passes = 1  # stages 0 and 1 reduce in the pass that was the last one in the step before
         self.arrivals = 0  # gradients taken, ever
 
-    def attach(self) -> None:
-        """Hook every parameter that could ever get a gradient, so that unfreezing needs no telling."""
+    def attach(self, slots: Iterable[Slot]) -> None:
+        """Hook every parameter that could ever get a gradient, so that unfreezing needs no telling.
+
+        Torch gives a parameter a new node when its dtype or device changes, even for a moment.
+        """
         receive = weakref.WeakMethod(self._receive)  # autograd's references are hidden from the garbage collector
 
         def hook_for(reference: weakref.ref[Slot]) -> Any:
@@ -46,15 +52,29 @@ class Backward:
             return torch.compiler.disable(hook)
 
         with private.unguarded(), torch.inference_mode(False):
-            for slot in (slot for flat in self.gradients if is_real(flat.dtype) for slot in flat.slots):
+            for slot in (slot for slot in slots if slot.flat in self.gradients and is_real(slot.flat.dtype)):
                 trainable = slot.parameter.requires_grad
-                self._nodes[slot] = node = torch.autograd.graph.get_gradient_edge(slot.parameter.requires_grad_()).node
+                node = torch.autograd.graph.get_gradient_edge(slot.parameter.requires_grad_()).node
                 slot.parameter.requires_grad_(trainable)
-                self._handles.append(node.register_prehook(hook_for(weakref.ref(slot))))
+                if node is not self._nodes.get(slot):
+                    self._nodes[slot] = node
+                    self._handles.append(node.register_prehook(hook_for(weakref.ref(slot))))
 
     @property
-    def _reducing(self) -> bool:
+    def reducing(self) -> bool:
         return not self._resources.policy.holds_gradients or self.passes == self.expected_passes
+
+    @contextlib.contextmanager
+    def directed(self, on_complete: Callable[[Gradient], None] | None) -> Iterator[None]:
+        """Leave it to a pipeline to count passes and to pause between them.
+
+        Given `on_complete`, gradients are held, and it is told of each one that a pass has finished with.
+        """
+        self.is_directed, self._on_complete = True, on_complete
+        try:
+            yield
+        finally:
+            self.is_directed, self._on_complete = False, None
 
     def notice(self) -> None:
         """Note whether a backward pass is running. One that an exception ended has left no word."""
@@ -63,7 +83,7 @@ class Backward:
         elif not self._running:
             self._running = True
             self._awaited.clear()
-            self.passes += 1
+            self.passes += not self.is_directed
             private.after_backward(self._finish)
 
     def _receive(self, slot: Slot, values: torch.Tensor | None) -> None:
@@ -79,11 +99,13 @@ class Backward:
         self._awaited[key].discard(slot)
         if not self._awaited[key]:
             self.residency.done_with(self._units[slot.flat])
-            if self._reducing and gradient.unsent:
+            if self._on_complete is not None:
+                self._on_complete(gradient)
+            elif self.reducing and gradient.unsent:
                 self._resources.conductor.need(gradient, gradient.verb)
 
     def _scale_in_force(self) -> float:
-        scale = self._resources.peers.loss_scale
+        scale = self._resources.peers.everyone.loss_scale
         if scale is None and self._resources.policy.config.precision == "fp16":
             raise UsageError(
                 'With precision="fp16" the loss must be scaled, or small gradients round to zero. '
@@ -96,14 +118,14 @@ class Backward:
         with torch.no_grad():
             if scale != self._resources.loss_scale:
                 values = values * (self._resources.loss_scale / scale)
-            self.gradients[slot.flat].add(slot, values, hold=not self._reducing)
+            self.gradients[slot.flat].add(slot, values, hold=self._on_complete is not None or not self.reducing)
         self.arrivals += 1
 
     @torch.compiler.disable
     def _finish(self) -> None:
         self._running = False
         self.residency.release_idle()
-        if self._reducing:
+        if self.reducing and not self.is_directed:
             self.flush()
             self._resources.finish_reductions()
             # So that a collective of the user's own may follow, though the ranks took different paths.
@@ -117,7 +139,11 @@ class Backward:
                 self._resources.conductor.need(gradient, verb, then=unsent[index + 1 :])
 
     def stepped(self) -> None:
-        self.expected_passes, self.passes = self.passes or self.expected_passes, 0
+        """All ranks expect the same number of passes, or equal passes could leave one waiting to reduce alone."""
+        if self._resources.policy.holds_gradients:
+            counts = self._resources.peers.control.swap(self.passes.to_bytes(8, "big"))
+            self.expected_passes = int.from_bytes(max(counts), "big") or self.expected_passes
+        self.passes = 0
 
     def close(self) -> None:
         while self._handles:

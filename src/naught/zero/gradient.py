@@ -4,6 +4,7 @@ Note [One gradient path]
 A tensor from autograd is kept as it is until its flat buffer is reduced or, where several backward passes are to
 share one reduction, added into the rank's whole `sums`. A reduction adds this rank's part and then the others'
 to the shard, piece by piece. Any rank may ask for one at any time: the others give what they have, perhaps nothing.
+At stages 2 and 3 only a pipeline's round has sums. They are lent by the pool, and go back with their reduction.
 
 The shard holds a sum over ranks at the loss scale. Averaging, unscaling and clipping only change a parameter's
 `factor`, which the step applies while the piece is in the cache anyway.
@@ -22,9 +23,10 @@ from naught.comm.conductor import Verb
 from naught.comm.transport import Part, add_into
 from naught.layout import Span
 from naught.memory.arena import Resident
-from naught.memory.store import Access, Stored, walk
+from naught.memory.pool import Pool
+from naught.memory.store import Access, Stored, piece, walk
 from naught.streams import DONE, Pending
-from naught.zero.flat import Flat, Slot, read_into
+from naught.zero.flat import Flat, Slot, read_into, write_from
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Tally:
     filled: bool = False  # the shard has a value; if not, it counts as zero
     factor: float = 1.0  # times the shard is the gradient
     squares: list[torch.Tensor] = field(default_factory=list)  # of this rank's pieces
-    square: float = 0.0  # of the whole, once settled
+    square: float = 0.0  # of the whole, true gradient, once settled
 
     def true(self, stored: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """Fill `out` with the gradient that a piece of the shard stands for."""
@@ -53,6 +55,20 @@ class _Target(NamedTuple):
     tally: Tally
     rescale: float | None  # None: the shard has no value yet
     part: Part | None
+
+
+@dataclass
+class _Repaid:
+    """A reduction of lent sums."""
+
+    pending: Pending
+    loans: list[torch.Tensor]
+    pool: Pool
+
+    def wait(self) -> None:
+        self.pending.wait()
+        while self.loans:
+            self.pool.take_back(self.loans.pop())
 
 
 def _put(target: torch.Tensor, values: torch.Tensor, add: bool) -> None:
@@ -116,12 +132,17 @@ class Gradient:
 
     def _hold(self, slot: Slot, tally: Tally, values: torch.Tensor) -> None:
         self.allocate()
-        assert self.sums is not None
         self._pending.wait()
+        if self.sums is None:
+            # The oldest reductions make room, so a rank holds one chunk's sums though reductions overlap compute.
+            resources, size = self._resources, self.flat.layout.whole.size
+            while resources.reductions and not resources.pool.has_spare(size, self.dtype):
+                resources.finish_reductions(but=len(resources.reductions) - 1)
+            self.sums = resources.pool.lend(size, self.dtype)
         spans = [slot.span]
         if self._resources.policy.gradient_in_place:
             spans, own = slot.span.without(self._cut), slot.span & self._cut
-            rescale, target = self._claim(tally), self.sums[own.start : own.stop]
+            rescale, target = self._claim(slot), self.sums[own.start : own.stop]
             if rescale not in (None, 1.0):
                 target.mul_(rescale)
             if own.size:
@@ -130,9 +151,10 @@ class Gradient:
             _put(self.sums[span.start : span.stop], values[span.within(slot.span)], add=tally.held)
         tally.held = self._holding = True
 
-    def _claim(self, tally: Tally) -> float | None:
+    def _claim(self, slot: Slot) -> float | None:
         """Note that the shard is about to be added to. Return what to multiply its value by first, if it has one."""
-        factor = 1 / (self._resources.peers.size * self._resources.loss_scale)
+        tally = self.tallies[slot]
+        factor = slot.placement.gain / (self._resources.peers.size * self._resources.loss_scale)
         rescale = tally.factor / factor if tally.filled else None
         tally.filled, tally.factor = True, factor
         return rescale
@@ -140,19 +162,23 @@ class Gradient:
     def start(self, verb: Verb) -> None:
         """Start a reduction with all that this rank has not sent yet."""
         resources, shard = self._resources, self.allocate()
+        if any(tally.fresh is not None for tally in self.tallies.values()):
+            resources.finish_reductions(but=1)  # autograd's tensors stay alive until their reduction ends
         parts: list[Part] = []
         targets: list[_Target] = []
         for slot, tally in self.tallies.items():
             mine = self._take(slot, tally, verb)
             parts += mine
-            rescale = self._claim(tally)
+            rescale = self._claim(slot)
             if (own := slot.span & self._cut).size:
                 targets.append(_Target(own, tally, rescale, next((p for p in mine if (p.span & own).size), None)))
         narrow = verb is Verb.REDUCE and self.flat.dtype.itemsize < self.dtype.itemsize
         self._holding &= verb is Verb.REDUCE
-        resources.finish_reductions(but=1)
+        loans = []
+        if self.sums is not None and not resources.policy.holds_gradients and not self._holding:
+            loans, self.sums = [self.sums], None
         work = partial(self._reduce, shard, parts, targets, self.flat.dtype if narrow else self.dtype)
-        self._pending = resources.transport.submit(work)
+        self._pending = _Repaid(resources.transport.submit(work), loans, resources.pool)
         resources.reductions.append(self._pending)
 
     def _take(self, slot: Slot, tally: Tally, verb: Verb) -> list[Part]:
@@ -195,8 +221,25 @@ class Gradient:
         read_into(out, self.allocate(), span.start - self.flat.owned.start)
         self.tallies[slot].true(out, out)
 
+    def begin_rewrite(self, slot: Slot) -> None:
+        """Prepare for `rewrite`, which must then cover all that this rank owns of a settled gradient."""
+        tally, shard = self.tallies[slot], self.allocate()
+        tally.squares = []
+        if not tally.filled:
+            self._claim(slot)
+            for span in slot.owned.pieces(piece(self._resources.device)):
+                zeros = torch.zeros(span.size, device=self._resources.device)
+                write_from(zeros, shard, span.start - self.flat.owned.start)
+
+    def rewrite(self, slot: Slot, span: Span, values: torch.Tensor) -> None:
+        """Replace the true gradient in a span that this rank owns."""
+        tally = self.tallies[slot]
+        stored = (values / tally.factor if tally.factor else values).to(self.dtype)
+        write_from(stored, self.allocate(), span.start - self.flat.owned.start)
+        tally.squares.append(_square(stored[(span & self._cut).within(span)]))
+
     def drop(self, slot: Slot, to_none: bool) -> None:
-        """Forget a parameter's gradient. No reduction may be under way."""
+        """Forget a parameter's gradient. A reduction that is under way writes only to what is then unfilled."""
         self.tallies[slot] = Tally(used=self.tallies[slot].used and not to_none)
         if self._holding:
             self._holding = any(tally.held for tally in self.tallies.values())

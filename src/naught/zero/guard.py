@@ -32,6 +32,8 @@ class Host(Protocol):
 
     def assign(self, slot: Slot, value: torch.Tensor) -> None: ...
 
+    def check_open(self) -> None: ...
+
     def has_gradient(self, slot: Slot) -> bool: ...
 
     def drop_gradient(self, slot: Slot, to_none: bool) -> None: ...
@@ -46,8 +48,9 @@ _NEED_NO_VALUE = {
     *("is_floating_point", "is_complex", "is_signed", "is_inference", "is_conj", "is_neg", "is_pinned", "is_shared"),
     *("requires_grad_", "register_hook", "retain_grad", "_is_view", "has_names", "result_type"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
-    *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "grad", "backward"),
+    *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
 }
+_TELL_SHAPE = {"shape", "size", "numel", "nelement", "__len__", *(n for n in _NEED_NO_VALUE if n.endswith("_like"))}
 _LAYOUT = {"stride", "is_contiguous", "storage_offset", "dim_order"}
 _ONLY_FIRST_VALUE = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _RAW_MEMORY = {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__"}
@@ -86,7 +89,7 @@ def _describe(func: Callable[..., Any]) -> tuple[str, str | None]:
 def _written(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     in_place = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_DUNDERS or kwargs.get("inplace")
     first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
-    return private.tree_leaves([first if in_place else None, kwargs.get("out")])
+    return tensors_in([first if in_place else None, kwargs.get("out")])
 
 
 def _needs_no_value(name: str, attribute: str | None, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -95,6 +98,29 @@ def _needs_no_value(name: str, attribute: str | None, args: Sequence[Any], kwarg
     if name in _ONLY_FIRST_VALUE:
         return not isinstance(args[0], Sharded | ReadOnly | Withheld)
     return name in _NEED_NO_VALUE or (name == "type" and len(args) == 1 and not kwargs)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors among the leaves. The usual cases are spelled out, which is several times faster."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if type(value) in (tuple, list, dict):
+        return [found for each in (value.values() if type(value) is dict else value) for found in tensors_in(each)]
+    if value is None or type(value) in (int, float, bool, slice):
+        return []
+    return [leaf for leaf in private.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def effects(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, list[Any], list[Any]]:
+    """The name of a torch function, the tensors whose values it reads, and those that it writes to."""
+    name, attribute = _describe(func)
+    if attribute is not None and (attribute not in _VALUE_ATTRIBUTES or name != "__get__"):
+        return attribute, [], []
+    if name in _ONLY_FIRST_VALUE:
+        return name, [args[0]], []
+    if name in _LAYOUT or _needs_no_value(name, attribute, args, kwargs):
+        return name, tensors_in(args[1:]), []
+    return attribute or name, tensors_in((args, kwargs)), _written(name, args, kwargs)
 
 
 def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -110,6 +136,12 @@ def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dic
         if not isinstance(value, Sharded | ReadOnly):
             return value
         slot = _slot_of(value)
+        if slot.split:
+            slot.host.check_open()
+            raise UsageError(
+                f"{name}() needs all of {slot.name}, which is split over tensor ranks. Call its module, or read it "
+                "inside `with naught.gathered(module):`, on every rank."
+            )
         weight = value.plain() if isinstance(value, ReadOnly) else slot.host.borrow(slot)
         borrowed.append((slot, weight, private.version(slot.parameter)))
         return weight
@@ -137,6 +169,28 @@ def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dic
         return private.tree_map(mark, result)
 
 
+def _differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a backward pass with respect to guarded tensors. Guards must stay on in it, for what it recomputes."""
+    inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+
+    def edge(value: Any) -> Any:
+        return torch.autograd.graph.get_gradient_edge(value) if isinstance(value, Sharded | ReadOnly) else value
+
+    def viewed(value: Any) -> Any:
+        if isinstance(value, Sharded):
+            return (slot := _slot_of(value)).host.borrow(slot)
+        return value.plain() if isinstance(value, ReadOnly) else value
+
+    with private.unguarded():
+        edges, outputs = private.tree_map(edge, inputs), private.tree_map(viewed, args[0])
+    if func is not torch.autograd.grad:
+        return func(outputs, *args[1:], **kwargs | {"inputs": edges})
+    found = func(outputs, edges, *args[2:], **kwargs | {"materialize_grads": False})  # edges do not allow it
+    if not kwargs.get("materialize_grads"):
+        return found
+    return tuple(torch.zeros_like(like) if each is None else each for each, like in zip(found, inputs, strict=True))
+
+
 class Sharded(nn.Parameter):
     """A parameter of a sharded model, outside the forward of its unit."""
 
@@ -145,15 +199,19 @@ class Sharded(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, attribute = _describe(func)
+        if func in (torch.autograd.grad, torch.autograd.backward):
+            return _differentiate(func, args, kwargs)
         if attribute in ("grad", "_grad"):
             return _access_grad(args[0], name, *args[1:])
         if _needs_no_value(name, attribute, args, kwargs):
             with private.unguarded():
+                if (attribute or name) in _TELL_SHAPE and args and (slot := find_slot(args[0])) and slot.split:
+                    args = args[0].new_empty(()).expand(slot.whole_shape), *args[1:]
                 return func(*args, **kwargs)
         if args and isinstance(args[0], Sharded):
             slot = _slot_of(args[0])
             if name in _LAYOUT:
-                return func(torch.empty(slot.shape, device="meta"), *args[1:], **kwargs)
+                return func(torch.empty(slot.whole_shape, device="meta"), *args[1:], **kwargs)
             if name == "__set__":
                 return _set_data(slot, args[1])
             if name == "copy_" and not torch.is_grad_enabled():  # what load_state_dict does
@@ -229,6 +287,8 @@ class ReadOnly(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, attribute = _describe(func)
+        if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            return _differentiate(func, args, kwargs)
         if _needs_no_value(name, attribute, args, kwargs) or name in _LAYOUT or name in _RAW_MEMORY:
             with private.unguarded():
                 return func(*args, **kwargs)

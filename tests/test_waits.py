@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-
-import naught
 from harness.models import Stack, regression, sgd
 from harness.oracle import draw
+
+import naught
 from naught.memory.pool import Pool
 from naught.zero.gradient import Gradient
 from naught.zero.unit import Unit

@@ -41,7 +41,7 @@ def backward_id() -> int | None:
 
 def will_run(node: torch.autograd.graph.Node) -> bool:
     """Whether this backward pass reaches `node`: a unit is reduced without waiting for its unused parameters."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

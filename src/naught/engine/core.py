@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from naught import private
+from naught.comm.conductor import Subject
 from naught.comm.peers import Peers
 from naught.comm.shared import open_transport
 from naught.engine import building, methods, offload
@@ -55,7 +56,8 @@ class Engine:
         self.forward = Forward(resources, self.backward)
         self.ledger = Ledger(list(self.slots.values()), self.backward, resources)
         self._verdict: tuple[int, Slot | None] = (0, None)  # a settlement, and a non-finite gradient in it
-        for subject in [*self.units, *self.backward.gradients.values()]:
+        self._subjects: list[Subject] = [*self.units, *self.backward.gradients.values()]
+        for subject in self._subjects:
             peers.conductor.enroll(subject)
         peers.everyone.engines += 1
         self._number = peers.everyone.engines
@@ -301,13 +303,8 @@ class Engine:
                 self.resources.finish_reductions()
         finally:
             self.closed = True
-            self.peers.conductor.dismiss([*self.units, *self.backward.gradients.values()])
-            for part in [self.forward, self.backward, *(each.update for each in self.optimizers), *self._all_units]:
+            self.peers.conductor.dismiss(self._subjects)
+            parts: list[Any] = [self.forward, self.backward, *(each.update for each in self.optimizers)]
+            for part in filter(None, [*parts, *self._all_units, self.recompute, self.tensor, self.pipeline]):
                 part.close()
-            if self.recompute is not None:
-                self.recompute.close()
-            if self.tensor is not None:
-                self.tensor.close()
-            if self.pipeline is not None:
-                self.pipeline.close()
             self.resources.close()

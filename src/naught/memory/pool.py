@@ -46,7 +46,7 @@ class Pool:
             users = private.storage_users(storage)
         self._lent[storage.data_ptr()] = storage, users
         with torch.inference_mode(False):
-            return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, (numel,))
+            return torch.empty(0, dtype=dtype, device=self._device).set_(storage, 0, (numel,), (1,))
 
     def take_back(self, tensor: torch.Tensor) -> None:
         """End a loan. All work that was started on the tensor must have been waited for."""

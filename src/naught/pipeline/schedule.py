@@ -242,7 +242,7 @@ def _check_rank(schedule: Schedule, rank: int) -> Held:
             gradients.discard(chunk)
         elif do is not Do.FORWARD:
             weights ^= {chunk}
-        most = Held(*map(max, most, map(len, (activations, weights, gradients))))
+        most = Held(*map(max, most, (len(activations), len(weights), len(gradients))))
     if weights or gradients:
         raise ValueError(f"Rank {rank} ends with chunk {min(weights | gradients)} gathered or not reduced.")
     return most

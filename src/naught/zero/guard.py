@@ -171,7 +171,8 @@ def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dic
 
 def _differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run a backward pass with respect to guarded tensors. Guards must stay on in it, for what it recomputes."""
-    inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+    returns = func is torch.autograd.grad
+    inputs: Any = args[1] if returns else kwargs.get("inputs")
 
     def edge(value: Any) -> Any:
         return torch.autograd.graph.get_gradient_edge(value) if isinstance(value, Sharded | ReadOnly) else value
@@ -183,7 +184,7 @@ def _differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 
     with private.unguarded():
         edges, outputs = private.tree_map(edge, inputs), private.tree_map(viewed, args[0])
-    if func is not torch.autograd.grad:
+    if not returns:
         return func(outputs, *args[1:], **kwargs | {"inputs": edges})
     found = func(outputs, edges, *args[2:], **kwargs | {"materialize_grads": False})  # edges do not allow it
     if not kwargs.get("materialize_grads"):

@@ -137,7 +137,8 @@ class _Saver:
 
     def __init__(self, residency: Residency, outer: Any) -> None:
         self.residency = residency
-        self._pack, self._unpack = outer or (_keep, _check)
+        hooks: Any = outer or (_keep, _check)
+        self._pack, self._unpack = hooks
 
     @torch.compiler.disable
     def pack(self, tensor: torch.Tensor) -> Any:

@@ -72,7 +72,7 @@ class _Loader:
         subject, checkpoint, contents = self._subject, self._checkpoint, self._checkpoint.contents
         with checkpoint.parsing():
             own = contents["ranks"][subject.rank] if len(contents["ranks"]) == subject.size else {}
-            own = own if own.get("mesh") == subject.mesh else {}
+            own = own if own.get("mesh", [subject.size, 1, 1]) == subject.mesh else {}
             self.extra = checkpoint.value(own.get("extra", contents["extra"]))
             self._random = checkpoint.value(own.get("random"))
             self._passes = own.get("passes", [None] * len(subject.models))

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from naught import streams
-from naught.comm import shared
+from naught.comm import shared, transport
 from naught.comm.transport import Transport
 from naught.memory.pool import Pool
 from naught.private import storage_users
@@ -67,7 +67,12 @@ def install():
 
 @contextlib.contextmanager
 def running_late():
-    take_back = Pool.take_back
+    take_back, all_gather = Pool.take_back, transport._all_gather
+
+    def all_gather_by_copy(whole, own, group):
+        # Gloo's thread keeps its tensors for a moment after it has finished, which would make the pool's size a race.
+        all_gather(copy := torch.empty_like(whole), own.clone(), group=group)
+        whole.copy_(copy)
 
     def take_back_poisoned(pool, tensor):
         storage, users = pool._lent[tensor.data_ptr()]
@@ -78,6 +83,7 @@ def running_late():
     with (
         mock.patch.object(LateStream, "late", True),
         mock.patch.object(shared, "Pairwise", Transport),
+        mock.patch.object(transport, "_all_gather", all_gather_by_copy),
         mock.patch.object(Pool, "take_back", take_back_poisoned),
     ):
         yield

@@ -6,20 +6,9 @@ from pathlib import Path
 import naught
 
 ORDER = [
-    *(
-        "errors",
-        "config",
-        "private",
-        "layout",
-        "mesh",
-        "hardware",
-        "streams",
-        "memory",
-        "comm",
-        "weights",
-        "activations",
-    ),
-    *("zero", "optim", "tensor", "engine", "pipeline", "checkpoint", "api", "train", "cli", "__main__"),
+    *("errors", "textfile", "deepspeed", "config", "private", "layout", "mesh", "hardware", "trace", "streams"),
+    *("memory", "comm", "weights", "activations", "zero", "optim", "tensor", "engine", "pipeline", "checkpoint"),
+    *("api", "planning", "integrations", "train", "doctor", "cli", "__main__"),
 ]
 
 

@@ -29,6 +29,8 @@ CHOICES: Mapping[str, tuple[Any, ...]] = {
     "offload_parameters": (None, "cpu", "disk"),
     "offload_activations": (None, "cpu", "disk"),
     "schedule": (None, "1f1b", "interleaved", "breadth-first", "rounds"),
+    "host_copy": (False, True),
+    "quantize": (False, True, "weights", "gradients"),
 }
 
 
@@ -89,6 +91,10 @@ class Config:
     schedule: Literal["1f1b", "interleaved", "breadth-first", "rounds"] | None = None
     chunks: int | None = None
     round_size: int | None = None
+    replicas: int = 1
+    keep_gathered: int = 0
+    host_copy: bool = False
+    quantize: bool | Literal["weights", "gradients"] = False
     timeout: float = 1800
 
     def __post_init__(self) -> None:
@@ -104,9 +110,26 @@ class Config:
         self._check_offload()
         self._check_mesh()
         self._check_pipeline()
+        self._check_traffic()
+
+    def _check_traffic(self) -> None:
+        if not _is_number(self.keep_gathered) or self.keep_gathered < 0:
+            raise ConfigError(f"keep_gathered must be a number of bytes, 0 or more, not {self.keep_gathered!r}.")
+        object.__setattr__(self, "keep_gathered", int(self.keep_gathered))
+        for name in "keep_gathered", "host_copy":
+            if getattr(self, name) and self.stage != 3:
+                raise ConfigError(
+                    f"{name} spares gathers, but at stage {self.stage} every rank keeps all the weights anyway. "
+                    f"Set stage=3, or leave {name} out."
+                )
+        if self.quantize in (True, "weights") and self.stage != 3:
+            raise ConfigError(
+                f"quantize={self.quantize!r} rounds the weights that are gathered for a pass, which only stage 3 "
+                f'does, but stage is {self.stage}. Set stage=3, or quantize="gradients".'
+            )
 
     def _check_mesh(self) -> None:
-        for name in "tensor_parallel", "pipeline_parallel":
+        for name in "tensor_parallel", "pipeline_parallel", "replicas":
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise ConfigError(f"{name} must be a whole number of ranks, 1 or more, not {value!r}.")
         plan = self.tensor_plan

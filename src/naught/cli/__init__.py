@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 import naught
-from naught.cli import checkpoints, train
+from naught.cli import checkpoints, doctor, plan, train
 from naught.cli.parser import Parser
 from naught.errors import ConfigError, NaughtError
 from naught.train.messages import explain
@@ -24,7 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"naught {naught.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     train.add_to(commands)
+    plan.add_to(commands)
     checkpoints.add_to(commands)
+    doctor.add_to(commands)
     try:
         given = vars(parser.parse_args(arguments))
         if "run" not in given:

@@ -8,16 +8,12 @@ import dataclasses
 import json
 import os
 import re
-import signal
-import sys
 from typing import Any
 
 from naught.cli.parser import suggestion
 from naught.config import CHOICES, Config
 from naught.train import text
-from naught.train.messages import show_warnings
 from naught.train.options import LR_SCHEDULES, Options, flag
-from naught.train.progress import Progress
 
 # The name in `Options`, the type, the word for the value, and the help, in which {} is the default.
 _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
@@ -54,6 +50,7 @@ _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
         ("warmup", int, "N", "steps over which the rate rises (default: a tenth of them, up to 1000)"),
         ("weight_decay", float, "X", "the decay of weight matrices (default: {})"),
         ("clip", float, "NORM", "the largest global gradient norm, or 0 for any (default: {})"),
+        ("max_restarts", int, "N", "times to resume from the last checkpoint after a rank fails (default: {})"),
         ("seed", int, "N", "decides initial weights, batches and dropout (default: {})"),
     ],
     "output": [
@@ -90,6 +87,10 @@ _CONFIG_HELP = {
     "schedule": ("", "the order of a pipeline's work (default: rounds at stages 2 and 3)"),
     "chunks": ("N", "runs of layers on each pipeline rank (default: chosen from the model)"),
     "round_size": ("N", "micro-batches that pass through a chunk while it is gathered"),
+    "replicas": ("N", "groups of ranks that each shard a whole copy of the model (default: 1)"),
+    "keep_gathered": ("SIZE", "memory for units that stay gathered between passes, such as 2GB (default: 0)"),
+    "host_copy": ("", "keep one copy of the weights on each host, so that they cross between hosts once a step"),
+    "quantize": ("", "send weights, gradients or both as 8-bit integers; changes the result"),
     "timeout": ("SECONDS", "how long to wait for another rank (default: 1800)"),
 }
 _WORDS = {"none": None, "true": True, "false": False}
@@ -170,15 +171,6 @@ def run(given: dict[str, Any]) -> int:
         Options.of(given).config()
         for path in given.get("data", ()):
             text.size_of(path)
-    from naught.train.launch import launch
-    from naught.train.prepare import prepared
+    from naught.train.launch import supervise
 
-    progress = Progress()
-    show_warnings(progress)
-    # Until the ranks take over, SIGTERM unwinds as Ctrl-C does, so that no half-written file stays.
-    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        with prepared(given, progress) as job:
-            return launch(job, progress)
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    return supervise(given)

@@ -20,6 +20,8 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 from naught.errors import RankError
 from naught.train.advice import advise_on
 from naught.train.job import Job
+from naught.train.messages import show_warnings
+from naught.train.prepare import prepared
 from naught.train.progress import Progress
 from naught.train.rank import STOP_SIGNALS, Board
 
@@ -27,6 +29,19 @@ _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3  # For the survivors of a failure to tidy up.
 _REPEAT_SECONDS = 1  # `timeout` and `make` pass on a signal that also reaches us directly.
+
+
+def supervise(given: Mapping[str, Any]) -> int:
+    """Prepare the job that the flags ask for, run it, and return the exit status."""
+    progress = Progress()
+    show_warnings(progress)
+    # Until the ranks take over, SIGTERM unwinds as Ctrl-C does, so that no half-written file stays.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        with prepared(given, progress) as job:
+            return launch(job, progress)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def launch(job: Job, progress: Progress) -> int:

@@ -19,7 +19,7 @@ BUILT_IN_ONLY = ("layers", "width", "dropout")
 _LEAST = {
     **dict.fromkeys(("ranks", "batch_size", "micro_batch", "sequence", "steps", "keep", "layers", "width"), 1),
     **dict.fromkeys(("lr", "warmup", "weight_decay", "clip", "seed", "dropout"), 0),
-    **dict.fromkeys(("held_out", "eval_every", "save_every", "sample"), 0),
+    **dict.fromkeys(("held_out", "eval_every", "save_every", "sample", "max_restarts"), 0),
 }
 
 
@@ -52,6 +52,7 @@ class Options:
     clip: float = 1.0
     seed: int = 0
     ranks: int | None = None
+    max_restarts: int = 0
 
     output: str | None = None
     resume: bool = False

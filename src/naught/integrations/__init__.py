@@ -1,0 +1,1 @@
+"""naught under other libraries. Each module imports its own library; this package imports none."""

@@ -67,7 +67,7 @@ def test_text_without_any_space_is_still_read_in_bounded_pieces(tmp_path):
         ("one\né".encode()[:-1], "line 2, column 1: the bytes c3"),
         ("ab".encode("utf-16") + b"\x00\xdc", "line 1, column 3: the bytes 00 dc are not utf-16-le"),
         (b"some text and then\n\x00\x00\x01\x02", "line 2, column 1: a zero byte"),
-        (gzip.compress(b"text"), "data.txt is a gzip file"),
+        (gzip.compress(b"text")[:-3], "data.txt is a damaged gzip file"),
         (b"", "data.txt is empty"),
         (codecs.BOM_UTF8 + b" \r\n", "data.txt is empty"),
     ],

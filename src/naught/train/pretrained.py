@@ -13,15 +13,12 @@ import torch
 from torch.nn import functional
 
 import naught
-from naught.errors import ConfigError, NaughtWarning
+from naught.errors import ConfigError, NaughtWarning, require
 from naught.train.data import IGNORED, Batch
 from naught.train.head import find_head
 from naught.train.models import TEMPERATURE, TOP_K, Shape
 
-try:
-    import transformers
-except ImportError:
-    raise ConfigError('--model needs transformers. In a clone of naught, run: pip install ".[transformers]"') from None
+transformers = require("transformers", "transformers", "--model")
 
 
 class PretrainedTokenizer:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from naught.errors import CheckpointError, ConfigError, NaughtError, NaughtWarning
+from naught.errors import CheckpointError, ConfigError, NaughtError, NaughtWarning, require
 from naught.weights.cell import Cell
 from naught.weights.deferral import deferred, wrap
 from naught.weights.recipe import CPU, Stored
@@ -40,12 +40,7 @@ def from_pretrained(
     `options` are fields of the config to override, transformers' `attn_implementation`, `experts_implementation` and
     `key_mapping`, and the hub's `revision`, `subfolder`, `cache_dir`, `token`, `local_files_only`, `force_download`.
     """
-    try:
-        import transformers
-    except ImportError as error:
-        raise ConfigError(
-            'naught.from_pretrained needs transformers. In a clone of naught, run: pip install ".[transformers]"'
-        ) from error
+    transformers = require("transformers", "transformers", "naught.from_pretrained")
     name = os.fspath(name_or_folder)
     dtype = _dtype(options.pop("torch_dtype", dtype))
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}

@@ -208,12 +208,13 @@ def close(model: Models) -> None:
 
 def data_rank(model: Models) -> int:
     """Which share of the data this rank reads. Local."""
-    return engine_of(model).peers.rank
+    peers = engine_of(model).peers
+    return peers.mesh.reader(peers.position)
 
 
 def data_size(model: Models) -> int:
     """How many shares of the data there are. Local."""
-    return engine_of(model).peers.size
+    return engine_of(model).peers.mesh.readers
 
 
 def report(model: Models) -> Report:

@@ -122,6 +122,14 @@ class Config:
                     f"{name} spares gathers, but at stage {self.stage} every rank keeps all the weights anyway. "
                     f"Set stage=3, or leave {name} out."
                 )
+        if self.keep_gathered and self.pipeline_parallel > 1:
+            raise ConfigError(
+                "In a pipeline the schedule decides what stays gathered. Leave keep_gathered out, and raise round_size."
+            )
+        if self.host_copy and self.offload_parameters:
+            raise ConfigError(
+                "host_copy keeps more of the weights on the device, and offload_parameters none. Leave one of them out."
+            )
         if self.quantize in (True, "weights") and self.stage != 3:
             raise ConfigError(
                 f"quantize={self.quantize!r} rounds the weights that are gathered for a pass, which only stage 3 "

@@ -1,28 +1,31 @@
-"""Where each rank stands in data x pipeline x tensor parallelism, and what it holds of a tensor. Pure arithmetic.
+"""Where each rank stands in data, pipeline and tensor parallelism, and what it holds of a tensor. Pure arithmetic.
 
 Note [Mesh]
 The ranks of one *tensor group* hold pieces of the same layers and read the same data. Those of one *pipeline group*
 hold different layers and read the same data. Those of one *shard group* hold the same pieces of the same layers and
-read different data: ZeRO shards among them, and knows of nothing else. A parameter's `Placement` says what the other
-two axes do to it.
+read different data: ZeRO shards among them, and knows of nothing else. *Replicas* are shard groups that hold the same
+shards and read different data. A parameter's `Placement` says what the other axes do to it.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from naught.errors import ConfigError
 from naught.layout import Span
 
-Axis = Literal["data", "pipeline", "tensor"]
+Axis = Literal["data", "pipeline", "tensor", "replicas"]
 
 
 class Position(NamedTuple):
     data: int
     pipeline: int
     tensor: int
+    replicas: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,35 +35,50 @@ class Mesh:
     data: int = 1
     pipeline: int = 1
     tensor: int = 1
+    replicas: int = 1
 
     @staticmethod
-    def of(ranks: int, pipeline: int, tensor: int) -> Mesh:
+    def of(ranks: int, pipeline: int, tensor: int, replicas: int = 1) -> Mesh:
         if ranks % (pipeline * tensor):
             raise ConfigError(
                 f"tensor_parallel={tensor} and pipeline_parallel={pipeline} need {pipeline * tensor} ranks or a "
                 f"multiple of that, but the job has {ranks}. Start more ranks, or lower one of the two."
             )
-        return Mesh(ranks // (pipeline * tensor), pipeline, tensor)
+        if (readers := ranks // (pipeline * tensor)) % replicas:
+            raise ConfigError(
+                f"replicas={replicas} does not divide the job's {readers} data-parallel ranks into equal shard groups. "
+                f"Set it to a divisor of {readers}, such as the number of hosts."
+            )
+        return Mesh(readers // replicas, pipeline, tensor, replicas)
 
     def __str__(self) -> str:
-        axes = f" ({self.data} data x {self.pipeline} pipeline x {self.tensor} tensor)"
+        replicas = f"{self.replicas} replicas x " * (self.replicas > 1)
+        axes = f" ({replicas}{self.data} data x {self.pipeline} pipeline x {self.tensor} tensor)"
         return f"{self.size}{'' if self.data_only else axes}"
 
     @property
     def size(self) -> int:
-        return self.data * self.pipeline * self.tensor
+        return self.readers * self.pipeline * self.tensor
+
+    @property
+    def readers(self) -> int:
+        """The shares of the data."""
+        return self.data * self.replicas
+
+    def reader(self, position: Position) -> int:
+        return position.replicas * self.data + position.data
 
     @property
     def data_only(self) -> bool:
         return self.size == self.data
 
     def rank(self, position: Position) -> int:
-        return (position.pipeline * self.data + position.data) * self.tensor + position.tensor
+        return (position.pipeline * self.readers + self.reader(position)) * self.tensor + position.tensor
 
     def position(self, rank: int) -> Position:
         rest, tensor = divmod(rank, self.tensor)
-        pipeline, data = divmod(rest, self.data)
-        return Position(data, pipeline, tensor)
+        pipeline, reader = divmod(rest, self.readers)
+        return Position(reader % self.data, pipeline, tensor, reader // self.data)
 
     def group(self, axis: Axis, rank: int) -> list[int]:
         """The ranks that differ from `rank` along `axis` alone, in that axis's order."""
@@ -69,6 +87,19 @@ class Mesh:
 
     def groups(self, axis: Axis) -> list[list[int]]:
         return [self.group(axis, rank) for rank in range(self.size) if getattr(self.position(rank), axis) == 0]
+
+    def ranks_per_host(self, hosts: Sequence[str]) -> int:
+        """The most ranks in a row that every shard group can count on sharing a host, given each rank's host."""
+        runs = (itertools.groupby(hosts[rank] for rank in group) for group in self.groups("data"))
+        return math.gcd(*(len(list(run)) for each in runs for _, run in each))
+
+    def levels(self, ranks_per_host: int) -> tuple[list[list[int]], list[list[int]]]:
+        """The shard groups cut by host, and by rail. See Note [Rails]."""
+        groups, each = self.groups("data"), ranks_per_host
+        return (
+            [group[first : first + each] for group in groups for first in range(0, self.data, each)],
+            [group[rail::each] for group in groups for rail in range(each)],
+        )
 
 
 class Box(NamedTuple):
@@ -152,7 +183,7 @@ class Placement:
     Note [Copies]
     Tensor ranks all have a copy of a parameter that is not split, and each of its `homes` has one. A copy's gradient
     is only that copy's part. So when gradients are settled, each is multiplied by `gain` and the copies are averaged,
-    which is harmless to repeat, and leaves them the same to the last bit.
+    which is harmless to repeat, and leaves them the same to the last bit. Replicas are averaged with them.
     """
 
     mesh: Mesh
@@ -172,7 +203,8 @@ class Placement:
     @property
     def counts(self) -> bool:
         """Whether this shard group's copy is the one that is counted in a norm, and saved."""
-        return self.position.pipeline == self.homes[0] and not (self.replicated and self.position.tensor)
+        _, pipeline, tensor, replica = self.position
+        return pipeline == self.homes[0] and not (self.replicated and tensor) and not replica
 
     @property
     def gain(self) -> float:

@@ -1,11 +1,24 @@
-"""Two hosts on one machine: network namespaces that are joined by a veth pair. Needs iproute2 and util-linux."""
+"""Two hosts on one machine: network namespaces that are joined by a veth pair. Needs iproute2 and util-linux.
+
+Where no real link is needed, `pretending` is quicker.
+"""
 
 import contextlib
 import json
 import subprocess
+from unittest import mock
 
 INTERFACE = "link0"
 ADDRESSES = "10.9.0.1", "10.9.0.2"
+
+
+def pretending(hosts):
+    """In this context rank r takes itself to be on the host `hosts[r]`."""
+    import torch.distributed as dist
+
+    from naught.comm import choice
+
+    return mock.patch.object(choice, "this_host", lambda: hosts[dist.get_rank()])
 
 
 class Unavailable(RuntimeError):

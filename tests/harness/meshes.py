@@ -7,13 +7,13 @@ from naught.mesh import Mesh
 
 def play_on_mesh(job, loop, backend="collective", **fields):
     """Return the number of data ranks, and what each process notes as its data rank."""
-    mesh = Mesh.of(job.size, fields.get("pipeline_parallel", 1), fields.get("tensor_parallel", 1))
+    mesh = Mesh.of(job.size, *(fields.get(name, 1) for name in ("pipeline_parallel", "tensor_parallel", "replicas")))
     fields = {"transport": transport_of(backend)} | fields
 
     def one(rank):
-        return play(loop, OneRank(mesh.position(rank).data, mesh.data, fields))
+        return play(loop, OneRank(mesh.reader(mesh.position(rank)), mesh.readers, fields))
 
-    return mesh.data, job.run(one, backend=backend)
+    return mesh.readers, job.run(one, backend=backend)
 
 
 def runs_like_one_process(job, loop, backend="collective", tolerance=1e-5, **fields):

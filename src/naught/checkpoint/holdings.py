@@ -67,7 +67,7 @@ def pieces_of_share(key: str, slot: Slot, share: Share) -> list[Piece]:
     """The pieces that this rank has to write, of a tensor with the shape of `slot`."""
     placement, span, resources = placement_of(slot), share.span, slot.flat.resources
     if resources.policy.config.stage == 0:  # every rank has all of it
-        span &= slot.flat.layout.shard(resources.peers.rank).shifted(-slot.span.start)
+        span &= slot.flat.layout.shard(resources.transport.rank).shifted(-slot.span.start)
 
     def chunks(local: Box, box: Box) -> Iterator[tuple[Box, torch.Tensor]]:
         for slab in boxes.slabs(local, slot.shape, CHUNK):

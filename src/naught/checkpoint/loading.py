@@ -43,8 +43,8 @@ def load(where: folder.Folder, model: Any, optimizer: Any) -> Any:
     finally:
         if not control.failure:
             for engine in subject.engines:
-                for pending in [flat.publish() for flat in engine.flats]:
-                    pending.wait()
+                for flat in engine.flats:
+                    flat.publish()
                 engine.changed(slots[engine])
     for note in loader.notes:
         warnings.warn(note, NaughtWarning, stacklevel=3)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -91,7 +90,8 @@ class Subject:
     @property
     def mesh(self) -> list[int]:
         """The numbers of data, pipeline and tensor ranks."""
-        return list(dataclasses.astuple(self.engines[0].peers.mesh if self.engines else Mesh()))
+        mesh = self.engines[0].peers.mesh if self.engines else Mesh()
+        return [mesh.readers, mesh.pipeline, mesh.tensor]
 
     def meet(self) -> None:
         for engine in self.engines:

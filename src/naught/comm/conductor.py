@@ -20,6 +20,7 @@ from typing import NamedTuple, Protocol
 from naught.comm.control import Control, name_ranks
 from naught.comm.itinerary import LONGEST, Forecast, merge
 from naught.errors import RankError
+from naught.trace import Trace
 
 
 class Verb(enum.IntEnum):
@@ -91,9 +92,9 @@ def _operation(subject: Subject, verb: Verb) -> int:
 class Conductor:
     """One for all the models that the same ranks shard, so that a rank busy with one still serves the others."""
 
-    def __init__(self, control: Control, outer: Conductor | None = None) -> None:
+    def __init__(self, control: Control, trace: Trace, outer: Conductor | None = None) -> None:
         """On a mesh there is one for each shard group, and `outer` is that of all ranks."""
-        self.control, self._outer = control, outer
+        self.control, self._trace, self._outer = control, trace, outer
         self.rounds = 0
         self._subjects: weakref.WeakValueDictionary[int, Subject] = weakref.WeakValueDictionary()
         self._enrolled = 0
@@ -168,7 +169,8 @@ class Conductor:
         while self._plan:
             if delivery := self._advance().delivery:
                 delivery.discard()
-        received = self.control.swap(mine.encode())
+        with self._trace.span("wait", f"for the other ranks in {self.control.doing}"):
+            received = self.control.swap(mine.encode())
         self.rounds += 1
         distinct = {data: _Message.decode(data) for data in set(received)}
         for operation in merge([each.operations for each in distinct.values() if each.state is _State.WORKING]):

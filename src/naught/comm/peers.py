@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import os
 from datetime import timedelta
 from typing import Any
@@ -15,6 +16,7 @@ from naught.comm.conductor import Conductor
 from naught.comm.control import Control
 from naught.errors import ConfigError
 from naught.mesh import Mesh
+from naught.trace import Trace
 
 
 class Group:
@@ -23,11 +25,12 @@ class Group:
     `rank` and `size` count within the group. `Transport(group, device)` moves tensors in it.
     """
 
-    def __init__(self, timeout: timedelta, parts: list[list[int]] | None = None, job: Control | None = None) -> None:
+    def __init__(self, timeout: timedelta, parts: list[list[int]] | None = None, job: Group | None = None) -> None:
         """All ranks or, given `parts`, the part that has this rank. Every rank makes it at the same point."""
         self.world = dist.group.WORLD if dist.is_initialized() else None
         self._timeout, self._parts = timeout, parts
-        self.control = Control(self._new_group("gloo"), job)
+        self.control = Control(self._new_group("gloo"), job.control if job else None)
+        self.trace: Trace = job.trace if job else Trace()
         self.control.timeout = timeout.total_seconds()
         self.rank, self.size = self.control.rank, self.control.size
         self._side_line: Control | None = None
@@ -77,19 +80,21 @@ class Group:
 class Peers(Group):
     """This rank's shard group on a `mesh`: the ranks that shard a model together. See Note [Mesh].
 
-    `tensor` and `pipeline` are its groups along the other axes, and `everyone` is the whole job, which is this very
-    object where there is only data parallelism. `conductor.meet` waits for the whole job; all else that the
-    conductor does stays in the shard group.
+    `tensor`, `pipeline` and `replicas` are its groups along the other axes, and `everyone` is the whole job, which is
+    this very object where there are none. `conductor.meet` waits for the whole job; all else that the conductor does
+    stays in the shard group.
     """
 
     def __init__(self, timeout: timedelta, everyone: Peers | None = None, mesh: Mesh | None = None) -> None:
-        super().__init__(timeout, mesh.groups("data") if mesh else None, everyone.control if everyone else None)
+        super().__init__(timeout, mesh.groups("data") if mesh else None, everyone)
         self.everyone: Peers = everyone or self
         self.mesh = mesh or Mesh(self.size)
         self.position = self.mesh.position(self.everyone.rank)
-        self.tensor = Group(timeout, self.mesh.groups("tensor"), self.everyone.control)
-        self.pipeline = Group(timeout, self.mesh.groups("pipeline"), self.everyone.control)
-        self.conductor: Conductor = Conductor(self.control, everyone.conductor if everyone else None)
+        self.tensor = Group(timeout, self.mesh.groups("tensor"), self.everyone)
+        self.pipeline = Group(timeout, self.mesh.groups("pipeline"), self.everyone)
+        self.replicas = Group(timeout, self.mesh.groups("replicas"), self.everyone)
+        self._levels: dict[int, list[Group]] = {}
+        self.conductor: Conductor = Conductor(self.control, self.trace, everyone.conductor if everyone else None)
         # Only those of `everyone` are used.
         self.engines = 0
         self.loss_scale: float | None = None  # set while naught.backward runs, whichever models it passes through
@@ -101,9 +106,18 @@ class Peers(Group):
             self._meshes[mesh] = Peers(self._timeout, self, mesh)
         return self._meshes[mesh]
 
+    def levels(self, ranks_per_host: int) -> list[Group]:
+        """The shard group's ranks on this host, and this rank's rail. Every rank asks at the same point."""
+        if ranks_per_host not in self._levels:
+            levels = self.mesh.levels(ranks_per_host)
+            self._levels[ranks_per_host] = [Group(self._timeout, parts, self.everyone) for parts in levels]
+        return self._levels[ranks_per_host]
+
     def set_timeout(self, seconds: float) -> None:
         for peers in self._meshes.values():
-            for group in peers, peers.tensor, peers.pipeline:
+            for group in itertools.chain(
+                [peers, peers.tensor, peers.pipeline, peers.replicas], *peers._levels.values()
+            ):
                 Group.set_timeout(group, seconds)
 
 

@@ -6,16 +6,14 @@ import contextlib
 import mmap
 import os
 import uuid
-from collections.abc import Sequence
 
 import torch
 
 from naught.comm.bell import Bell
 from naught.comm.control import Control
-from naught.comm.peers import Group, Peers
-from naught.comm.transport import Pairwise, Part, Transport, add_into, pack
+from naught.comm.peers import Group
+from naught.comm.transport import Pairwise, add_into
 from naught.errors import ConfigError
-from naught.layout import Layout, Span
 from naught.memory.arena import zeroed
 
 
@@ -45,17 +43,17 @@ def _shared_zeros(control: Control, nbytes: int) -> torch.Tensor | None:
 
 
 class Shared(Pairwise):
-    """A rank packs its parts in its own box, and the others add them from there."""
+    """A rank packs its parts in its own box, and the others take them from there."""
 
     name = "shared"
     shares_weights = True
 
-    def __init__(self, peers: Peers, device: torch.device, bell: Bell | None) -> None:
+    def __init__(self, peers: Group, device: torch.device, bell: Bell | None) -> None:
         """A rank by itself needs no bell."""
         super().__init__(peers, device)
         self._bell = bell
         self._turn = 0
-        self._box_bytes = 0
+        self._mail = zeroed(0, device)
 
     def share(self, nbytes: int) -> torch.Tensor:
         """Return zero bytes that all ranks see. Every rank asks at the same point."""
@@ -64,52 +62,55 @@ class Shared(Pairwise):
             raise ConfigError(f'The ranks cannot map {nbytes / 1e9:.2f} GB together. Set transport="collective".')
         return block
 
-    def make_boxes(self, width: int, itemsize: int) -> None:
-        """Make room to reduce shards of up to `width` elements."""
+    def make_boxes(self, row_bytes: int) -> None:
+        """Make room for each rank to give each other `row_bytes` at once."""
         if self.size > 1:
-            self._box_bytes = self.size * min(width, self.columns) * itemsize
-            self._box = self.share(2 * self.size * self._box_bytes)
+            self._mail = self.share(2 * self.size * self.size * row_bytes)
 
     @property
     def nbytes(self) -> int:
-        return self._box.numel() // self.size
+        return self._mail.numel() // self.size
 
-    def _reduce(
-        self, parts: Sequence[Part], layout: Layout, columns: Span, out: torch.Tensor, wire: torch.dtype
-    ) -> torch.dtype:
-        if self._bell is None:
-            return wire
-        # Two boxes take turns. A rank that has heard the next ring knows that all have read this box.
+    def ring(self) -> None:
+        """Wait until every rank's stream has come this far."""
+        if self._bell is not None:
+            with self._control.watching():
+                self._bell.ring()
+
+    def _turns_boxes(self, dtype: torch.dtype, numel: int) -> torch.Tensor:
+        """Two boxes take turns. A rank that has heard the next ring knows that all have read this one."""
+        return self._mail.view(2, self.size, -1)[self._turn].view(dtype)[:, :numel]
+
+    def outbox(self, columns: int, wire: torch.dtype, total: torch.dtype) -> torch.Tensor:
         self._turn ^= 1
-        boxes = self._box.view(2, self.size, self._box_bytes)[self._turn].view(wire)
-        boxes = boxes[:, : self.size * columns.size].view(self.size, self.size, columns.size)
-        pack(boxes[self.rank], parts, layout, columns, self.rank)
-        self._bell.ring()
+        return self._turns_boxes(wire, self.size * columns)[self.rank].view(self.size, columns)
+
+    def _deliver(self, box: torch.Tensor, out: torch.Tensor) -> None:
+        self.ring()
+        boxes = self._turns_boxes(box.dtype, box.numel()).view(self.size, *box.shape)
         for rank in self._others:
             add_into(out, boxes[rank, self.rank])
-        return wire
+
+    def _gather(self, rows: torch.Tensor) -> None:
+        for part in rows.split(self.nbytes // 2, 1):
+            self._turn ^= 1
+            boxes = self._turns_boxes(torch.uint8, part.shape[1])
+            boxes[self.rank].copy_(part[self.rank])
+            self.ring()
+            for side in self._sides:
+                part[side].copy_(boxes[side])
 
     def close(self) -> None:
         super().close()
+        self._mail = zeroed(0, self.device)
         if self._bell is not None:
             self._bell.close()
 
 
-def open_transport(asked: str, peers: Peers, device: torch.device) -> Transport:
-    """Return the transport that was asked for. `auto` is the shared one wherever that works."""
-    if asked != "collective":
-        if peers.size == 1:
-            return Shared(peers, device, None)
-        one_host = device.type == "cpu" and _shared_zeros(peers.control, mmap.PAGESIZE) is not None
-        if one_host and (bell := Bell(peers.control)).works:
-            return Shared(peers, device, bell)
-        if asked == "shared":
-            raise ConfigError(
-                'transport="shared" needs all ranks to compute on the CPUs of one Linux host, as one user in one '
-                'container, and these do not. Set transport="auto".'
-            )
-    return open_collective(peers, device)
-
-
-def open_collective(group: Group, device: torch.device) -> Transport:
-    return Pairwise(group, device) if device.type == "cpu" else Transport(group, device)
+def open_shared(group: Group, device: torch.device) -> Shared | None:
+    """Return the transport on every rank of `group`, or None on every one if they cannot map the same memory."""
+    if group.size == 1:
+        return Shared(group, device, None)
+    if _shared_zeros(group.control, mmap.PAGESIZE) is not None and (bell := Bell(group.control)).works:
+        return Shared(group, device, bell)
+    return None

@@ -13,11 +13,13 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from naught.comm import rounding
 from naught.comm.peers import Group
 from naught.layout import Layout, Span
 from naught.memory.arena import zeroed
 from naught.memory.store import piece
 from naught.streams import Pending
+from naught.trace import Trace
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -57,8 +59,18 @@ def pack(box: torch.Tensor, parts: Sequence[Part], layout: Layout, columns: Span
                 box[rows.start : rows.stop, covered.within(columns)].copy_(tile)
 
 
+class _Traced(NamedTuple):
+    pending: Pending
+    trace: Trace
+    name: str
+
+    def wait(self) -> None:
+        with self.trace.span("wait", self.name):
+            self.pending.wait()
+
+
 class Transport:
-    """The backend's own collectives: what NCCL runs."""
+    """The backend's own collectives: what NCCL runs. Whatever is `rounded` travels as int8."""
 
     name = "collective"
     shares_weights = False
@@ -66,10 +78,20 @@ class Transport:
     def __init__(self, peers: Group, device: torch.device) -> None:
         self.rank, self.size, self.device = peers.rank, peers.size, device
         self.sent = 0
-        self._control = peers.control
+        self._control, self._trace = peers.control, peers.trace
         self._group = peers.data_group(device)
         self._stream = peers.stream(device)
-        self._box = zeroed(0, device)
+        self._boxes: dict[str, torch.Tensor] = {}
+
+    @property
+    def within(self) -> Transport:
+        """The level among the ranks of a host. A transport with one level is both."""
+        return self
+
+    @property
+    def between(self) -> Transport:
+        """The level between hosts."""
+        return self
 
     @property
     def columns(self) -> int:
@@ -78,40 +100,80 @@ class Transport:
 
     @property
     def nbytes(self) -> int:
-        return self._box.numel()
+        return sum(box.numel() for box in list(self._boxes.values()))
 
-    def submit(self, work: Callable[[], object], overwrites: Sequence[torch.Tensor] = ()) -> Pending:
+    def submit(
+        self, work: Callable[[], object], overwrites: Sequence[torch.Tensor] = (), kind: str = "send", name: str = ""
+    ) -> Pending:
+        """Start work on the stream. `kind` and `name` are for the trace."""
+
         def watched() -> None:
             try:
-                work()
+                with self._trace.span(kind, name, "transfers"):
+                    work()
             except Exception as error:
                 self._control.give_up(error)
                 raise
 
-        return self._stream.submit(watched, overwrites)
+        pending = self._stream.submit(watched, overwrites)
+        return _Traced(pending, self._trace, f"for {kind} {name}") if self._trace.on else pending
 
     def run(self, work: Callable[[], object], overwrites: Sequence[torch.Tensor] = ()) -> None:
         self.submit(work, overwrites).wait()
 
-    def gather(self, whole: torch.Tensor) -> None:
+    def gather(self, whole: torch.Tensor, rounded: bool = False) -> None:
         """Fill in the other ranks' shards of `whole`, in place."""
-        if self._group is not None:
+        if self._group is None:
+            return
+        if not rounded:
             rows = as_bytes(whole).view(self.size, -1)
             with self._control.watching():
                 self._gather(rows)
             self.sent += rows.shape[1] * (self.size - 1)
+            return
+        for rows in whole.view(self.size, -1).split(self.columns, 1):
+            packed = self._rows("packed", self.size, rounding.rounded_bytes(rows.shape[1]), torch.uint8)
+            rounding.encode(rows[self.rank], packed[self.rank])
+            self.gather(packed.view(-1))
+            for side in self._sides:
+                rounding.decode(packed[side], rows[side])
 
     def reduce(
-        self, parts: Sequence[Part], layout: Layout, columns: Span, out: torch.Tensor, wire: torch.dtype
+        self,
+        parts: Sequence[Part],
+        layout: Layout,
+        columns: Span,
+        out: torch.Tensor,
+        wire: torch.dtype,
+        rounded: bool = False,
     ) -> None:
         """Add to `out`, which is `columns` of this rank's shard, the other ranks' parts there.
 
         The parts ascend, and lose nothing that matters when they travel as `wire`.
         """
-        if self._group is not None:
-            with self._control.watching():
-                wire = self._reduce(parts, layout, columns, out, wire)
-            self.sent += columns.size * wire.itemsize * (self.size - 1)
+        if self.size > 1:
+            box = self.outbox(columns.size, wire, out.dtype)
+            pack(box, parts, layout, columns, self.rank)
+            self.deliver(box, out, rounded)
+
+    def outbox(self, columns: int, wire: torch.dtype, total: torch.dtype) -> torch.Tensor:
+        """Return a row for each rank, to fill and `deliver` into a sum of dtype `total`."""
+        return self._rows("out", self.size, columns, total)  # the backend adds on the way, so `wire` would lose
+
+    def deliver(self, box: torch.Tensor, out: torch.Tensor, rounded: bool = False) -> None:
+        """Give each other rank its row of `box`, and add the rows that they have for this rank to `out`."""
+        with self._control.watching():
+            if rounded:
+                nbytes = rounding.rounded_bytes(box.shape[1])
+                packed, arrived = (self._rows(role, self.size, nbytes, torch.uint8) for role in ("packed", "in"))
+                for side in self._sides:
+                    rounding.encode(box[side], packed[side])
+                self._swap(box := packed, arrived)
+                for side in self._sides:
+                    rounding.add_decoded(arrived[side], out)
+            else:
+                self._deliver(box, out)
+        self.sent += box[0].nbytes * (self.size - 1)
 
     def add_up(self, values: torch.Tensor) -> None:
         """Replace a contiguous tensor by its sum over the ranks, which is the same to the last bit on all."""
@@ -124,7 +186,7 @@ class Transport:
         if self._group is not None and tensor.numel():
             with self._control.watching():
                 dist.broadcast(as_bytes(tensor), group=self._group, group_src=source)
-            self.sent += tensor.nbytes * (self.size - 1) * (source == self.rank)
+            self.sent += tensor.nbytes * (self.size - 1) * (source == self._control.rank)
 
     def exchange(self, sends: Sequence[Sequence[torch.Tensor]], receives: Sequence[Sequence[torch.Tensor]]) -> None:
         """Send each rank its list of flat tensors, and fill each rank's list with what it sends here."""
@@ -138,18 +200,23 @@ class Transport:
         targets = [as_bytes(tensor) for each in receives for tensor in each]
         for target, arrived in zip(targets, inbox.split([len(target) for target in targets]), strict=False):
             target.copy_(arrived)
-        self.sent += sum(sizes) - sizes[self.rank]
+        self.sent += sum(sizes) - sizes[self._control.rank]
 
     def close(self) -> None:
-        self._box = zeroed(0, self.device)
+        self._boxes.clear()
         if self.size == 1:
             self._stream.close()
 
-    def _rows(self, count: int, columns: Span, dtype: torch.dtype) -> torch.Tensor:
-        nbytes = count * columns.size * dtype.itemsize
-        if self._box.numel() < nbytes:
-            self._box = zeroed(nbytes, self.device)
-        return self._box[:nbytes].view(dtype).view(count, -1)
+    @property
+    def _sides(self) -> list[slice]:
+        """The other ranks' rows."""
+        return [slice(*side) for side in Span(0, self.size).without(Span(self.rank, self.rank + 1))]
+
+    def _rows(self, role: str, count: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+        nbytes = count * columns * dtype.itemsize
+        if role not in self._boxes or self._boxes[role].numel() < nbytes:
+            self._boxes[role] = zeroed(nbytes, self.device)
+        return self._boxes[role][:nbytes].view(dtype).view(count, -1)
 
     def _add_up(self, values: torch.Tensor) -> None:
         dist.all_reduce(values, group=self._group)
@@ -157,16 +224,14 @@ class Transport:
     def _gather(self, rows: torch.Tensor) -> None:
         _all_gather(rows.view(-1), rows[self.rank], group=self._group)
 
-    def _reduce(
-        self, parts: Sequence[Part], layout: Layout, columns: Span, out: torch.Tensor, wire: torch.dtype
-    ) -> torch.dtype:
-        # The backend adds on the way, so the parts travel in the precision of the sum.
-        box = self._rows(self.size, columns, out.dtype)
-        pack(box, parts, layout, columns, self.rank)
+    def _swap(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
+        """Trade a row with each other rank."""
+        dist.all_to_all_single(incoming, outgoing, group=self._group)
+
+    def _deliver(self, box: torch.Tensor, out: torch.Tensor) -> None:
         box[self.rank].zero_()
         _reduce_scatter(box[self.rank], box.view(-1), group=self._group)
         out.add_(box[self.rank])
-        return out.dtype
 
 
 class Pairwise(Transport):
@@ -175,6 +240,9 @@ class Pairwise(Transport):
     @property
     def _others(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]
+
+    def outbox(self, columns: int, wire: torch.dtype, total: torch.dtype) -> torch.Tensor:
+        return self._rows("out", self.size, columns, wire)
 
     def _trade(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> None:
         """Send a tensor to each of the other ranks, and receive one from each."""
@@ -186,7 +254,7 @@ class Pairwise(Transport):
 
     def _add_up(self, values: torch.Tensor) -> None:
         if self.size == 2:  # one trade will do, since a + b is b + a
-            other = self._rows(1, Span(0, len(values)), values.dtype)[0]
+            other = self._rows("in", 1, len(values), values.dtype)[0]
             self._trade([values], [other])
             values.add_(other)
         elif len(values) < self.size:
@@ -194,7 +262,7 @@ class Pairwise(Transport):
         else:
             parts = values.tensor_split(self.size)
             own, others = parts[self.rank], [parts[rank] for rank in self._others]
-            arrived = self._rows(self.size - 1, Span(0, len(own)), values.dtype)
+            arrived = self._rows("in", self.size - 1, len(own), values.dtype)
             self._trade(others, list(arrived))
             own.add_(arrived.sum(0))
             self._trade([own] * (self.size - 1), others)
@@ -202,13 +270,11 @@ class Pairwise(Transport):
     def _gather(self, rows: torch.Tensor) -> None:
         self._trade([rows[self.rank]] * (self.size - 1), [rows[rank] for rank in self._others])
 
-    def _reduce(
-        self, parts: Sequence[Part], layout: Layout, columns: Span, out: torch.Tensor, wire: torch.dtype
-    ) -> torch.dtype:
-        rows = self._rows(2 * self.size - 1, columns, wire)
-        pack(rows, parts, layout, columns, self.rank)
-        arrived = list(rows[self.size :])
-        self._trade([rows[rank] for rank in self._others], arrived)
+    def _swap(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
+        self._trade([outgoing[rank] for rank in self._others], [incoming[rank] for rank in self._others])
+
+    def _deliver(self, box: torch.Tensor, out: torch.Tensor) -> None:
+        arrived = list(self._rows("in", self.size - 1, box.shape[1], box.dtype))
+        self._trade([box[rank] for rank in self._others], arrived)
         for row in arrived:
             add_into(out, row)
-        return wire

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from naught import private
+from naught import private, trace
 from naught.comm.control import name_ranks
 from naught.comm.peers import Peers, join
 from naught.config import Config, configured
@@ -85,6 +85,7 @@ def admit(
     try:
         order = _order(model, optimizer, configured(config, fields))
         arrange(order)
+        trace.begin()
     except NaughtError as error:
         complaint = error
     if order is not None and order.device.type == "cuda":
@@ -103,7 +104,9 @@ def admit(
         raise _difference(peers.control.share(facts))
     by_tensor = zip(order.sources, *(answer[2] for answer in answers), strict=True)
     order.differing = frozenset(key for key, *prints in by_tensor if len(set(prints)) > 1)
-    return order, peers.on(Mesh.of(peers.size, order.config.pipeline_parallel, order.config.tensor_parallel))
+    peers.trace.follow(peers.rank, order.device)
+    config = order.config
+    return order, peers.on(Mesh.of(peers.size, config.pipeline_parallel, config.tensor_parallel, config.replicas))
 
 
 def _order(model: Any, optimizer: Any, config: Config) -> Order:

@@ -55,17 +55,18 @@ def allocate(flats: Sequence[Flat], resources: Resources) -> None:
     policy, transport = resources.policy, resources.transport
     whole_store = Arena(resources.device) if policy.one_copy else resources.arena
     wholes = sum(aligned(flat.layout.whole.size * flat.dtype.itemsize) for flat in flats)
-    if isinstance(transport, Shared):
+    if isinstance(near := transport.within, Shared):
         widest = max((master_dtype(flat.dtype).itemsize for flat in flats), default=4)
-        transport.make_boxes(max((flat.layout.width for flat in flats), default=0), max(4, widest))
+        columns = min(transport.columns, max((flat.layout.width for flat in flats), default=0))
+        near.make_boxes(policy.hosts * columns * max(4, widest))
     needs = dict.fromkeys([resources.arena, resources.weight_store, resources.optimizer_store], 0)
-    if isinstance(transport, Shared) and policy.one_copy:
-        whole_store.adopt(transport.share(wholes))
+    if isinstance(near, Shared) and policy.one_copy:
+        whole_store.adopt(near.share(wholes))
     elif policy.resident:
         needs[resources.arena] += wholes
     for flat in flats:
         if not policy.resident:
-            needs[resources.weight_store] += aligned(flat.owned.size * flat.dtype.itemsize)
+            needs[resources.weight_store] += aligned(flat.kept.size * flat.dtype.itemsize)
         if flat.trainable and policy.has_master(flat.dtype):
             needs[resources.optimizer_store] += aligned(flat.owned.size * master_dtype(flat.dtype).itemsize)
     for store, nbytes in needs.items():
@@ -101,7 +102,8 @@ def load(unit: Unit, order: Order) -> None:
                 _create(slot, source, id(parameter) not in order.differing)
                 settle(parameter, flat.placeholder(slot))
             unit.show(slot)
-        flat.publish().wait()
+        flat.publish()
+        flat.await_copy()
 
 
 def _create(slot: Slot, source: Source, everywhere: bool) -> None:

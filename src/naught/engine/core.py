@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from naught import private
+from naught.comm.choice import open_transport
 from naught.comm.conductor import Subject
 from naught.comm.peers import Peers
-from naught.comm.shared import open_transport
 from naught.engine import building, methods, offload
 from naught.engine.admission import Order
 from naught.errors import NaughtWarning, UsageError
@@ -33,6 +33,16 @@ from naught.zero.resources import Resources
 from naught.zero.unit import closed
 
 
+def _remarks(policy: Policy) -> Iterator[str]:
+    if policy.config.precision == "bf16" and not has_native_bf16(policy.device):
+        yield (
+            f'This {policy.device.type.upper()} has no bf16 instructions, so precision="bf16" may be many times '
+            'slower than "fp32".'
+        )
+    for name, reason in policy.idle_options().items():
+        yield f"{name} changes nothing in this job, because {reason}."
+
+
 class Engine:
     """`units` and `flats` are those that this rank holds. `slots` has every parameter, on other pipeline ranks too."""
 
@@ -41,8 +51,8 @@ class Engine:
         self.closed = False
         self.skipped = 0
         self.pipeline: Any = None  # what runs the model, if it is cut
-        transport = open_transport(order.config.transport, peers, order.device)
-        policy = Policy(order.config, peers.size, order.device, transport.shares_weights)
+        transport, hosts = open_transport(order.config.transport, peers, order.device)
+        policy = Policy(order.config, peers.size, order.device, transport.shares_weights, hosts)
         offload.check_disk(order, policy, peers)
         self.resources = resources = Resources(policy, peers, transport)
         self.scale = Scale.of(order.config)
@@ -61,13 +71,8 @@ class Engine:
             peers.conductor.enroll(subject)
         peers.everyone.engines += 1
         self._number = peers.everyone.engines
-        if self.config.precision == "bf16" and not has_native_bf16(order.device):
-            warnings.warn(
-                f'This {order.device.type.upper()} has no bf16 instructions, so precision="bf16" may be many times '
-                'slower than "fp32".',
-                NaughtWarning,
-                stacklevel=1,
-            )
+        for remark in _remarks(policy):
+            warnings.warn(remark, NaughtWarning, stacklevel=1)
         try:
             self._take_over(order)
         except Exception as error:
@@ -138,15 +143,26 @@ class Engine:
         """Serve this rank's shard until all ranks are in `call`."""
         self.check_open()
         self.resources.conductor.meet(self._named(call))
-        self.backward.residency.release_idle()
+        self._come_to_rest()
 
     def settle(self, call: str) -> None:
         """Meet, with every gradient reduced."""
         self.check_open()
         self.ledger.settle(self._named(call))
+        self._come_to_rest()
+
+    def _come_to_rest(self) -> None:
+        """After a meeting the weights may be read or changed, so none may be on their way or kept gathered."""
         self.backward.residency.release_idle()
+        for flat in self.flats:
+            flat.await_copy()
 
     def step(self, optimizer: ShardedOptimizer) -> None:
+        with self.peers.trace.span("step", type(optimizer.optimizer).__name__):
+            self._step(optimizer)
+        self.peers.trace.write()
+
+    def _step(self, optimizer: ShardedOptimizer) -> None:
         self.forward.unwind()
         groups = optimizer.groups()
         index = self.optimizers.index(optimizer)
@@ -180,7 +196,7 @@ class Engine:
                 f"The gradient of {culprit.name} is not finite, so all ranks skipped this step "
                 f"({self.skipped} so far).{lowered}",
                 NaughtWarning,
-                stacklevel=6,
+                stacklevel=7,
             )
         return culprit is not None
 
@@ -242,8 +258,9 @@ class Engine:
             self.backward.attach(first)
 
     def _compute_weight(self, slot: Slot) -> torch.Tensor:
-        flat = slot.flat
-        if flat.whole is not None and self.resources.policy.resident and self.peers.mesh.data_only:
+        flat, policy = slot.flat, self.resources.policy
+        exact = policy.resident and not policy.rounds_weights(flat.dtype)
+        if flat.whole is not None and exact and self.peers.mesh.data_only:
             return slot.view(flat.whole).clone()
         weight = whole.assemble(slot, whole.reader(slot, flat.weights), flat.dtype, self.resources.device)
         assert weight is not None
@@ -308,3 +325,4 @@ class Engine:
             for part in filter(None, [*parts, *self._all_units, self.recompute, self.tensor, self.pipeline]):
                 part.close()
             self.resources.close()
+            self.peers.trace.write(wait=True)

@@ -60,10 +60,7 @@ def _entries(engine: Engine) -> Iterator[tuple[str, str, int]]:
     resources = engine.resources
     policy, states = resources.policy, resources.optimizer_store.tier
     for flat, gradient in engine.backward.gradients.items():
-        if policy.resident and not policy.one_copy and flat.whole is not None:
-            yield "parameters", "device", flat.whole.nbytes
-        else:
-            yield "parameters", resources.weight_store.tier, _nbytes(flat.weights)
+        yield "parameters", resources.weight_store.tier, _nbytes(flat.copy)
         yield "optimizer", states, _nbytes(flat.master)
         yield "gradients", "device", gradient.sums.nbytes if gradient.sums is not None and policy.holds_gradients else 0
         yield "gradients", states, 0 if policy.gradient_in_place else _nbytes(gradient.shard)

@@ -16,8 +16,9 @@ class Pool:
     So a view that outlives its loan, in autograd or in the user's hands, can never read freed or foreign memory.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, spare: int = 0) -> None:
+        """It keeps a few idle buffers, and up to `spare` bytes of others."""
+        self._device, self._spare = device, spare
         self._idle: list[tuple[torch.UntypedStorage, int]] = []
         self._lent: dict[int, tuple[torch.UntypedStorage, int]] = {}
 
@@ -51,7 +52,8 @@ class Pool:
     def take_back(self, tensor: torch.Tensor) -> None:
         """End a loan. All work that was started on the tensor must have been waited for."""
         self._idle.append(self._lent.pop(tensor.data_ptr()))
-        del self._idle[:-_MOST_IDLE]
+        while sum(storage.nbytes() for storage, _ in self._idle[:-_MOST_IDLE]) > self._spare:
+            del self._idle[0]
 
     def close(self) -> None:
         self._idle.clear()

@@ -208,7 +208,7 @@ class PiecewiseUpdate:
         return record.scalars | {key: Share(stretch.stored[key], start, span) for key in sorted(record.keys)}
 
     def speaks_for(self, slot: Slot) -> bool:
-        return slot.first_rank == self._resources.peers.rank
+        return slot.first_rank == self._resources.transport.rank
 
     def reset(self, slot: Slot, other: State, elementwise: Mapping[str, torch.dtype]) -> State:
         for key, dtype in elementwise.items():

@@ -94,12 +94,11 @@ class ShardedOptimizer:
         return groups
 
     def apply(self, groups: Mapping[Slot, int]) -> None:
-        """Update these parameters, and bring every copy of their weights up to date."""
+        """Update these parameters, and start to bring every copy of their weights up to date."""
         groups = {slot: group for slot, group in groups.items() if slot.flat.here}
         with self._cores(), torch.no_grad():
-            publishing = [flat.publish() for flat in self.update.step(groups)]
-        for pending in publishing:
-            pending.wait()
+            for flat in self.update.step(groups):
+                flat.publish()
 
     @contextlib.contextmanager
     def _cores(self) -> Iterator[None]:

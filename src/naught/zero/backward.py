@@ -24,7 +24,7 @@ class Backward:
 
     def __init__(self, units: Sequence[Unit], resources: Resources) -> None:
         self._resources = resources
-        self.residency = Residency(self.notice)
+        self.residency = Residency(self.notice, resources.policy.config.keep_gathered)
         self.gradients = {flat: Gradient(flat) for unit in units for flat in unit.flats}
         self._units = {flat: unit for unit in units for flat in unit.flats}
         self._nodes: dict[Slot, torch.autograd.graph.Node] = {}
@@ -124,7 +124,7 @@ class Backward:
     @torch.compiler.disable
     def _finish(self) -> None:
         self._running = False
-        self.residency.release_idle()
+        self.residency.end_pass()
         if self.reducing and not self.is_directed:
             self.flush()
             self._resources.finish_reductions()

@@ -1,4 +1,7 @@
-"""Makes the copies of a parameter on other tensor and pipeline ranks agree on its gradient. See Note [Copies]."""
+"""Makes the copies of a parameter on other tensor ranks, pipeline ranks and replicas agree on its gradient.
+
+See Note [Copies].
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ def reconcile(slots: Sequence[Slot], gradients: Mapping[Flat, Gradient], resourc
     """Average the reduced shards of these parameters over their copies. All ranks give the same parameters."""
     kinds: dict[tuple[tuple[int, ...], bool, torch.dtype], list[Slot]] = {}
     for slot in slots:
-        if slot.placement.replicated or len(slot.placement.homes) > 1:
+        if slot.placement.replicated or len(slot.placement.homes) > 1 or resources.replicas.size > 1:
             key = slot.placement.homes, slot.placement.replicated, master_dtype(slot.flat.dtype)
             kinds.setdefault(key, []).append(slot)
     for (homes, replicated, dtype), members in kinds.items():
@@ -36,9 +39,10 @@ def reconcile(slots: Sequence[Slot], gradients: Mapping[Flat, Gradient], resourc
             parts = list(zip(batch, values.split(sizes), strict=True)) if here else []
             for (slot, span), part in parts:
                 gradients[slot.flat].read(slot, span, part)
-            if replicated and here:
-                resources.tensor.run(partial(resources.tensor.add_up, values))
-                values.div_(resources.tensor.size)
+            for transport in [resources.tensor] * replicated + [resources.replicas]:
+                if here and transport.size > 1:
+                    transport.run(partial(transport.add_up, values))
+                    values.div_(transport.size)
             if len(homes) > 1:
                 _average(resources.pipeline, homes, values)
             for (slot, span), part in parts:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from naught.comm.shared import Shared
 from naught.layout import Layout, Span
 from naught.memory.arena import Arena, Resident
 from naught.memory.store import Access, Stored, piece, walk
@@ -92,12 +92,14 @@ def write_from(values: torch.Tensor, stored: Stored, start: int = 0) -> None:
 
 
 class Flat:
-    """`weights` and `master` hold the span `owned`. `whole` is all the weights, while they are at hand.
+    """`weights` and `master` hold the span `owned`, and `copy` the span `kept` around it. `whole` is all the weights,
+    while they are at hand.
 
     A flat buffer that is not `here`, but on other pipeline ranks, has the same layout and no memory.
     """
 
     weights: Stored
+    copy: Stored
 
     def __init__(
         self,
@@ -114,7 +116,8 @@ class Flat:
         self.layout = Layout(
             tuple(at.split.room if at.split else p.numel() for _, p, at in placed), resources.peers.size
         )
-        self.owned = resources.policy.owned(self.layout, resources.peers.rank)
+        self.owned = resources.policy.owned(self.layout, resources.transport.rank)
+        self.kept = resources.policy.kept(self.layout, resources.transport.rank)
         self.slots: list[Slot] = []
         for (name, parameter, at), (start, _) in zip(placed, self.layout.spans, strict=True):
             shape = torch.Size(at.split.piece_shape) if at.split else parameter.shape
@@ -126,7 +129,8 @@ class Flat:
         self.whole: torch.Tensor | None = None
         with torch.inference_mode(False):
             self._nothing = torch.full((), torch.nan if is_real(dtype) else 0, device=resources.device).to(dtype)
-        self.weights = Resident(self._nothing.new_empty(0))
+        self.weights = self.copy = Resident(self._nothing.new_empty(0))
+        self._publishing: Pending = DONE
 
     @property
     def precise(self) -> Stored:
@@ -141,11 +145,18 @@ class Flat:
         resources = self.resources
         if resources.policy.resident:
             self.whole = whole = whole_store.allocate(self.layout.whole.size, self.dtype).tensor
-            self.weights = Resident(whole[self.owned.start : self.owned.stop])
+            self.weights = self.copy = Resident(whole[self.kept.start : self.kept.stop])
         else:
-            self.weights = resources.weight_store.allocate(self.owned.size, self.dtype)
+            self.weights = self.copy = resources.weight_store.allocate(self.kept.size, self.dtype)
+        if self.kept != self.owned:
+            self.weights = Resident(self._copy_here()[self.owned.within(self.kept)])
         if self.trainable and resources.policy.has_master(self.dtype):
             self.master = resources.optimizer_store.allocate(self.owned.size, master_dtype(self.dtype))
+
+    def _copy_here(self) -> torch.Tensor:
+        copy = self.copy.view(self.resources.device)
+        assert copy is not None, "only a bare shard is offloaded"
+        return copy
 
     def thaw(self) -> None:
         """Give weights that were frozen at first their master copy."""
@@ -174,17 +185,41 @@ class Flat:
                     precise = torch.where(own == before, precise, own)
                 write_from(precise, self.master, start)
             write_from(own, self.weights, start)
-        if self.whole is not None and not self.resources.policy.one_copy:
+        for side in (span & self.kept).without(self.owned) if self.here else ():
+            self._copy_here()[side.within(self.kept)].copy_(values[side.within(span)])
+        if self.whole is not None and not self.resources.policy.resident:
             self.whole[span.start : span.stop].copy_(values)
 
-    def publish(self) -> Pending:
-        """Start to bring every rank's whole copy up to date with the shards. All ranks call it in one order."""
+    def publish(self) -> None:
+        """Start to bring every rank's copy up to date with the shards. All ranks call it in one order.
+
+        The next forward pass runs beside it, and calls `await_copy` unit by unit.
+        """
+        if self.here and self.kept != self.owned:
+            stale = [self._copy_here()[side.within(self.kept)] for side in self.kept.without(self.owned)]
+            self._publishing = self.resources.transport.submit(self._publish, stale, "gather", self.name)
+
+    def _publish(self) -> None:
         policy, transport = self.resources.policy, self.resources.transport
-        if self.whole is None or policy.config.stage in (0, 3) or policy.one_copy:
-            return DONE
-        stale = [self.whole[side.start : side.stop] for side in self.layout.whole.without(self.owned)]
-        return transport.submit(partial(transport.gather, self.whole), stale)
+        level = transport if self.kept == self.layout.whole else transport.between
+        level.gather(self._copy_here(), policy.rounds_weights(self.dtype))
+        if policy.one_copy and isinstance(transport.within, Shared):
+            transport.within.ring()  # the other rails' parts of the shared copy are then there too
+
+    def await_copy(self) -> None:
+        self._publishing.wait()
+        self._publishing = DONE
+
+    def fill(self, whole: torch.Tensor) -> None:
+        """Gather all the weights into `whole`. It is work for the stream, so it follows any publishing."""
+        transport = self.resources.transport
+        read_into(whole[self.kept.start : self.kept.stop], self.copy)
+        if self.kept == self.owned:
+            transport.gather(whole, self.resources.policy.rounds_weights(self.dtype))
+        else:
+            transport.within.gather(whole)
 
     def close(self) -> None:
-        self.weights = Resident(self._nothing.new_empty(0))
+        self.weights = self.copy = Resident(self._nothing.new_empty(0))
         self.master = self.whole = None
+        self._publishing = DONE

@@ -84,6 +84,7 @@ class Forward:
         stack = contextlib.ExitStack()
         self._open.append((module, stack))
         if root and not self._resources.policy.resident and not self._backward.is_directed:
+            self._backward.residency.forward_only = not torch.is_grad_enabled()
             stack.callback(self._end_pass)
         stack.enter_context(self.using(units))
         return self._moved(args, kwargs) if len(self._open) == 1 else None
@@ -126,7 +127,7 @@ class Forward:
     def _end_pass(self) -> None:
         if not self._open and private.backward_id() is None and not self._resources.peers.control.failure:
             if not torch.is_grad_enabled():
-                self._backward.residency.release_idle()
+                self._backward.residency.end_pass()
             # So that a collective of the user's own may follow, though the ranks took different paths.
             self._resources.conductor.pause("the end of forward")
 

@@ -93,7 +93,7 @@ class Gradient:
         self.tallies = {slot: Tally() for slot in flat.slots}
         self.shard: Stored | None = None
         self.sums: torch.Tensor | None = None
-        self._cut = flat.layout.shard(resources.peers.rank)
+        self._cut = flat.layout.shard(resources.transport.rank)
         self._pending: Pending = DONE
         self._holding = False
 
@@ -178,7 +178,7 @@ class Gradient:
         if self.sums is not None and not resources.policy.holds_gradients and not self._holding:
             loans, self.sums = [self.sums], None
         work = partial(self._reduce, shard, parts, targets, self.flat.dtype if narrow else self.dtype)
-        self._pending = _Repaid(resources.transport.submit(work), loans, resources.pool)
+        self._pending = _Repaid(resources.transport.submit(work, (), "reduce", self.name), loans, resources.pool)
         resources.reductions.append(self._pending)
 
     def _take(self, slot: Slot, tally: Tally, verb: Verb) -> list[Part]:
@@ -193,7 +193,7 @@ class Gradient:
         return [Part(span, self.sums[span.start : span.stop]) for span in spans]
 
     def _reduce(self, shard: Stored, parts: Sequence[Part], targets: Sequence[_Target], wire: torch.dtype) -> None:
-        transport, flat = self._resources.transport, self.flat
+        transport, flat, rounded = self._resources.transport, self.flat, self._resources.policy.rounds_gradients
         pieces = [(each, [t for t in targets if (t.span & each).size]) for each in self._cut.pieces(transport.columns)]
         stops = (
             [Access(shard, *each.shifted(-flat.owned.start), any(t.rescale is not None for t in here), write=True)]
@@ -210,7 +210,7 @@ class Gradient:
                     _put(view, part.values[(span & each).within(part.span)], add=rescale is not None)
                 elif rescale is None:
                     view.zero_()
-            transport.reduce(parts, flat.layout, each.shifted(-self._cut.start), out, wire)
+            transport.reduce(parts, flat.layout, each.shifted(-self._cut.start), out, wire, rounded)
             for target, view in zip(here, views, strict=True):
                 target.tally.squares.append(_square(view))
         if self.sums is not None and flat.owned != self._cut:
@@ -225,16 +225,18 @@ class Gradient:
         """Prepare for `rewrite`, which must then cover all that this rank owns of a settled gradient."""
         tally, shard = self.tallies[slot], self.allocate()
         tally.squares = []
-        if not tally.filled:
-            self._claim(slot)
+        if (rescale := self._claim(slot)) != 1:  # all copies get the same factor, so they round alike
             for span in slot.owned.pieces(piece(self._resources.device)):
-                zeros = torch.zeros(span.size, device=self._resources.device)
-                write_from(zeros, shard, span.start - self.flat.owned.start)
+                values = torch.zeros(span.size, dtype=self.dtype, device=self._resources.device)
+                if rescale is not None:
+                    read_into(values, shard, span.start - self.flat.owned.start)
+                    values.mul_(rescale)
+                write_from(values, shard, span.start - self.flat.owned.start)
 
     def rewrite(self, slot: Slot, span: Span, values: torch.Tensor) -> None:
         """Replace the true gradient in a span that this rank owns."""
         tally = self.tallies[slot]
-        stored = (values / tally.factor if tally.factor else values).to(self.dtype)
+        stored = (values / tally.factor).to(self.dtype)
         write_from(stored, self.allocate(), span.start - self.flat.owned.start)
         tally.squares.append(_square(stored[(span & self._cut).within(span)]))
 

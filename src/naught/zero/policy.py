@@ -17,12 +17,17 @@ class Policy:
     config: Config
     ranks: int
     device: torch.device
-    shared: bool  # whether the ranks can keep one copy of the weights between them
+    shared: bool  # whether the ranks of a host can keep one copy of the weights between them
+    hosts: int = 1  # each with as many of the ranks
 
     @property
     def resident(self) -> bool:
         """Whether the whole weights are always at hand, so that a gather has nothing to do."""
-        return self.config.stage < 3 or (self.shared and not self._offloads(self.config.offload_parameters))
+        if self.config.stage < 3:
+            return True
+        if self.config.host_copy:
+            return self.shared or self.hosts == self.ranks
+        return self.shared and self.hosts == 1 and not self._offloads(self.config.offload_parameters)
 
     @property
     def one_copy(self) -> bool:
@@ -48,6 +53,34 @@ class Policy:
     def owned(self, layout: Layout, rank: int) -> Span:
         """The elements that `rank` updates."""
         return layout.whole if self.config.stage == 0 else layout.shard(rank)
+
+    def kept(self, layout: Layout, rank: int) -> Span:
+        """The weights that `rank` keeps up to date: its shard, its rail's shards (Note [Rails]), or all."""
+        if self.resident and not self.one_copy:
+            return layout.whole
+        shards = self.hosts if self.one_copy or self.config.host_copy else 1
+        return Span(0, shards * layout.width).shifted(rank // shards * shards * layout.width)
+
+    def rounds_weights(self, dtype: torch.dtype) -> bool:
+        return self.config.quantize in (True, "weights") and is_real(dtype) and self._far
+
+    @property
+    def rounds_gradients(self) -> bool:
+        return self.config.quantize in (True, "gradients") and self._far
+
+    @property
+    def _far(self) -> bool:
+        """Whether anything travels other than through shared memory."""
+        return self.ranks > 1 and (self.hosts > 1 or not self.shared)
+
+    def idle_options(self) -> dict[str, str]:
+        """The options that are set but have nothing to do, each with the reason."""
+        reasons = {
+            "keep_gathered": self.resident and "the whole weights are at hand anyway",
+            "host_copy": self.hosts == 1 and "the shard group lies on one host",
+            "quantize": not self._far and "the shard group's weights and gradients cross no link",
+        }
+        return {name: reason for name, reason in reasons.items() if reason and getattr(self.config, name)}
 
     def compute_dtype(self, given: torch.dtype, batch_norm: bool) -> torch.dtype:
         if self.config.precision is None or not is_real(given):

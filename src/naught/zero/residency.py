@@ -32,10 +32,15 @@ class _SavedWeight(NamedTuple):
 
 
 class Residency:
-    """Keeps the units in use, and the one that was used last in case it is needed again."""
+    """Keeps the units in use, the one that was used last in case it is needed again, and `budget` bytes of others.
 
-    def __init__(self, in_backward: Callable[[], None]) -> None:
-        self._in_backward = in_backward
+    Backward begins where forward ended, and the next forward where backward ended, so the budget goes to the units
+    that were used last. While passes go `forward_only`, those that were used first are the next to be needed.
+    """
+
+    def __init__(self, in_backward: Callable[[], None], budget: int) -> None:
+        self._in_backward, self._budget = in_backward, budget
+        self.forward_only = False
         self._gathered: dict[Unit, bool] = {}  # oldest use first; True once the unit is not expected to be needed
         self._by_memory: dict[int, tuple[Unit, Flat]] = {}
         self._held: set[Unit] = set()
@@ -59,9 +64,7 @@ class Residency:
         if unit.state is State.RELEASED:
             idle = self._idle()
             wanted = [each for each in idle if not self._gathered[each]]
-            for each in idle:
-                if each not in wanted[-1:]:
-                    self._release(each)
+            self._keep_within(self._budget, [each for each in idle if each not in wanted[-1:]])
         unit.gather()
         if not unit.resident:
             if self._gathered.pop(unit, None) is None:
@@ -75,9 +78,22 @@ class Residency:
         if unit in self._gathered:
             self._gathered[unit] = True
 
+    def end_pass(self) -> None:
+        self._keep_within(self._budget, self._idle())
+
     def release_idle(self) -> None:
-        for unit in self._idle():
-            self._release(unit)
+        """Release all that is not in use, because the weights may be about to change."""
+        self._keep_within(0, self._idle())
+
+    def _keep_within(self, budget: int, idle: list[Unit]) -> None:
+        kept = set()
+        for unit in (idle if self.forward_only else reversed(idle)) if budget else ():
+            if unit.nbytes <= budget:
+                budget -= unit.nbytes
+                kept.add(unit)
+        for unit in idle:
+            if unit not in kept:
+                self._release(unit)
 
     def _release(self, unit: Unit) -> None:
         del self._gathered[unit]

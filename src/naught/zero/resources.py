@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import deque
 from typing import Any, NoReturn
 
+from naught.comm.choice import open_collective
 from naught.comm.conductor import Conductor
 from naught.comm.peers import Peers
-from naught.comm.shared import open_collective
 from naught.comm.transport import Transport
 from naught.errors import UsageError
 from naught.memory.arena import Arena
@@ -24,8 +24,10 @@ class Resources:
         self.policy, self.peers, self.transport, self.device = policy, peers, transport, device
         # `transport` serves the shard group. These serve the mesh's other groups, and the whole job.
         self.tensor, self.pipeline = open_collective(peers.tensor, device), open_collective(peers.pipeline, device)
-        self.everyone = transport if peers.mesh.data_only else open_collective(peers.everyone, device)
-        self.pool = Pool(device)
+        self.replicas = open_collective(peers.replicas, device)
+        same_ranks = peers.mesh.data_only and transport.within is transport
+        self.everyone = transport if same_ranks else open_collective(peers.everyone, device)
+        self.pool = Pool(device, config.keep_gathered)
         self.arena = Arena(device)
         self._stores: dict[str | None, Store] = {None: self.arena}
         self.weight_store = self.store(None if policy.resident else config.offload_parameters)
@@ -58,7 +60,8 @@ class Resources:
 
     @property
     def transports(self) -> list[Transport]:
-        return list(dict.fromkeys([self.transport, self.tensor, self.pipeline, self.everyone]))
+        levels = self.transport, self.transport.within, self.transport.between
+        return list(dict.fromkeys([*levels, self.tensor, self.pipeline, self.replicas, self.everyone]))
 
     def finish_reductions(self, but: int = 0) -> None:
         """Wait until at most `but` reductions are under way. Each keeps a unit's whole gradient alive."""

@@ -15,7 +15,7 @@ from naught.comm.conductor import Subject, Verb
 from naught.errors import UsageError
 from naught.memory.pool import Pool
 from naught.streams import Pending
-from naught.zero.flat import Flat, Slot, read_into
+from naught.zero.flat import Flat, Slot
 from naught.zero.guard import WRITE_FIX, Sharded
 from naught.zero.resources import Resources
 
@@ -63,12 +63,12 @@ class Unit:
     def start(self, verb: Verb) -> _Arrival:
         pool = self._resources.pool
         wholes = [pool.lend(flat.layout.whole.size, flat.dtype) for flat in self.flats]
-        return _Arrival(wholes, self._resources.transport.submit(partial(self._fill, list(wholes)), wholes), pool)
+        pending = self._resources.transport.submit(partial(self._fill, list(wholes)), wholes, "gather", self.name)
+        return _Arrival(wholes, pending, pool)
 
     def _fill(self, wholes: list[torch.Tensor]) -> None:
         for flat, whole in zip(self.flats, wholes, strict=True):
-            read_into(whole[flat.owned.start : flat.owned.stop], flat.weights)
-            self._resources.transport.gather(whole)
+            flat.fill(whole)
 
     def request(self, then: Sequence[tuple[Subject, Verb]]) -> None:
         """Start a gather that `gather` will wait for. `then` is what this rank will ask for next."""
@@ -94,6 +94,14 @@ class Unit:
             for flat, whole in zip(self.flats, arrival.wholes, strict=True):
                 flat.whole = whole
             self.state = State.GATHERED
+        elif self.resident:
+            for flat in self.flats:
+                flat.await_copy()
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its whole weights take up now."""
+        return sum(flat.whole.untyped_storage().nbytes() for flat in self.flats if flat.whole is not None)
 
     def release(self) -> None:
         if self._arriving is not None:

@@ -1,0 +1,52 @@
+"""Chooses the transport for where the ranks are."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from pathlib import Path
+
+import torch
+
+from naught.comm.peers import Group, Peers
+from naught.comm.shared import Shared, open_shared
+from naught.comm.transport import Pairwise, Transport
+from naught.comm.two_level import TwoLevel
+from naught.errors import ConfigError
+
+
+def this_host() -> str:
+    """The same for two processes only if no link lies between them: containers of one machine are two hosts."""
+    marks = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        marks += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
+    return " ".join(marks)
+
+
+def open_transport(asked: str, peers: Peers, device: torch.device) -> tuple[Transport, int]:
+    """Return the shard group's transport, and the number of its hosts. Every rank of the job asks at the same point.
+
+    `auto` shares memory within a host wherever that works.
+    """
+    each = peers.mesh.ranks_per_host(peers.everyone.control.share(this_host()))
+    levels = peers.levels(each) if 1 < each < peers.size else None
+    near = peers if levels is None else levels[0]
+    transport = open_collective(near, device)  # even if it is not used: all ranks must make the same process groups
+    if asked != "collective":
+        possible = peers.size == 1 or (device.type == "cpu" and each > 1)
+        shared: Shared | None = open_shared(near, device) if possible else None
+        if all(peers.control.share(shared is not None)) and shared is not None:
+            transport = shared
+        elif asked == "shared":
+            raise ConfigError(
+                'transport="shared" needs several ranks on the CPUs of each Linux host, as one user in one '
+                'container, and these are not. Set transport="auto".'
+            )
+    if levels is not None:
+        transport = TwoLevel(peers, transport, open_collective(levels[1], device))
+    return transport, peers.size // each
+
+
+def open_collective(group: Group, device: torch.device) -> Transport:
+    return Pairwise(group, device) if device.type == "cpu" else Transport(group, device)

@@ -158,17 +158,16 @@ def traffic(rank, fields, micro_batches):
     resources = engine_of(model).resources
     far = resources.replicas if "replicas" in fields else resources.transport.between
     for step in range(3):
-        naught.full_state_dict(model)  # the step's last gathers are then counted
+        naught.report(model)  # it waits for the step's last gathers
         before = far.sent
         for micro in range(micro_batches):
             model(torch.randn(5, 7, generator=draw(rank, step, micro), requires_grad=True)).mean().backward()
         naught.clip_grad_norm_(model, 1)
         optimizer.step()
         optimizer.zero_grad()
-    naught.full_state_dict(model)
-    result = (far.sent - before) / nbytes, naught.report(model).parameters / nbytes
+    held = naught.report(model).parameters
     naught.close(model)
-    return result
+    return (far.sent - before) / nbytes, held / nbytes
 
 
 @pytest.mark.parametrize("backend", ["shared", "collective"])

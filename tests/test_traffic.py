@@ -54,7 +54,8 @@ def elements_sent(rank, build, loss, micro_batches, fields):
             naught.clip_grad_norm_(model, 1)
             optimizer.step()
             optimizer.zero_grad()
-        assert naught.report(model).sent - before == 4 * sum(sent)
+            after = naught.report(model).sent
+        assert after - before == 4 * sum(sent)
         steps.append(sum(sent) / parameters)
     naught.close(model)
     return steps

@@ -1,6 +1,7 @@
 """Waits that no other test would miss: without them, memory that is in use would be read, freed or piled up."""
 
 import contextlib
+import threading
 import time
 from unittest import mock
 
@@ -12,6 +13,7 @@ from harness.oracle import draw
 
 import naught
 from naught.memory.pool import Pool
+from naught.zero.flat import Flat
 from naught.zero.gradient import Gradient
 from naught.zero.unit import Unit
 
@@ -93,3 +95,23 @@ def test_no_rank_reads_shared_weights_before_a_slow_rank_has_written_its_shard(r
         run.note("output", model(torch.ones(1, 7)))
 
     ranks(2).runs_like_one_process(loop, backend="shared")
+
+
+def test_the_next_forward_runs_beside_the_gathers_that_end_a_step(ranks):
+    def task(rank):
+        model, released = Stack(), threading.Event()
+        optimizer, publish = sgd(model), Flat._publish
+        naught.shard(model, optimizer, stage=2, transport="collective")
+        regression(model, draw(rank, 0)).backward()
+        model.blocks[3].register_forward_hook(lambda *_: released.set())
+
+        def held_back(flat):
+            assert flat.name != "last" or released.wait(30)
+            publish(flat)
+
+        with mock.patch.object(Flat, "_publish", held_back):
+            optimizer.step()
+            return model(torch.ones(1, 7)).item()
+
+    first, second = ranks(2).run(task)
+    assert first == second

@@ -29,7 +29,7 @@ class Group:
         """All ranks or, given `parts`, the part that has this rank. Every rank makes it at the same point."""
         self.world = dist.group.WORLD if dist.is_initialized() else None
         self._timeout, self._parts = timeout, parts
-        self.control = Control(self._new_group("gloo"), job.control if job else None)
+        self.control: Control = Control(self._new_group("gloo"), job.control if job else None)
         self.trace: Trace = job.trace if job else Trace()
         self.control.timeout = timeout.total_seconds()
         self.rank, self.size = self.control.rank, self.control.size

@@ -79,6 +79,8 @@ def report_on(engines: Iterable[Engine]) -> Report:
     titles, reserved, sent, skipped = [], 0, 0, 0
     for engine in engines:
         resources, peers = engine.resources, engine.peers
+        for flat in engine.flats if not peers.control.failure else ():
+            flat.await_copy()  # so that `sent` has all of the last step
         entries = list(_entries(engine))
         for kind, tier, nbytes in entries:
             tiers[kind][tier] += nbytes

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from naught import deepspeed
 from naught.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -111,6 +112,31 @@ class Config:
         self._check_mesh()
         self._check_pipeline()
         self._check_traffic()
+
+    @staticmethod
+    def from_deepspeed(source: deepspeed.Source | deepspeed.Settings, **fields: Any) -> Config:
+        """Return the sharding that a DeepSpeed config, a path or a dict, asks for. `fields` replace what it says.
+
+        One warning names the keys that a `Config` cannot hold and the tuning that naught does not need. `Settings`
+        give no warning, because whoever read them applies the rest.
+        """
+        if isinstance(source, deepspeed.Settings):
+            settings = source
+        else:  # A `Config` does not clip, so the default for that needs no remark.
+            settings = deepspeed.read(source, deepspeed.Auto(precision=fields.get("precision"), clip=0))
+        found = dict(settings.fields)
+        if fields.get("precision", "fp16") != "fp16":
+            found.pop("loss_scale", None)
+        if isinstance(found.get("loss_scale"), Mapping):
+            found["loss_scale"] = LossScale(**found["loss_scale"])
+        config = configured(None, found | fields)
+        if settings is not source:
+            left = (
+                f"A Config holds only the sharding, so your loop must see to {', '.join(settings.training_keys)}. "
+                "`naught train`, the Trainer and `initialize` apply them."
+            )
+            settings.warn(*([left] if settings.training_keys else []))
+        return config
 
     def _check_traffic(self) -> None:
         if not _is_number(self.keep_gathered) or self.keep_gathered < 0:

@@ -1,0 +1,16 @@
+"""Reads DeepSpeed configurations. Imports no torch until an optimizer or a scheduler is built.
+
+settings = read("ds.json", Auto(lr=3e-4, micro_batch=4, precision="bf16"), ranks=8)
+config = Config.from_deepspeed(settings)
+optimizer = settings.optimizer.build(model.parameters())  # where the file has one; likewise the scheduler
+scheduler = settings.scheduler.build(optimizer)
+size, micro_batch, accumulation = settings.batch.over(8 // config.tensor_parallel)
+"""
+
+from naught.deepspeed.batch import Batch
+from naught.deepspeed.optimizer import Optimizer
+from naught.deepspeed.reader import Auto, Conflict, Settings, read
+from naught.deepspeed.scheduler import Scheduler
+from naught.deepspeed.syntax import Source
+
+__all__ = ["Auto", "Batch", "Conflict", "Optimizer", "Scheduler", "Settings", "Source", "read"]

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from naught import streams
+from naught.comm import rendezvous
 from naught.comm.conductor import Conductor
 from naught.comm.control import Control
 from naught.errors import ConfigError
@@ -132,7 +133,7 @@ def _start(timeout: float) -> None:
         )
     # NCCL refuses two ranks on one GPU.
     own_gpu = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) and dist.is_nccl_available()
-    dist.init_process_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo", timeout=timedelta(seconds=timeout))
+    rendezvous.start_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo", timeout)
     atexit.register(_leave)
 
 

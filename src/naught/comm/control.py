@@ -18,6 +18,11 @@ import torch.distributed as dist
 from naught.errors import NaughtError, RankError
 
 _GRACE = 2.0  # seconds in which the other ranks can say what they were doing
+ADVICE = (
+    "Look at the output of a rank that failed or did not answer. If it had finished, end the program with "
+    "naught.close(model). If it went on to a collective of your own, put the code before that in "
+    "`with naught.uneven(model):`. If it is only slow, raise `timeout`."
+)
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -115,15 +120,10 @@ class Control:
                 answers = self._roll_call(f"waited in {self.doing}", _GRACE)
                 by_answer: dict[str, list[int]] = {}
                 for rank, world_rank in enumerate(self.world_ranks):
-                    answer = answers.get(rank, "did not answer (dead, stuck, or busy outside naught)")
+                    answer = answers.get(rank, "did not answer (dead, stuck, cut off, or busy outside naught)")
                     by_answer.setdefault(answer, []).append(world_rank)
                 story = "; ".join(f"{name_ranks(ranks)} {answer}" for answer, ranks in by_answer.items())
-                self._failure = RankError(
-                    f"{cause}: {story}. Look at the output of a rank that failed or did not answer. If it had "
-                    "finished, end the program with naught.close(model). If it went on to a collective of your own, "
-                    "put the code before that in `with naught.uneven(model):`. If it is only slow, raise "
-                    "`timeout`."
-                )
+                self._failure = RankError(f"{cause}: {story}. {ADVICE}")
             return self._failure
 
     def _roll_call(self, answer: str, patience: float) -> dict[int, str]:

@@ -19,7 +19,8 @@ import torch.distributed as dist
 
 import naught
 from naught import hardware
-from naught.errors import CheckpointError, RankError
+from naught.engine.finding import engine_of
+from naught.errors import CheckpointError
 from naught.train.data import Batch, Order, Sequences
 from naught.train.job import Job
 from naught.train.models import open_model, sampled
@@ -149,11 +150,9 @@ class Run:
         """Return a row for each value, with a column for each rank."""
         table = torch.zeros(len(values), self.job.ranks, dtype=torch.float64)
         table[:, self.rank] = torch.tensor(values, dtype=torch.float64)
-        if self.job.ranks > 1:
-            try:
-                dist.all_reduce(table)
-            except RuntimeError as error:
-                raise RankError(f"Another rank died or stopped answering at step {self.step}: {error}") from error
+        control = engine_of(self.model).peers.everyone.control
+        control.doing = f"the end of step {self.step}"
+        control.add_up(table)
         return table
 
     def _show(self, metrics: dict[str, float], seconds: float, force: bool) -> None:

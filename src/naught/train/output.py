@@ -74,6 +74,9 @@ class Output:
                     for folder in created:
                         folder.rmdir()
 
+    def discard_unfinished(self) -> None:
+        _remove(self.unfinished)
+
     def results(self) -> list[Path]:
         """Return what an earlier run left here that a new one would replace."""
         files = [self.metrics] if self.metrics.is_file() and self.metrics.stat().st_size else []

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping
-from datetime import timedelta
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,47 +19,21 @@ import torch.distributed as dist
 
 import naught
 from naught import hardware
-from naught.errors import NaughtError, RankError
+from naught.comm import rendezvous
+from naught.comm.control import ADVICE
+from naught.config import Config
+from naught.errors import ConfigError, NaughtError, RankError, UsageError
 from naught.train.advice import advise_on, exhausted
+from naught.train.board import Board, Failure
 from naught.train.job import Job
 from naught.train.loop import Run
 from naught.train.messages import explain, show_warnings
 from naught.train.prepare import prepared
+from naught.train.processes import STOP_SIGNALS, end_with_launcher
 from naught.train.progress import Progress
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ECHO_SECONDS = 1  # A rank that hears of another's failure lets that rank tell it first.
-_PREPARATION = timedelta(days=1)  # A download or a large corpus can outlast any timeout that suits a step.
-
-
-class Board:
-    """What ranks and their launcher tell each other outside the process group: the job, and the first failure."""
-
-    def __init__(self, store: dist.Store) -> None:
-        self._store = dist.PrefixStore(f"naught-train/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-
-    def post_job(self, job: Job) -> None:
-        self._store.set("job", job.dumps())
-
-    def job(self) -> Job | None:
-        """Wait for the job. None means that it could not be prepared."""
-        self._store.wait(["job"], _PREPARATION)
-        text = self._store.get("job")
-        return Job.loads(text) if text != b"null" else None
-
-    def post_failure(self, message: str) -> bool:
-        """Return whether this is the job's first failure. The later ones are only its echoes."""
-        first = self._store.add("failures", 1) == 1
-        if first:
-            self._store.set("failure", message.encode(errors="replace").decode())
-        return first
-
-    def release(self) -> None:
-        """Let ranks that wait for a job end."""
-        self._store.compare_set("job", "", "null")
-
-    def failure(self) -> str | None:
-        return self._store.get("failure").decode() if self._store.check(["failure"]) else None
+_POSTING_SECONDS = 2
 
 
 def join(given: Mapping[str, Any] | None = None) -> int:
@@ -66,24 +41,45 @@ def join(given: Mapping[str, Any] | None = None) -> int:
 
     Under another launcher than naught's, the first rank prepares the job from the flags `given`.
     """
-    store, rank, ranks = next(dist.rendezvous("env://"))
-    board, progress, job = Board(store), Progress(silent=rank > 0), None
+    rank, foreign = int(os.environ["RANK"]), given is not None
+    store = rendezvous.launchers_store(Config().timeout)
+    board, progress, job = Board(rendezvous.unused_part(store) if foreign else store), Progress(silent=rank > 0), None
     show_warnings(progress)
     try:
         with contextlib.ExitStack() as stack:
             if given is not None and rank == 0:
-                board.post_job(stack.enter_context(prepared(given, progress, ranks)))
+                board.post_job(stack.enter_context(_prepared_or_restarted(given, store, progress)))
             job = board.job()
-            return 1 if job is None else _train(job, progress, rank, foreign=given is not None)
+            return 1 if job is None else _train(job, progress, rank, foreign)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
         progress.clear()
-        if isinstance(error, RankError):
-            time.sleep(_ECHO_SECONDS)
-        _report(_describe(error, rank, job), board, aloud=given is not None)
+        report(_describe(error, rank, job), board, aloud=foreign)
         # Tidying up a process group whose other ranks are busy or dead can hang or abort.
         os._exit(1)
+
+
+@contextlib.contextmanager
+def _prepared_or_restarted(given: Mapping[str, Any], store: dist.Store, progress: Progress) -> Iterator[Job]:
+    """torchrun restarts a job by running the same command again, but its store remembers that the job has begun."""
+    allowed = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    if given.get("max_restarts", 0) > allowed:
+        raise ConfigError(
+            "--max-restarts cannot restart ranks that another launcher has started. Give it to torchrun, before -m: "
+            f"torchrun --max-restarts {given['max_restarts']} ... -m naught train ..."
+        )
+    if allowed and given.get("overwrite"):
+        raise ConfigError(
+            "torchrun --max-restarts runs this command again after a failure, and --overwrite could then delete the "
+            "new checkpoints. Delete the earlier run yourself, or choose another --output."
+        )
+    key = f"naught-train/begun/{json.dumps(given, sort_keys=True, default=str)}"
+    if store.check([key]):
+        given = {**given, "output": os.fsdecode(store.get(key)), "resume": True, "overwrite": False}
+    with prepared(given, progress, int(os.environ["WORLD_SIZE"])) as job:
+        store.set(key, os.fsencode(job.output))  # type: ignore[arg-type]
+        yield job
 
 
 def _train(job: Job, progress: Progress, rank: int, foreign: bool) -> int:
@@ -102,30 +98,37 @@ def _train(job: Job, progress: Progress, rank: int, foreign: bool) -> int:
     return 128 + stop if stop else 0
 
 
-def _describe(error: Exception, rank: int, job: Job | None) -> str:
+def _describe(error: Exception, rank: int, job: Job | None) -> Failure:
     if job is not None and (memory := exhausted(error)):
-        return f"Rank {rank} ran out of memory.\n{advise_on(job, host=memory == 'host')}"
+        return Failure(rank, "job", f"Rank {rank} ran out of memory.\n{advise_on(job, host=memory == 'host')}")
+    if isinstance(error, RankError):
+        return Failure(rank, "peer", explain(error).replace(ADVICE, "If a rank is only slow, raise --timeout."))
+    if isinstance(error, dist.DistError):
+        return Failure(rank, "peer", f"Rank {rank} lost touch with the others: {str(error).splitlines()[0]}")
     if isinstance(error, NaughtError | OSError):
-        return explain(error)
-    return f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+        return Failure(rank, "flags" if isinstance(error, ConfigError | UsageError) else "job", explain(error))
+    return Failure(rank, "rank", f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
-def _report(message: str, board: Board, aloud: bool) -> None:
-    try:
-        if board.post_failure(message) and aloud:
-            print(f"error: {message}", file=sys.stderr, flush=True)
-        board.release()
-    except RuntimeError:
-        print(f"error: {message}", file=sys.stderr, flush=True)  # The store went with its host.
+def report(failure: Failure, board: Board, aloud: bool) -> None:
+    """Post a failure. With `aloud`, one rank of each host prints its own; any rank does that cannot reach the store."""
+    first: list[bool] = []
 
+    def post() -> None:
+        with contextlib.suppress(RuntimeError):
+            first.append(board.post_failure(failure, os.environ.get("GROUP_RANK", socket.gethostname())))
+            board.release()
 
-def _end_with(launcher: int) -> None:
-    # Each rank has a session of its own, so nothing else would end it if the launcher were killed.
-    while os.getppid() == launcher:
-        time.sleep(0.2)
-    os._exit(1)
+    if aloud and failure.blame == "peer":
+        time.sleep(_ECHO_SECONDS)
+    # Across a link that is cut, the store does not even refuse.
+    poster = threading.Thread(target=post, daemon=True)
+    poster.start()
+    poster.join(_POSTING_SECONDS if aloud else None)
+    if not first or (aloud and first[0]):
+        print(f"error: {failure.message}", file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_end_with, args=(int(sys.argv[1]),), daemon=True).start()
+    end_with_launcher()
     sys.exit(join())

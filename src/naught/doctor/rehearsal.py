@@ -1,0 +1,104 @@
+"""The checks that train: a small GPT on all ranks against plain PyTorch, and a checkpoint of it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import naught
+from naught.doctor.findings import Finding
+from naught.doctor.site import Site
+from naught.engine.finding import engine_of
+from naught.errors import CheckpointError
+from naught.train.gpt import GPT, VOCABULARY
+
+TOLERANCE = 1e-5  # The steps move weights by a thousand times as much.
+_STEPS, _TOKENS, _CLIP = 2, 16, 1.0
+
+
+def _fresh(site: Site) -> tuple[GPT, torch.optim.Optimizer]:
+    torch.manual_seed(0)
+    model = GPT(layers=2, width=32).to(site.device)
+    return model, torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.9)  # Adam would hide a wrong scale.
+
+
+def _train(model: GPT, optimizer: torch.optim.Optimizer, site: Site, sharded: bool) -> None:
+    """Each rank has a row of the batch, and the plain process has all."""
+    for step in range(_STEPS):
+        batch = torch.randint(VOCABULARY, (site.peers.size, _TOKENS), generator=torch.Generator().manual_seed(step))
+        rows = (batch[site.peers.rank, None] if sharded else batch).to(site.device)
+        functional.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten()).backward()
+        if sharded:
+            naught.clip_grad_norm_(model, _CLIP)
+        else:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), _CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@contextlib.contextmanager
+def _sharded(site: Site, **fields: Any) -> Iterator[tuple[GPT, torch.optim.Optimizer]]:
+    model, optimizer = naught.shard(*_fresh(site), device=site.device, timeout=site.timeout, **fields)
+    yield model, optimizer
+    naught.close(model)
+
+
+def _distance(model: GPT, expected: dict[str, torch.Tensor], site: Site) -> float:
+    """The largest difference in any weight on any rank."""
+    weights = naught.full_state_dict(model)
+    gaps = torch.stack([(weights[name] - value.cpu()).abs().max() for name, value in expected.items()])
+    return max(site.peers.control.share(gaps.nan_to_num(math.inf, math.inf).max().item()))
+
+
+def training(site: Site) -> Iterator[Finding]:
+    oracle, plain_optimizer = _fresh(site)
+    _train(oracle, plain_optimizer, site, sharded=False)
+    used = ""
+    for transport in ("auto", "collective"):
+        if used.endswith("collective"):
+            break
+        distances = {}
+        for stage in 1, 2, 3:
+            with _sharded(site, stage=stage, transport=transport) as (model, optimizer):
+                _train(model, optimizer, site, sharded=True)
+                distances[stage] = _distance(model, oracle.state_dict(), site)
+                used = engine_of(model).resources.transport.name
+        if wrong := [f"by {gap:.2g} at stage {stage}" for stage, gap in distances.items() if gap > TOLERANCE]:
+            yield Finding("FAILED", f"On the {used} transport, weights differ from plain PyTorch {', '.join(wrong)}.")
+        else:
+            gap = max(distances.values())
+            yield Finding("ok", f"stages 1 to 3 on the {used} transport match plain PyTorch, to {gap:.1g}")
+        if transport == "auto" and "shared" not in used and site.device.type == "cpu" and len(site.neighbours) > 1:
+            yield Finding("warning", "The ranks of a host do not share memory, which would be faster.")
+
+
+def checkpoint(site: Site) -> Iterator[Finding]:
+    control = site.peers.control
+    if not all(control.share(site.folder.is_dir() and os.access(site.folder, os.W_OK))):
+        yield Finding("FAILED", f"Not every rank can write to {site.folder}. Choose another --folder.")
+        return
+    folder = site.folder / control.share(f".naught-doctor-{uuid.uuid4().hex}")[0]
+    with _sharded(site) as (model, optimizer):
+        saved = naught.full_state_dict(model)
+        try:
+            naught.save(folder, model, optimizer)
+            _train(model, optimizer, site, sharded=True)
+            naught.load(folder, model, optimizer)
+        except CheckpointError as error:
+            finding = Finding("FAILED", control.share(str(error))[0])
+        else:
+            finding = Finding("ok", f"all ranks saved one in {site.folder}, and loaded it")
+            if _distance(model, saved, site):
+                finding = Finding("FAILED", f"A checkpoint in {site.folder} came back altered.")
+        finally:
+            if control.rank == 0:
+                shutil.rmtree(folder, ignore_errors=True)
+    yield finding

@@ -1,0 +1,106 @@
+"""Runs the checks on every rank of a job, after starting the ranks if no launcher has."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from naught import hardware
+from naught.comm.peers import join
+from naught.doctor import machine, rehearsal, speeds
+from naught.doctor.findings import Line, merged
+from naught.doctor.site import Site
+from naught.errors import ConfigError, RankError
+from naught.train.messages import explain
+from naught.train.processes import Signals, end_with_launcher, loopback_store, run_ranks
+from naught.train.progress import Progress, counted
+
+CHECKS = {
+    "versions": machine.versions,
+    "devices": machine.devices,
+    "bf16": machine.bf16,
+    "memory": machine.memory,
+    "compute": speeds.compute,
+    "link": speeds.link,
+    "disk": speeds.disk,
+    "training": rehearsal.training,
+    "saving": rehearsal.checkpoint,
+}
+
+
+def start_ranks(given: Mapping[str, Any]) -> int:
+    """Check this machine, and return the exit status."""
+    gpu = hardware.compute_device(given["device"], ()).type == "cuda"
+    count = given["ranks"] or (2 if not gpu else torch.cuda.device_count() if given["device"] in (None, "cuda") else 1)
+    with Signals() as signals:
+        statuses = run_ranks(["naught.doctor.visit", json.dumps(given)], count, loopback_store(), signals)
+    if signals.first:
+        return 128 + signals.first
+    for rank, status in enumerate(statuses):
+        if status is not None and status < 0:
+            raise RankError(f"Rank {rank} died of signal {-status} ({signal.strsignal(-status)}).")
+    return int(any(statuses))
+
+
+def examine(given: Mapping[str, Any]) -> int:
+    """Be one rank of the job that is checked, and return the exit status."""
+    ranks = int(os.environ["WORLD_SIZE"])
+    if given["ranks"] not in (None, ranks):
+        raise ConfigError(f"--ranks is {given['ranks']}, but the launcher started {ranks}. Leave --ranks out.")
+    device = hardware.compute_device(given["device"], ())
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if os.environ.get("OMP_NUM_THREADS") in (None, "1"):  # torchrun's default
+        torch.set_num_threads(hardware.share_of_cores())
+    peers = join(given["timeout"])
+    hosts = _named(peers.control.share([os.environ.get("GROUP_RANK"), socket.gethostname()]))
+    site = Site(peers, hosts, device, Path(given["folder"]).expanduser().absolute(), given["timeout"])
+    progress, lines = Progress(silent=peers.rank > 0 or given["json"]), []
+    for line in _lines(site):
+        progress.say(line.shown(hosts))
+        lines.append(line)
+    failures, warnings = ([line.verdict for line in lines].count(verdict) for verdict in ("FAILED", "warning"))
+    progress.say(
+        f"{counted(failures, 'failure')} and {counted(warnings, 'warning')} "
+        f"on {counted(ranks, 'rank')} of {counted(len(set(hosts)), 'host')}."
+    )
+    if given["json"] and peers.rank == 0:
+        report = {"ok": not failures, "hosts": hosts, "findings": [line._asdict() for line in lines]}
+        print(json.dumps(report, indent=2), flush=True)
+    if peers.control.failure is None:
+        peers.control.swap(b".")  # Once a rank has failed, torchrun ends the one that is printing.
+    return int(failures > 0)
+
+
+def _named(places: list[list[str]]) -> list[str]:
+    """Name each rank's host. Containers that a launcher takes for two hosts may have one name."""
+    distinct = list(dict.fromkeys(map(tuple, places)))
+    unique = len({name for _, name in distinct}) == len(distinct)
+    return [name if unique else f"{name}/{node}" for node, name in places]
+
+
+def _lines(site: Site) -> Iterator[Line]:
+    control = site.peers.control
+    for topic, check in CHECKS.items():
+        control.doing = f"the {topic} check"
+        try:
+            yield from merged(topic, control.share(list(check(site))))
+        except Exception as error:
+            control.give_up(error)
+            if control.rank > 0 and not isinstance(error, RankError):
+                print(f"error: Rank {control.rank} failed in the {topic} check: {error}", file=sys.stderr)
+            yield Line(topic, "FAILED", explain(error), [control.rank])
+            return
+
+
+if __name__ == "__main__":
+    end_with_launcher()
+    sys.exit(examine(json.loads(sys.argv[1])))

@@ -14,7 +14,7 @@ from naught.train.job import Job
 
 _PREPARATION = timedelta(days=1)  # A download or a large corpus can outlast any timeout that suits a step.
 
-# The flags, so that no restart can help; something that all ranks share, like the disk; this rank; another rank.
+# The flags; something that all ranks share, like the disk; this rank; another rank.
 Blame = Literal["flags", "job", "rank", "peer"]
 
 

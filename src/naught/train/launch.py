@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from naught.comm.control import name_ranks
+from naught.errors import RankError
 from naught.train.advice import advise_on
 from naught.train.board import Board, Failure
 from naught.train.job import Job
@@ -72,7 +73,9 @@ def _run(job: Job, environment: Mapping[str, str], signals: Signals, progress: P
         progress.say("Stopped before the first step.")
     elif any(map(failed, statuses)):
         fault = diagnose(job, statuses, board.failures(), _oom_kills() > kills)
-        return Fault(fault.message, final=True) if signals.first else fault
+        if signals.first:
+            raise RankError(fault.message)
+        return fault
     elif not signals.first:
         status = max(filter(None, statuses))
         stop = Fault(f"A rank was sent {signal.Signals(status - 128).name}, so the job has saved and stopped.")
@@ -91,7 +94,7 @@ def diagnose(job: Job, statuses: Statuses, failures: Sequence[Failure], oom_kill
         return _obituary(rank_killed[0], killed[rank_killed[0]], job, oom_kill)
     if own:
         alone = own.blame == "rank" and [failure.blame for failure in failures].count("rank") == 1
-        return Fault(own.message, frozenset([own.rank] * alone), final=own.blame == "flags")
+        return Fault(own.message, frozenset([own.rank] * alone), refused=own.blame == "flags")
     for rank, status in quiet.items():
         if failed(status):
             return Fault(f"Rank {rank} ended with exit status {status}. Its own message is above.", frozenset([rank]))

@@ -20,7 +20,7 @@ import torch.distributed as dist
 import naught
 from naught import hardware
 from naught.comm import rendezvous
-from naught.comm.control import ADVICE
+from naught.comm.control import ADVICE, TIMED_OUT
 from naught.config import Config
 from naught.errors import ConfigError, NaughtError, RankError, UsageError
 from naught.train.advice import advise_on, exhausted
@@ -119,7 +119,7 @@ def report(failure: Failure, board: Board, aloud: bool) -> None:
             first.append(board.post_failure(failure, os.environ.get("GROUP_RANK", socket.gethostname())))
             board.release()
 
-    if aloud and failure.blame == "peer":
+    if aloud and failure.blame == "peer" and not failure.message.startswith(TIMED_OUT):
         time.sleep(_ECHO_SECONDS)
     # Across a link that is cut, the store does not even refuse.
     poster = threading.Thread(target=post, daemon=True)

@@ -20,11 +20,11 @@ _PROBE_SECONDS = 120
 
 @dataclass(frozen=True)
 class Fault:
-    """Why a job ended. `suspects` are the ranks that it may do better without."""
+    """Why a job ended. `suspects` are the ranks that it may do better without; `refused` blames its flags."""
 
     message: str
     suspects: frozenset[int] = frozenset()
-    final: bool = False
+    refused: bool = False
 
 
 class Restarts:
@@ -48,12 +48,13 @@ class Restarts:
 
     def after(self, job: Job, fault: Fault, saved: int) -> Job:
         """Return the job that goes on from the checkpoint of step `saved`, or raise the fault."""
-        if fault.final or not job.options.max_restarts:
+        fruitless = saved == job.resumed
+        # Flags that have worked before are refused for a passing reason, such as a full disk.
+        if not job.options.max_restarts or (fault.refused and fruitless and not self.used):
             raise RankError(fault.message)
         if self.used == job.options.max_restarts:
             raise RankError(f"{fault.message}\nThe job has used up --max-restarts {self.used}.")
         self.used += 1
-        fruitless = saved == job.resumed
         self._fruitless = self._fruitless + 1 if fruitless else 0
         ranks = self._ranks(job, fault, min(fault.suspects & self._suspects, default=None) if fruitless else None)
         self._suspects = fault.suspects if ranks == job.ranks else frozenset()

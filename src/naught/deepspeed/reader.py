@@ -70,6 +70,7 @@ class Settings:
     """What a DeepSpeed configuration means. `Config.from_deepspeed(settings)` is its `Config`."""
 
     origin: str  # what to call the file in a message
+    document: Mapping[str, Any]  # its keys as they were written
     fields: Mapping[str, Any]  # of `Config`, as plain data: a dynamic `loss_scale` is the arguments of `LossScale`
     optimizer: Optimizer | None
     scheduler: Scheduler | None
@@ -101,9 +102,9 @@ def read(
     as "optimizer" where the caller has its own.
     """
     origin, document = syntax.load(source)
-    document = {key: value for key, value in document.items() if str(key).lower() not in without}
+    wanted = {key: value for key, value in document.items() if str(key).lower() not in without}
     try:
-        return _Reading(sort_keys(document), auto or Auto()).settings(origin, ranks or _launched("WORLD_SIZE"))
+        return _Reading(sort_keys(wanted), auto or Auto()).settings(origin, document, ranks or _launched("WORLD_SIZE"))
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error}") from None
 
@@ -127,13 +128,14 @@ class _Reading:
         self._found, self._auto = found, auto
         self._conflicts: list[Conflict] = []
 
-    def settings(self, origin: str, ranks: int | None) -> Settings:
+    def settings(self, origin: str, document: Mapping[str, Any], ranks: int | None) -> Settings:
         found = self._found
         sizes = [self._settled(key, found.values.get(key, AUTO)) for key in KEYS]
         top_level = {key.partition(".")[0] for key in found.values}
         training = ("optimizer", "scheduler", "gradient_clipping", *KEYS, "dataloader_drop_last")
         return Settings(
             origin=origin,
+            document=document,
             fields=fields_of(found, self._precision(), ranks),
             optimizer=self._part("optimizer", optimizer_of),
             scheduler=self._part("scheduler", scheduler_of),

@@ -1,0 +1,269 @@
+"""DeepSpeed's engine, as a thin layer over a sharded model: it counts micro-batches, clips, and steps the scheduler."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+from naught import api
+from naught.checkpoint.folder import Folder
+from naught.deepspeed import Batch, Settings
+from naught.engine.finding import engine_of
+from naught.errors import UsageError
+from naught.integrations.deepspeed import saving
+from naught.integrations.deepspeed.comm import get_local_rank
+from naught.integrations.deepspeed.loading import loader_for
+
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+
+
+class Engine(nn.Module):
+    """What `initialize` returns. `module` is the model itself, which all of naught's own calls take."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        lr_scheduler: Any,
+        settings: Settings,
+        sizes: tuple[int, int, int],
+        collate_fn: Callable[[Any], Any] | None,
+    ) -> None:
+        super().__init__()
+        self.module, self.optimizer, self.lr_scheduler, self.collate_fn = module, optimizer, lr_scheduler, collate_fn
+        self.config, self.training = settings.document, module.training
+        self.training_dataloader: DataLoader[Any] | None = None
+        self._settings, self._core = settings, engine_of(module)
+        self._size, self._micro_batch, self._accumulation = sizes
+        self.device = self._core.resources.device
+        self.global_rank, self.local_rank, self.world_size = dist.get_rank(), get_local_rank(), dist.get_world_size()
+        self.dp_world_size, self.mp_world_size = api.data_size(module), self._core.config.tensor_parallel
+        self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
+        self._boundary: bool | None = None
+        self._norm: float | None = None
+        self._applied = self._went_backward = False
+        self._trained: list[nn.Module] = []  # each group's parameters, in the form that naught's calls take
+        self._describe_step(overflow=False)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or not hasattr(self.module, name):
+                raise AttributeError(f"Neither naught's DeepSpeed engine nor its model has {name!r}.") from None
+            return getattr(self.module, name)
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        return self.module(*inputs, **kwargs)
+
+    def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> torch.Tensor:
+        """Add the gradient of the loss over the number of micro-batches in a step, and return that quotient."""
+        self._optimizer_for("backward")
+        loss = loss / self._accumulation if scale_wrt_gas and self._accumulation > 1 else loss
+        api.backward(self.module, loss, retain_graph=retain_graph)
+        self._went_backward = True
+        return loss
+
+    def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
+        """End a micro-batch. After the last one of a step: clip, update, step the scheduler and drop the gradients."""
+        optimizer = self._optimizer_for("step")
+        self._applied = False
+        if self.is_gradient_accumulation_boundary():
+            if self._accumulation > 1 and not self._went_backward:
+                raise UsageError(
+                    "engine.step() has seen no engine.backward(loss) in this step. Call that in place of "
+                    "loss.backward(), which would not divide by gradient_accumulation_steps."
+                )
+            self._update(optimizer, lr_kwargs or {})
+        self.micro_steps += 1
+
+    def _update(self, optimizer: torch.optim.Optimizer, lr_kwargs: Mapping[str, Any]) -> None:
+        # The norm is that of the optimizer's parameters, which may not be all that have a gradient.
+        self._trained += [nn.ParameterList(group["params"]) for group in optimizer.param_groups[len(self._trained) :]]
+        self._norm = api.clip_grad_norm_(self._trained, self.gradient_clipping() or math.inf).item()
+        skipped = self._core.skipped
+        optimizer.step()
+        self.module.zero_grad()
+        self._applied, self._went_backward = self._core.skipped == skipped, False
+        self._describe_step(overflow=not self._applied)
+        if self._applied and self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
+        self.skipped_steps += not self._applied
+        self.global_steps += 1
+        self.global_samples += self._size
+
+    def _describe_step(self, overflow: bool) -> None:
+        """Scripts read these from the wrapper that DeepSpeed puts around the optimizer."""
+        if self.optimizer is not None:
+            scale = self._core.scale.value
+            vars(self.optimizer).update(overflow=overflow, cur_scale=scale, loss_scale=scale)
+
+    def _optimizer_for(self, call: str) -> torch.optim.Optimizer:
+        if self.optimizer is None:
+            raise UsageError(f"engine.{call}() needs an optimizer. Pass one to initialize, or add one to the config.")
+        return self.optimizer
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.module.zero_grad(set_to_none)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Stages 0 and 1 reduce once in a step anyway."""
+        return contextlib.nullcontext()
+
+    def destroy(self) -> None:
+        api.close(self.module)
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> DataLoader[Any]:
+        """Return a loader of this rank's share of `dataset`."""
+        gpu = self.device.type == "cuda"
+        return loader_for(
+            self.module,
+            dataset,
+            data_sampler,
+            shuffle=route not in ("eval", "predict"),
+            batch_size=batch_size or self._micro_batch,
+            collate_fn=collate_fn or self.collate_fn,
+            drop_last=self._settings.drop_last,
+            pin_memory=pin_memory and gpu,
+            num_workers=2 * gpu if num_local_io_workers is None else num_local_io_workers,
+        )
+
+    def save_checkpoint(
+        self,
+        save_dir: Folder,
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """`naught.save` to the folder `tag` in `save_dir`. Frozen weights are saved too, since a load wants all."""
+        extra = {
+            "step": self.global_steps,
+            "counters": {name: getattr(self, name) for name in _COUNTERS},
+            "scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
+            "client_state": dict(client_state or {}),
+        }
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        saving.save(save_dir, tag, self.module, self.optimizer, extra, save_latest)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: Folder,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: None = None,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Return the checkpoint's folder and its `client_state`, or two Nones if there is neither `tag` nor a latest.
+
+        A checkpoint that does not fit the model is refused, whatever `load_module_strict` says.
+        """
+        if custom_load_fn is not None:
+            raise UsageError(
+                "load_checkpoint takes no custom_load_fn, since no rank reads whole weights. Leave it out."
+            )
+        if (folder := saving.find(load_dir, tag, self.module)) is None:
+            return None, None
+        extra = api.load(
+            folder, self.module, self.optimizer if load_optimizer_states and not load_module_only else None
+        )
+        extra = extra if isinstance(extra, dict) and "counters" in extra else {}
+        if extra and not load_module_only:
+            for name in _COUNTERS:
+                setattr(self, name, extra["counters"][name])
+            if load_lr_scheduler_states and self.lr_scheduler is not None and extra["scheduler"] is not None:
+                self.lr_scheduler.load_state_dict(extra["scheduler"])
+        self.micro_steps = self.global_steps * self._accumulation  # A load drops the gradients, so a step begins.
+        self._describe_step(overflow=False)
+        return str(folder), extra.get("client_state", {})
+
+    def save_16bit_model(
+        self, save_dir: Folder, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
+    ) -> bool:
+        """Write the whole weights, in the precision of the compute, for `torch.load`. Rank 0 gathers them first."""
+        saving.save_whole(save_dir, save_filename, self.module, exclude_frozen_parameters)
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` updates the weights."""
+        return (self.micro_steps + 1) % self._accumulation == 0 if self._boundary is None else self._boundary
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        """Decide that in place of the count, from now on."""
+        self._boundary = is_boundary
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        self._resize(Batch(size=train_batch_size, micro_batch=self._micro_batch))
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        self._resize(Batch(micro_batch=micro_batch_size, accumulation=self._accumulation))
+
+    def _resize(self, batch: Batch) -> None:
+        self._size, self._micro_batch, self._accumulation = batch.over(self.dp_world_size)
+
+    def get_batch_info(self) -> tuple[int, int, int]:
+        return self._size, self._micro_batch, self._accumulation
+
+    def train_batch_size(self) -> int:
+        return self._size
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._micro_batch
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._accumulation
+
+    def gradient_clipping(self) -> float:
+        return self._settings.clip or 0.0
+
+    def steps_per_print(self) -> Any:
+        return self.config.get("steps_per_print")
+
+    def zero_optimization_stage(self) -> int:
+        return self._core.config.stage
+
+    def zero_optimization(self) -> bool:
+        return self._core.config.stage > 0
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self._core.config.stage == 3
+
+    def fp16_enabled(self) -> bool:
+        return self._core.config.precision == "fp16"
+
+    def bfloat16_enabled(self) -> bool:
+        return self._core.config.precision == "bf16"
+
+    def get_global_grad_norm(self) -> float | None:
+        """The last step's, before clipping."""
+        return self._norm
+
+    def was_step_applied(self) -> bool:
+        return self._applied
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self._optimizer_for("get_lr").param_groups]
+
+    def get_mom(self) -> list[Any]:
+        return [group.get("betas", group.get("momentum")) for group in self._optimizer_for("get_mom").param_groups]

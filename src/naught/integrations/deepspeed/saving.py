@@ -1,0 +1,93 @@
+"""DeepSpeed's folder of checkpoints: a folder for each tag, and a file that names the latest."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from naught import api, textfile
+from naught.checkpoint.folder import Folder, path_of, sync
+from naught.checkpoint.subject import together
+from naught.engine.finding import engine_of
+from naught.errors import CheckpointError, ConfigError, NaughtWarning
+
+LATEST = "latest"
+
+
+def save(
+    root: Folder, tag: str, model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any, latest: bool
+) -> None:
+    root = path_of(root)
+    if len(tags := set(_on_all(model, "save_checkpoint", lambda rank: tag))) > 1:
+        raise CheckpointError(f"The ranks gave save_checkpoint different tags: {sorted(tags)}. Give all the same.")
+    if tag.strip() in ("", LATEST):
+        raise CheckpointError(f"{tag!r} cannot be a tag: the file {LATEST} names the newest tag's folder. Use another.")
+    api.save(root / tag, model, optimizer, extra)
+    if latest:
+        _on_all(
+            model, "save_checkpoint", lambda rank: rank or _replace(root / LATEST, lambda to: to.write(tag.encode()))
+        )
+
+
+def find(root: Folder, tag: object, model: nn.Module) -> Path | None:
+    """Return the folder of `tag`, or else of the latest one, as rank 0 sees it."""
+    root = path_of(root)
+    tag = _on_all(model, "load_checkpoint", lambda rank: rank or _tag_to_load(root, tag))[0]
+    if tag is None:
+        warnings.warn(f"There is no file {root / LATEST}, so no checkpoint was loaded.", NaughtWarning, stacklevel=3)
+    return None if tag is None else root / tag
+
+
+def _tag_to_load(root: Path, tag: object) -> str | None:
+    if tag is None and not (root / LATEST).is_file():
+        return None
+    try:
+        name = textfile.read_text(root / LATEST, 4096).strip() if tag is None else str(tag)
+    except ConfigError as error:
+        raise CheckpointError(str(error)) from None
+    if any((root / name).glob("*_model_states.pt")):
+        raise CheckpointError(
+            f"{root / name} is a checkpoint of DeepSpeed's, which is pickled, and naught does not unpickle. Convert it "
+            "with the zero_to_fp32.py beside it, and load those weights into the model before initialize."
+        )
+    return name
+
+
+def save_whole(folder: Folder, name: str, model: nn.Module, without_frozen: bool) -> None:
+    path, state = path_of(folder) / name, api.full_state_dict(model, rank=0)
+    cast: dict[int, torch.Tensor] = {}  # so that tied weights are stored once
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        if without_frozen and not parameter.requires_grad:
+            state.pop(key, None)
+        elif key in state:
+            state[key] = cast.setdefault(id(parameter), state[key].to(parameter.dtype))
+    _on_all(model, "save_16bit_model", lambda rank: rank or _replace(path, lambda to: torch.save(state, to)))
+
+
+def _on_all(model: nn.Module, call: str, work: Callable[[int], Any]) -> list[Any]:
+    """Return each rank's `work(rank)`, or raise on all."""
+    engine = engine_of(model)
+    engine.meet(f"engine.{call}()")
+    everyone = engine.peers.everyone
+    return together(everyone.control, lambda: work(everyone.rank), f"{call} failed")
+
+
+def _replace(path: Path, write: Callable[[Any], object]) -> None:
+    """A crash leaves the old file or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{path.name}.unfinished")
+    try:
+        with unfinished.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    sync(path.parent)

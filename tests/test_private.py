@@ -112,3 +112,10 @@ def test_a_tensor_with_views_can_be_exchanged_for_one_with_a_history():
     private.exchange(tensor, leaf * 3)
     tensor.sum().backward()
     assert (tensor.tolist(), view.tolist(), leaf.grad.tolist()) == ([3, 3], [0], [3, 3])
+
+
+def test_a_fake_tensor_has_a_size_and_a_device_but_no_memory():
+    with private.fake_mode():
+        huge = torch.empty(2**20, 2**20)
+    product = huge @ torch.ones(2**20)
+    assert (huge.untyped_storage().nbytes(), product.shape, product.device.type) == (2**42, (2**20,), "cpu")

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         shard,
         uneven,
     )
+    from naught.planning.entry import plan
 
 __version__ = "0.1.0"
 
@@ -53,6 +54,7 @@ __all__ = [
     "full_state_dict",
     "gathered",
     "load",
+    "plan",
     "report",
     "save",
     "shard",
@@ -63,7 +65,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # The functions load on first use, because importing torch takes seconds that `naught --help` should not.
     if name in __all__:
-        return getattr(importlib.import_module("naught.api"), name)
+        return getattr(importlib.import_module("naught.planning.entry" if name == "plan" else "naught.api"), name)
     raise AttributeError(f"module 'naught' has no attribute {name!r}")
 
 

@@ -1,8 +1,9 @@
-"""What this machine has: devices, cores and instructions."""
+"""What this machine has: devices, cores, memory and instructions."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -23,10 +24,36 @@ def has_native_bf16(device: torch.device | str) -> bool:
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def share_of_cores() -> int:
     """The cores that fall to each rank of this host."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def host_memory() -> int:
+    """Return the bytes of RAM that this process may use: the machine's, or its control group's if that is less."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    groups = Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
+        for folder in (Path(group), *Path(group).parents) if name else ():
+            file = Path(f"/sys/fs/cgroup/{controllers}{folder}/{name}")
+            if os.access(file, os.R_OK) and (limit := file.read_text().strip()).isdigit():
+                limits.append(int(limit))
+    return min(limits)
+
+
+def available_memory() -> int:
+    """Return the bytes of RAM that a new job may take: `host_memory`, less what other programs hold."""
+    try:
+        free = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+    except OSError:
+        free = None
+    return min(host_memory(), 1024 * int(free[1])) if free else host_memory()
 
 
 def compute_device(asked: torch.device | str | int | None, present: Iterable[torch.device]) -> torch.device:

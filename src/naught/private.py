@@ -115,6 +115,13 @@ def dispatch_mode(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any])
     return Mode()
 
 
+def fake_mode() -> Any:
+    """A context whose tensors have no memory. Unlike meta tensors they have a device, so they pick its kernels."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
 def without_dispatch_modes() -> Any:
     """A context in which tensors are real again: `tolist` and `numpy` are no operators, so no mode steps aside."""
     return _python_dispatch._disable_current_modes()

@@ -1,0 +1,47 @@
+"""Makes the plan that the flags of `naught plan` ask for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from naught.config import Config
+from naught.errors import ConfigError
+from naught.planning.entry import calibrated, settled
+from naught.planning.hosts import device_kind, machine_of, usual_precision
+from naught.planning.language import language_workload, skeleton_of, with_lora
+from naught.planning.result import Plan, as_flags, plan_of
+from naught.planning.search import Space
+from naught.planning.transformer import transformer_of
+
+_SHAPE = ("parameters", "layers", "width", "heads", "vocabulary")
+_MACHINE = ("devices", "per_host", "memory", "host_memory", "disk", "network")
+_SEQUENCE = 1024
+_ROWS = 4  # for each device, where neither a batch nor a micro-batch is given
+
+
+def plan_for(given: Mapping[str, Any]) -> Plan:
+    name, kind = given.get("model"), device_kind(given.get("device"), given.get("devices"), given.get("memory"))
+    known = {field.name for field in dataclasses.fields(Config)} - {"device"}
+    fields = {"precision": usual_precision(kind), **{key: value for key, value in given.items() if key in known}}
+    config = settled(fields)
+    machine = machine_of(kind, config.precision != "fp32", **{key: given.get(key) for key in _MACHINE})
+    model = skeleton_of(name) if name else transformer_of(*map(given.get, _SHAPE))
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) if name else None
+    context = context if context and context > 0 else None
+    sequence = given.get("sequence") or min(_SEQUENCE, context or _SEQUENCE)
+    if context and sequence > context:
+        raise ConfigError(f"--sequence is {sequence}, but {name} has {context} positions. Lower --sequence.")
+    if "lora" in given:
+        with_lora(model, given["lora"])
+    chunked = given.get("loss", "chunked") == "chunked"
+    workload = language_workload(model, sequence, given.get("optimizer", "adamw"), config, machine.gpu, chunked)
+    if "activation_factor" in given:
+        workload.assume_kept(given["activation_factor"])
+    machine = calibrated(machine, kind, workload) if given.get("calibrate") else machine
+    batch_size = given.get("batch_size") or machine.devices * given.get("micro_batch", _ROWS)
+    flags = {"model": name or "MODEL", "data": "FILE", "sequence": sequence}
+    flags |= {"lora": given["lora"]} if "lora" in given else {}
+    space = Space(workload, machine, fields, batch_size, given.get("micro_batch"))
+    return plan_of(space, name or f"a plain decoder, {model.title}", as_flags(flags))

@@ -1,0 +1,135 @@
+"""A plan as text for a terminal."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from naught.planning.memory import KINDS, MARGIN, Memory
+from naught.planning.search import Estimate
+from naught.planning.sizes import in_bytes, in_parameters, in_seconds
+
+if TYPE_CHECKING:
+    from naught.planning.result import Plan
+
+_BAR = 48
+_WIDTH = 100
+_MARKS = dict(zip(KINDS, "pgoalbr", strict=True))
+_BLOCKS = dict(zip(KINDS, "█▓▒░░··", strict=True))
+
+
+def _table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if index in left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _stages(plan: Plan) -> list[str]:
+    stages = list(plan.stages.values())
+
+    def sizes(name: str, label: str = "") -> list[str]:
+        return [label or name, *(in_bytes(getattr(each.memory, name)) for each in stages)]
+
+    rows = [["Per device", *(f"stage {stage}" for stage in plan.stages)]]
+    rows += [sizes(kind, f"  {kind}") for kind in KINDS[:3]] + [sizes("model_states", "model states")]
+    rows += [sizes(kind, f"  {kind}") for kind in KINDS[3:]] + [sizes("peak")]
+    if plan.space.machine.memory is not None:
+        rows.append(["fits", *("yes" if each.fits else "no" for each in stages)])
+        most = map(plan.max_parameters, plan.stages)
+        rows.append(["states fit up to", *(in_parameters(each) if each else "any" for each in most)])
+    rows += [sizes("host", "host memory")] * plan.space.machine.gpu + [sizes("disk")]
+    rows.append(["sent a step", *(in_bytes(each.sent) for each in stages)])
+    return _table([*rows, ["step", *(in_seconds(each.seconds) for each in stages)]])
+
+
+def _bar(memory: Memory, scale: float, marks: dict[str, str]) -> str:
+    ends = [0, *(round(total / scale) for total in itertools.accumulate(getattr(memory, kind) for kind in KINDS))]
+    return (
+        "".join(marks[kind] * (stop - start) for kind, start, stop in zip(KINDS, ends, ends[1:], strict=False))
+        or marks[KINDS[-1]]
+    )
+
+
+def _bars(plan: Plan, marks: dict[str, str]) -> list[str]:
+    limit = plan.space.machine.memory
+    scale = max(limit or 0, *(each.memory.peak for each in plan.stages.values())) / _BAR
+    rows = [
+        [f"stage {stage}", _bar(each.memory, scale, marks), in_bytes(each.memory.peak)]
+        for stage, each in plan.stages.items()
+    ]
+    rows += [["device", "=" * max(1, round(limit / scale)), in_bytes(limit)]] if limit else []
+    legend = (f"{mark} {', '.join(kinds)}" for mark, kinds in itertools.groupby(KINDS, marks.__getitem__))
+    return [*_table(rows, left=(0, 1)), "  ".join(legend)]
+
+
+def _savings(each: Estimate) -> str:
+    config = each.config
+    words = [] if not config.recompute else ["recompute" + ("" if config.recompute is True else f" {config.recompute}")]
+    words += ["partition"] * config.partition_activations
+    tiers = {name: getattr(config, f"offload_{name}") for name in ("optimizer", "parameters", "activations")}
+    return ", ".join(words + [f"{name} on {tier}" for name, tier in tiers.items() if tier]) or "-"
+
+
+def _fastest(plan: Plan) -> Iterator[str]:
+    if plan.best is None:
+        yield "Nothing fits."
+        yield from (f"  {line}" for line in plan.remedies)
+        return
+    yield (
+        "The fastest that fit"
+        if plan.best.fits
+        else "The fastest, whatever their memory: give the device's to see which fit"
+    )
+    rows = [["stage", "tensor", "pipeline", "replicas", "micro-batch", "peak", "sent", "step", "savings"]]
+    for each in plan.fastest:
+        degrees = each.config.stage, each.config.tensor_parallel, each.config.pipeline_parallel, each.config.replicas
+        costs = in_bytes(each.memory.peak), in_bytes(each.sent), in_seconds(each.seconds)
+        rows.append([*map(str, degrees), f"{each.micro_batches} x {each.micro_batch}", *costs, _savings(each)])
+    yield from _table(rows, left=(8,))
+    yield from ["", plan.command(plan.best), plan.call(plan.best)]
+    memory, local = plan.best.memory, plan.space.machine.local
+    if any(getattr(plan.config, f"offload_{name}") for name in ("optimizer", "parameters", "activations")):
+        needs = [
+            f"{in_bytes(n * local)} of {what}" for n, what in ((memory.host, "memory"), (memory.disk, "disk")) if n
+        ]
+        yield f"Each host needs {' and '.join(needs)}."
+    if plan.config.pipeline_parallel > 1:
+        yield "A pipeline takes its micro-batches through naught.forward_backward."
+
+
+def render(plan: Plan, blocks: bool = True) -> str:
+    """Without `blocks` the text is ASCII."""
+    space, machine, first = plan.space, plan.space.machine, plan.stages[3]
+    trained = space.workload.trained
+    devices = f"{machine.devices:,} x {machine.name}" + (f" with {in_bytes(machine.memory)}" if machine.memory else "")
+    devices += f", {machine.per_host} on each host" * (machine.devices > machine.per_host)
+    devices += f", host memory {in_bytes(machine.host_memory)}" if machine.host_memory and machine.gpu else ""
+    tokens = f" x {space.workload.logits.sequence:,} tokens" if space.workload.logits else " rows"
+    speeds = "speeds that were calibrated here" if machine.calibrated else "assumed speeds"
+    note = f"Times are simulated from {speeds}. A run fits if its peak and {MARGIN:.0%} more do."
+    return "\n".join(
+        [
+            f"Model    {plan.title}, {in_parameters(space.workload.size)} parameters"
+            + f", {in_parameters(trained)} trained" * (trained < space.workload.size),
+            f"Devices  {devices}",
+            f"Step     {space.batch_size:,}{tokens}, in {first.config.precision or 'the precision of the weights'}",
+            "",
+            *_stages(plan),
+            "",
+            *_bars(plan, _BLOCKS if blocks else _MARKS),
+            "",
+            f"Activations at micro-batch {first.micro_batch}: "
+            + ", ".join(f"{in_bytes(nbytes)} {way}" for way, nbytes in plan.activations.items()),
+            "",
+            *_fastest(plan),
+            "",
+            *textwrap.wrap(note + " No figure for a GPU has been checked on one." * machine.gpu, _WIDTH),
+        ]
+    )

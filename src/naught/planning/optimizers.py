@@ -1,0 +1,88 @@
+"""Finds out what state an optimizer keeps, by letting a copy of it update a tiny tensor."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from naught import private
+from naught.engine.admission import listed
+from naught.errors import ConfigError
+from naught.optim.kinds import Kind, kind_of
+from naught.optim.sharded import foreign
+from naught.optim.update import first_state
+
+NAMED: Mapping[str, tuple[type, dict[str, Any]]] = {
+    "adamw": (torch.optim.AdamW, {}),
+    "adam": (torch.optim.Adam, {}),
+    "sgd": (torch.optim.SGD, {}),
+    "sgd-momentum": (torch.optim.SGD, {"momentum": 0.9}),
+    "adagrad": (torch.optim.Adagrad, {}),
+    "rmsprop": (torch.optim.RMSprop, {}),
+    "adafactor": (torch.optim.Adafactor, {}),
+}
+_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)  # the probe's dimensions, so that a state's size tells which it has
+
+
+class Kept(NamedTuple):
+    """An optimizer's state for one parameter, in values of the master's dtype."""
+
+    each: int = 0  # for each element, if it updates pieces
+    whole: int | None = None  # in all, if it needs whole tensors
+
+
+def states_of(model: nn.Module, given: Any, elementwise: bool | None) -> dict[int, Kept]:
+    """By the id of each parameter that is updated. `given` is a name, an optimizer or a list of optimizers."""
+    if isinstance(given, str):
+        if given.lower() not in NAMED:
+            raise ConfigError(f"There is no optimizer {given!r}. Choose one of {', '.join(NAMED)}.")
+        kind, settings = NAMED[given.lower()]
+        optimizer = kind([torch.zeros(1)], **settings)
+        members = [(optimizer, {**optimizer.param_groups[0], "params": list(model.parameters())})]
+    else:
+        members = [
+            (each, g) for each in listed(given, torch.optim.Optimizer, "The optimizer") for g in each.param_groups
+        ]
+    found, known = {}, {id(parameter) for parameter in model.parameters()}
+    for optimizer, group in members:
+        pieces = kind_of(optimizer, elementwise) is Kind.ELEMENTWISE
+        sizes: dict[int, list[int]] = {}
+        for parameter in (each for each in group["params"] if each.requires_grad):
+            if id(parameter) not in known:
+                raise foreign(optimizer, parameter)
+            shape = (parameter.numel(),) if pieces or not parameter.ndim else parameter.shape
+            if len(shape) not in sizes:
+                sizes[len(shape)] = _probe(optimizer, group, len(shape))
+            values = sum(
+                math.prod(length for length, prime in zip(shape, _PRIMES, strict=False) if size % prime == 0)
+                for size in sizes[len(shape)]
+            )
+            found[id(parameter)] = Kept(each=len(sizes[1])) if pieces else Kept(whole=values)
+    if not found:
+        raise ConfigError("No parameter is trained: all are frozen, or outside the optimizer. Unfreeze some.")
+    return found
+
+
+def _probe(optimizer: torch.optim.Optimizer, group: Mapping[str, Any], dimensions: int) -> list[int]:
+    """The size of each state of a tensor whose shape is the first primes. Scalars are left out."""
+    tensor = torch.ones(_PRIMES[:dimensions], device="cpu")
+    tensor.grad = torch.ones_like(tensor)
+    probe: Any = object.__new__(type(optimizer))
+    vars(probe).update({name: value for name, value in vars(optimizer).items() if name != "step"})
+    plain = {"fused": None, "foreach": None, "capturable": False, "param_names": ["probe"]}
+    probe.param_groups = [{**group, **{key: plain[key] for key in plain if key in group}, "params": [tensor]}]
+    probe.state = defaultdict(dict, {tensor: first_state(optimizer, tensor)})
+    try:
+        private.step_without_hooks(probe)
+    except Exception as error:
+        raise ConfigError(
+            f"A copy of {type(optimizer).__name__} failed to update a small tensor on the CPU ({error}), so its state "
+            f"is not known. Plan with the nearest of optimizer={', '.join(map(repr, NAMED))}."
+        ) from error
+    leaves = private.tree_leaves(probe.state[tensor])
+    return [leaf.numel() for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.numel() > 1]

@@ -1,0 +1,199 @@
+"""Finds the fastest configurations that fit. Bounds on the time decide which are worth pricing at all."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from naught.config import Config, configured
+from naught.errors import ConfigError
+from naught.planning.machines import Machine
+from naught.planning.memory import MARGIN, Memory, least_peak, peak_memory
+from naught.planning.setting import Setting
+from naught.planning.timing import Step
+from naught.planning.workload import Workload
+
+OFFLOADS = ("offload_optimizer", "offload_parameters", "offload_activations")
+FOLDER = "offload"  # stands in for the user's own
+_MOST_ROWS = 256
+_LONGEST_PIPELINE = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """One configuration's predicted step. `fits` is None where the device's memory is not known."""
+
+    config: Config
+    micro_batch: int
+    micro_batches: int
+    memory: Memory
+    fits: bool | None
+    seconds: float
+    bubble: float  # of those seconds
+    sent: int
+
+
+def _fits(memory: Memory, machine: Machine) -> bool:
+    return (
+        (machine.memory is None or memory.peak * (1 + MARGIN) <= machine.memory)
+        and (machine.host_memory is None or memory.host * machine.local * (1 + MARGIN) <= machine.host_memory)
+        and (machine.disk is None or memory.disk * machine.local <= machine.disk)
+    )
+
+
+def fits(setting: Setting) -> bool:
+    limit = setting.machine.memory
+    if limit is not None and least_peak(setting) * (1 + MARGIN) > limit:
+        return False
+    return _fits(peak_memory(setting), setting.machine)
+
+
+def estimate(setting: Setting) -> Estimate:
+    memory, timing = peak_memory(setting), Step(setting).timing()
+    return Estimate(
+        config=setting.config,
+        micro_batch=setting.micro_batch,
+        micro_batches=setting.passes,
+        memory=memory,
+        fits=None if setting.machine.memory is None else _fits(memory, setting.machine),
+        seconds=timing.seconds,
+        bubble=timing.bubble,
+        sent=timing.sent,
+    )
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [each for each in range(1, min(number, most) + 1) if number % each == 0]
+
+
+@dataclass(frozen=True)
+class Space:
+    """The configurations with the fields of `fixed`, and with `micro_batch` if that is given."""
+
+    workload: Workload
+    machine: Machine
+    fixed: Mapping[str, Any]
+    batch_size: int
+    micro_batch: int | None
+
+    def setting(self, fields: Mapping[str, Any], rows: int | None = None) -> Setting:
+        """Raises the ConfigError that `shard` would."""
+        if "disk" in map(fields.get, OFFLOADS):
+            fields = {**fields, "offload_folder": fields.get("offload_folder") or FOLDER}
+        rows = rows or self.micro_batch or 1
+        setting = Setting(self.workload, self.machine, configured(None, fields), self.batch_size, rows)
+        self.workload.arranged(setting.config)
+        return setting
+
+    def _valid(self, fields: Mapping[str, Any], rows: int | None = None) -> Setting | None:
+        if any(fields[name] != value for name, value in self.fixed.items()):
+            return None
+        try:
+            return self.setting(fields, rows)
+        except ConfigError:
+            return None
+
+    def _choices(self, name: str, usual: Any) -> Any:
+        return [self.fixed[name]] if name in self.fixed else usual
+
+    def _families(self) -> Iterator[dict[str, Any]]:
+        """Each mesh with each stage. A tensor group stays within a host, and a replica fills whole hosts."""
+        devices, per_host = self.machine.devices, self.machine.per_host
+        for tensor in self._choices("tensor_parallel", _divisors(self.machine.local, per_host)):
+            for pipeline in self._choices("pipeline_parallel", _divisors(devices // tensor, _LONGEST_PIPELINE)):
+                hosts, left = divmod(devices // pipeline, per_host)
+                # Replicas of 1, 4, 16... hosts: finer steps would change little.
+                counts = [hosts // 4**power for power in range(8) if not left and hosts % 4**power == 0]
+                data = devices // (tensor * pipeline)
+                for replicas in self._choices("replicas", sorted({1, *(n for n in counts if 1 < n < data)})):
+                    stages = (3,) if data == replicas else (3, 2, 1, 0)[: 4 if replicas == 1 else 3]
+                    mesh = {"tensor_parallel": tensor, "pipeline_parallel": pipeline, "replicas": replicas}
+                    yield from ({**self.fixed, **mesh, "stage": stage} for stage in self._choices("stage", stages))
+
+    def _offloads(self, family: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Ever more on the host, and then on the disk."""
+        names = [name for name in OFFLOADS if name not in self.fixed and (name != OFFLOADS[1] or family["stage"] == 3)]
+        ladder: list[dict[str, Any]] = [{}]
+        for tier in ["cpu"] * self.machine.gpu + ["disk"] * (self.machine.disk != 0):
+            for name in names:
+                ladder.append({**ladder[-1], name: tier})
+        return ladder
+
+    def _recomputations(self, family: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        for recompute in self._choices("recompute", (False, 0.5, True)):
+            yield {"recompute": recompute}
+        if family["tensor_parallel"] > 1 and "partition_activations" not in self.fixed:
+            yield {"recompute": recompute, "partition_activations": True}
+
+    def _rows(self, share: int) -> list[int]:
+        if self.micro_batch is not None:
+            return [self.micro_batch]
+        even = {-(-share // -(-share // 2**power)) for power in range(_MOST_ROWS.bit_length())}
+        return sorted(even, reverse=True)
+
+    def _variants(self, family: Mapping[str, Any], rows: int) -> Iterator[list[Setting]]:
+        """For each amount of offload, the amounts of recomputation."""
+        for offload in self._offloads(family):
+            settings = (self._valid({**family, **offload, **each}, rows) for each in self._recomputations(family))
+            if found := [setting for setting in settings if setting is not None]:
+                yield found
+
+    def _fitting(self, family: Mapping[str, Any], rows: int) -> Iterator[Setting]:
+        """The least offload that fits, and the next if it spares recomputation."""
+        first = None
+        for settings in self._variants(family, rows):
+            found = next(filter(fits, settings), None) if fits(settings[-1]) else None
+            if first is not None:
+                if found is not None and found.config.recompute < first.config.recompute:
+                    yield found
+                return
+            if (first := found) is not None:
+                yield first
+                if first is settings[0]:
+                    return
+
+    def _starts(self) -> Iterator[tuple[dict[str, Any], Setting]]:
+        """Each family at each micro-batch, at its cheapest."""
+        for family in self._families():
+            if (first := next(self._variants(family, 1), None)) is not None:
+                for rows in self._rows(first[0].share):
+                    yield family, Setting(self.workload, self.machine, first[0].config, self.batch_size, rows)
+
+    def fastest(self, count: int) -> list[Estimate]:
+        """Up to `count` that fit, the fastest first, and no two with the same stage and mesh."""
+        order, found = itertools.count(), dict[int, Estimate]()
+        heap: list[Any] = [(Step(each).at_least(), next(order), 0, family, each) for family, each in self._starts()]
+        heapq.heapify(heap)
+        while heap and len(found) < count:
+            _, _, depth, family, item = heapq.heappop(heap)
+            if id(family) in found:
+                continue
+            if depth == 0:
+                for setting in self._fitting(family, item.micro_batch):
+                    heapq.heappush(heap, (Step(setting).at_least(), next(order), 1, family, setting))
+            elif depth == 1:
+                priced = estimate(item)
+                heapq.heappush(heap, (priced.seconds, priced.memory.peak, 2 + next(order), family, priced))
+            else:
+                found[id(family)] = item
+        return sorted(found.values(), key=lambda each: each.seconds)
+
+    def _thriftiest(self) -> Iterator[Setting]:
+        for family in self._families():
+            yield from (settings[-1] for settings in self._variants(family, self.micro_batch or 1))
+
+    def any_fit(self) -> Setting | None:
+        return next(filter(fits, self._thriftiest()), None)
+
+    def least_memory(self) -> int | None:
+        """The smallest device on which something fits, given the hosts' memory and disks."""
+        unlimited, least = self.machine.replace(memory=None), None
+        for setting in sorted(self._thriftiest(), key=least_peak):
+            if least is not None and least_peak(setting) >= least:
+                break
+            if _fits(memory := peak_memory(setting), unlimited):
+                least = min(memory.peak, least or memory.peak)
+        return None if least is None else int(least * (1 + MARGIN)) + 1

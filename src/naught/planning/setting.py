@@ -1,0 +1,140 @@
+"""One configuration of one model on one machine: what both the memory and the time follow from."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from naught.config import Config
+from naught.errors import ConfigError
+from naught.pipeline.schedule import Do, Schedule, make_schedule
+from naught.planning.machines import Machine
+from naught.planning.tracing import Segment
+from naught.planning.workload import Arrangement, Workload
+from naught.zero.policy import Policy
+
+_ROUNDS = 3  # after which a pipeline only repeats itself
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a schedule does on one rank. Columns are the rank's chunks."""
+
+    in_flight: np.ndarray  # a row for each moment at which it may hold most: the micro-batches that await backward
+    gathers: np.ndarray
+    reductions: np.ndarray
+    gathered: int  # chunks at once
+
+
+@lru_cache(256)
+def _usage(*arguments: object) -> list[Usage]:
+    schedule, found = make_schedule(*arguments), []  # type: ignore[arg-type]
+    for rank, actions in enumerate(schedule.actions):
+        flying, moments, gathered, most = [0] * schedule.chunks, set(), 0, 0
+        for do, chunk, _ in actions:
+            if do is Do.BACKWARD:
+                moments.add(tuple(flying))
+            flying[chunk // schedule.ranks] += (do is Do.FORWARD) - (do is Do.BACKWARD)
+            gathered += (do is Do.GATHER) - (do is Do.RELEASE)
+            most = max(most, gathered)
+        counts, own = (
+            Counter(action[:2] for action in actions),
+            range(rank, schedule.ranks * schedule.chunks, schedule.ranks),
+        )
+        transfers = (np.array([counts[do, chunk] for chunk in own]) for do in (Do.GATHER, Do.REDUCE))
+        found.append(Usage(np.array(list(moments)), *transfers, most))  # type: ignore[call-arg]
+    return found
+
+
+@dataclass(frozen=True)
+class Setting:
+    workload: Workload
+    machine: Machine
+    config: Config
+    batch_size: int
+    most_rows: int
+
+    def __post_init__(self) -> None:
+        config = self.config
+        if self.machine.devices % (config.tensor_parallel * config.pipeline_parallel * config.replicas):
+            raise ConfigError(
+                f"tensor_parallel={config.tensor_parallel}, pipeline_parallel={config.pipeline_parallel} and "
+                f"replicas={config.replicas} multiply to a number that does not divide {self.machine.devices} devices. "
+                "Change one of them."
+            )
+
+    @property
+    def data_ranks(self) -> int:
+        return self.machine.devices // (self.config.tensor_parallel * self.config.pipeline_parallel)
+
+    @property
+    def share(self) -> int:
+        return -(-self.batch_size // self.data_ranks)
+
+    @property
+    def micro_batch(self) -> int:
+        return min(self.most_rows, self.share)
+
+    @property
+    def passes(self) -> int:
+        return -(-self.share // self.micro_batch)
+
+    @cached_property
+    def policy(self) -> Policy:
+        config, ranks = self.config, self.data_ranks // self.config.replicas
+        one_host = not self.machine.gpu and ranks * config.tensor_parallel <= self.machine.per_host
+        return Policy(
+            config, ranks, self.workload.device, config.transport != "collective" and (ranks == 1 or one_host)
+        )
+
+    @cached_property
+    def arrangement(self) -> Arrangement:
+        return self.workload.arranged(self.config)
+
+    @property
+    def costs(self) -> Segment:
+        return self.workload.costs(self.micro_batch, self.config.tensor_parallel)
+
+    @property
+    def recomputed(self) -> np.ndarray:
+        return self.workload.recomputed(self.config.recompute)
+
+    @property
+    def checkpoints(self) -> np.ndarray:
+        """The bytes that recomputation keeps of each segment."""
+        parts = self.config.tensor_parallel if self.config.partition_activations else 1
+        return self.costs.inputs * self.recomputed / parts
+
+    @property
+    def period(self) -> int:
+        return max(self.config.round_size or 1, self.config.pipeline_parallel)
+
+    @property
+    def shortened(self) -> int:
+        """Fewer passes that fill, repeat and drain a pipeline as all of them would."""
+        cut = self.arrangement.cut
+        if cut is None or cut.schedule == "breadth-first":
+            return self.passes
+        return min(self.passes, _ROUNDS * self.period + self.passes % self.period)
+
+    def _schedule_arguments(self, passes: int) -> tuple[str, int, int, int, int, int | None]:
+        cut = self.arrangement.cut
+        assert cut is not None
+        return cut.schedule, cut.ranks, cut.chunks, passes, self.config.stage, self.config.round_size
+
+    def schedule(self, passes: int) -> Schedule:
+        return make_schedule(*self._schedule_arguments(passes))
+
+    def usage(self, passes: int) -> list[Usage]:
+        return _usage(*self._schedule_arguments(passes))
+
+    @property
+    def by_rounds(self) -> bool:
+        """Whether a schedule gathers and reduces whole chunks, and not the engine's hooks a unit at a time."""
+        return self.arrangement.cut is not None and not self.schedule(self.shortened).naive
+
+    def tier(self, asked: str | None) -> str:
+        return "device" if asked is None or (asked == "cpu" and not self.machine.gpu) else asked

@@ -1,0 +1,59 @@
+"""The bytes of model states on one rank, from the engine's own `Layout` and `Policy`."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from naught.layout import Layout, balance
+from naught.planning.setting import Setting
+from naught.planning.workload import FlatShape
+from naught.zero.policy import master_dtype
+
+States = Counter[tuple[str, str]]  # by kind and tier, as in `naught.report`
+
+
+def model_states(setting: Setting) -> list[States]:
+    """For the fullest rank at each place in the pipeline."""
+    config, policy, known = setting.config, setting.policy, setting.arrangement.known
+    key = policy.ranks, policy.shared, config.stage, config.grad_precision, config.replicas
+    if (key := (*key, config.offload_optimizer, config.offload_parameters)) not in known:  # type: ignore[assignment]
+        distinct = {frozenset(flats.items()): flats for flats in setting.arrangement.flats}
+        held = {name: _held(setting, flats) for name, flats in distinct.items()}
+        known[key] = [held[frozenset(flats.items())] for flats in setting.arrangement.flats]
+    return known[key]
+
+
+def on_device(states: States) -> int:
+    return sum(nbytes for (_, tier), nbytes in states.items() if tier == "device")
+
+
+def _held(setting: Setting, flats: Counter[FlatShape]) -> States:
+    policy, config = setting.policy, setting.config
+    weights = "device" if policy.resident else setting.tier(config.offload_parameters)
+    optimizer, states = setting.tier(config.offload_optimizer), States()
+    wholes: list[tuple[int, int]] = []
+    for flat, count in flats.items():
+        layout = Layout(flat.sizes, policy.ranks)
+        owned, master = policy.owned(layout, 0), master_dtype(flat.dtype).itemsize
+        copy = layout.whole if policy.resident and not policy.one_copy else owned
+        states["parameters", weights] += count * copy.size * flat.dtype.itemsize
+        if not flat.trainable:
+            continue
+        gradient = policy.gradient_dtype(flat.dtype).itemsize
+        states["gradients", "device"] += count * layout.whole.size * gradient * policy.holds_gradients
+        states["gradients", optimizer] += count * owned.size * gradient * (not policy.gradient_in_place)
+        values = owned.size * policy.has_master(flat.dtype)
+        for span, kept in zip(layout.spans, flat.states, strict=True):
+            if kept is not None and kept.whole is not None:
+                wholes += [(span.size, kept.whole * master)] * count
+            elif kept is not None:
+                values += (span & owned).size * kept.each
+        states["optimizer", optimizer] += count * values * master
+    ranks = policy.ranks if config.stage else 1
+    loads: Counter[int] = Counter()
+    for owner, (_, nbytes) in (
+        zip(balance([size for size, _ in wholes], [0] * ranks), wholes, strict=True) if wholes else ()
+    ):
+        loads[owner] += nbytes
+    states["optimizer", optimizer] += max(loads.values(), default=0)
+    return states

@@ -1,0 +1,196 @@
+"""The time of a step and the bytes that a rank sends in it, from a machine's speeds.
+
+A GPU gathers and reduces while it computes. A CPU does both with the same cores, so there the times add up.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from naught.pipeline.simulator import Chunk, Network, simulate
+from naught.planning.machines import Speeds
+from naught.planning.setting import Setting
+from naught.planning.states import model_states
+from naught.planning.tracing import Segment
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    sent: int
+    bubble: float = 0  # the seconds for which a pipeline's busiest rank waits
+
+
+def compute_seconds(costs: Segment, speeds: Speeds) -> tuple[np.ndarray, np.ndarray]:
+    """Each segment's forward and backward pass, without the engine."""
+    attention, rest = (
+        costs.attention / speeds.attention,
+        costs.moved / speeds.memory + costs.operators * speeds.operator,
+    )
+    forward = costs.matmul / speeds.matmul + attention + rest
+    return forward, costs.matmul_backward / speeds.matmul + 2.5 * attention + 1.5 * rest
+
+
+def update_bytes(setting: Setting, rank: int = 0) -> float:
+    """What the optimizer passes over: this rank's states, with its part of the weights and gradients."""
+    states, ranks = model_states(setting)[rank], setting.policy.ranks if setting.config.stage else 1
+    trained = sum(
+        n * sum(f.sizes) * (4 + f.dtype.itemsize) for f, n in setting.arrangement.flats[rank].items() if f.trainable
+    )
+    return trained / ranks + sum(nbytes for (kind, _), nbytes in states.items() if kind == "optimizer")
+
+
+class Step:
+    def __init__(self, setting: Setting) -> None:
+        self.setting, self.config, self.policy = setting, setting.config, setting.policy
+        self.machine, self.speeds, self.made = setting.machine, setting.machine.speeds, setting.arrangement
+        costs, made, speeds, tensor = setting.costs, self.made, self.speeds, self.config.tensor_parallel
+        self.gradient = self.policy.gradient_dtype(torch.float32).itemsize
+        self.tensor_sent = costs.summed * 2 * (tensor - 1) / tensor
+        sums = self.tensor_sent / self.machine.ring_speed(tensor) + costs.sums * speeds.sum * (tensor > 1)
+        forward, backward = compute_seconds(costs, speeds)
+        forward, backward = (each + sums + speeds.unit * (made.weights > 0) for each in (forward, backward))
+        backward += forward * setting.recomputed + made.trained * self.gradient / speeds.accumulate
+        self.tensor_sent *= 2 + setting.recomputed
+        if self.config.partition_activations:
+            joined = costs.inputs * setting.recomputed * (tensor - 1) / tensor
+            backward, self.tensor_sent = backward + joined / self.machine.ring_speed(tensor), self.tensor_sent + joined
+        handover = speeds.handover * (made.cut is not None)
+        self.forward, self.backward = made.by_chunk(forward) + handover, made.by_chunk(backward) + handover
+        self.units = np.maximum(1, made.by_chunk(made.weights > 0))
+        self.weights = made.by_chunk(made.weights)
+        self.trained = made.by_chunk(made.trained)
+
+    def _by_rank(self, per_chunk: np.ndarray) -> np.ndarray:
+        return per_chunk.reshape(-1, self.config.pipeline_parallel).sum(0)
+
+    def at_least(self) -> float:
+        """A bound that takes no schedule: the busiest rank waits for the first pass to come, and the last to go."""
+        each = self.forward + self.backward
+        ahead = np.concatenate([[0], np.cumsum(each)])[: self.config.pipeline_parallel]
+        return float((self._by_rank(each) * self.setting.passes + ahead).max()) + self._after()[0]
+
+    def _transfer(self, nbytes: float, count: float, reduction: bool = False) -> float:
+        """The seconds of `count` gathers or reductions in the shard group, of `nbytes` in all."""
+        speeds, policy = self.speeds, self.policy
+        if policy.ranks == 1 or not nbytes:
+            return 0
+        speed = (speeds.shared_reduce if policy.shared else speeds.reduce) if reduction else speeds.gather
+        seconds = self.machine.collective_seconds(nbytes, policy.ranks, self.config.tensor_parallel, speed)
+        return seconds + count * speeds.latency * (not (reduction and policy.shared))
+
+    def _offloaded(self, asked: str | None, nbytes: float) -> float:
+        tier = self.setting.tier(asked)
+        return nbytes * (
+            (tier == "disk") / self.speeds.disk + (tier != "device" and self.machine.gpu) / self.speeds.host
+        )
+
+    def _after(self) -> tuple[float, float]:
+        """The seconds and bytes of what follows the last backward pass, on the first pipeline rank."""
+        config, policy, machine = self.config, self.policy, self.machine
+        walked, owners = update_bytes(self.setting), policy.ranks if config.stage else 1
+        seconds = walked / (self.speeds.update if policy.update_device == policy.device else self.speeds.host_update)
+        trained = sum(flat.nbytes * count for flat, count in self.made.flats[0].items() if flat.trainable)
+        whole = self._by_rank(self.trained)[0] * self.gradient
+        if self.setting.tier(config.offload_optimizer) == "disk":
+            seconds += (2 * walked - whole / owners) / self.speeds.disk
+        seconds += trained / owners / self.speeds.host * (policy.update_device != policy.device)
+        published = whole if config.stage == 0 else trained * (config.stage < 3 and not policy.one_copy)
+        seconds += self._transfer(published, self._by_rank(self.units)[0])
+        sent = published * (policy.ranks - 1) / policy.ranks
+        between = 2 * whole / owners * (config.replicas - 1) / config.replicas
+        tied = self.made.tied * self.gradient / owners
+        seconds += between / machine.ring_speed(machine.devices // config.pipeline_parallel)
+        return seconds + tied / machine.ring_speed(machine.devices), sent + between + tied
+
+    def timing(self) -> Timing:
+        setting, config, policy = self.setting, self.config, self.policy
+        seconds, gathered, reduced, between, bubble = self._alone() if self.made.cut is None else self._pipelined()
+        after, sent = self._after()
+        seconds += after + self._offloaded(config.offload_parameters, gathered / policy.ranks)
+        whole = self._by_rank(self.trained).max() * self.gradient
+        seconds += self._offloaded(config.offload_optimizer, (2 * reduced - min(whole, reduced)) / policy.ranks)
+        checkpoints = self._by_rank(self.made.by_chunk(setting.checkpoints)).max()
+        seconds += self._offloaded(config.offload_activations, 2 * setting.passes * checkpoints)
+        sent += (gathered + reduced) * (policy.ranks - 1) / policy.ranks + between
+        sent += setting.passes * self._by_rank(self.made.by_chunk(self.tensor_sent)).max()
+        return Timing(float(seconds), round(sent), bubble)
+
+    def _wire(self, held: bool) -> np.ndarray:
+        """The bytes of each chunk's reduction. Between CPUs, autograd's own gradients travel as they are."""
+        sums = self.trained * self.gradient
+        if held or self.machine.gpu or self.config.stage == 0:
+            return sums
+        return np.minimum(sums, self.made.by_chunk(self.made.gradients * (self.made.trained > 0)))
+
+    def _alone(self) -> tuple[float, float, float, float, float]:
+        """The seconds of all passes, the bytes gathered, reduced and handed on, and the bubble."""
+        passes, units, made = self.setting.passes, self.units[0], self.made
+        ahead = self.weights[0] * (not self.policy.resident)
+        # Backward finds the last unit still gathered, and needs no weights of a table.
+        needed = made.weights[(self.setting.costs.matmul > 0) | self.setting.recomputed]
+        back = needed[:-1].sum() * (not self.policy.resident)
+        reductions = 1 if self.policy.holds_gradients else passes
+        wire = self._wire(held=reductions < passes)[0]
+
+        def beside(compute: float, transfer: float) -> float:
+            return max(compute, transfer) + min(compute, transfer) / units if self.machine.gpu else compute + transfer
+
+        seconds = passes * beside(self.forward[0], self._transfer(ahead, units))
+        seconds += reductions * beside(
+            self.backward[0], self._transfer(back, units) + self._transfer(wire, units, True)
+        )
+        seconds += (passes - reductions) * self.backward[0]
+        return seconds, passes * (ahead + back), reductions * wire, 0, 0
+
+    def _pipelined(self) -> tuple[float, float, float, float, float]:
+        setting, machine, made, ranks = self.setting, self.machine, self.made, self.config.pipeline_parallel
+        weights, wire = self.weights * (not self.policy.resident), self._wire(held=setting.by_rounds)
+        starts = [np.flatnonzero((made.chunk == c) & setting.workload.recomputed(True)) for c in range(1, made.chunks)]
+        outputs = [float(setting.costs.inputs[each[0]]) if len(each) else 0 for each in starts] + [0]
+        beside = machine.gpu and self.policy.ranks > 1
+        chunks = [
+            Chunk(forward=f, backward=b, units=int(u), weights=w * beside, gradients=g * beside, output=o)
+            for f, b, u, w, g, o in zip(
+                self.forward.tolist(),
+                self.backward.tolist(),
+                self.units,
+                weights.tolist(),
+                wire.tolist(),
+                outputs,
+                strict=True,
+            )
+        ]
+        size = self.policy.ranks
+        network = Network(
+            data_ranks=size,
+            data_speed=(size - 1) / size / self._transfer(1, 0) if beside else math.inf,
+            pipeline_speed=machine.ring_speed(machine.devices),
+            latency=self.speeds.latency,
+        )
+
+        def totals(passes: int) -> np.ndarray:
+            price, rows = simulate(setting.schedule(passes), chunks, network), []
+            for rank, (usage, timeline) in enumerate(zip(setting.usage(passes), price.ranks, strict=True)):
+                own = slice(rank, None, ranks)
+                gathered, reduced = usage.gathers @ weights[own], usage.reductions @ wire[own]
+                serial = self._transfer(gathered, usage.gathers @ self.units[own])
+                serial += self._transfer(reduced, usage.reductions @ self.units[own], True)
+                rows.append([serial * (not machine.gpu), gathered, reduced, timeline.pipeline_sent, timeline.busy])
+            serial, *moved, busy = np.max(rows, 0)
+            # The simulator ends with the gathers that `_after` counts.
+            end = max(e.stop for rank in price.ranks for e in rank.events if e.action.do.value != "gather")
+            return np.array([end + serial, *moved, end - busy])
+
+        return tuple(self._extended(totals))  # type: ignore[return-value]
+
+    def _extended(self, totals: Callable[[int], np.ndarray]) -> np.ndarray:
+        """Each further round adds what the last one did."""
+        passes, few, period = self.setting.passes, self.setting.shortened, self.setting.period
+        found = totals(few)
+        return found if few == passes else found + (found - totals(few - period)) * (passes - few) / period

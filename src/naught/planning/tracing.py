@@ -1,0 +1,276 @@
+"""Runs a model's forward pass once on fake tensors, and notes what each stretch of it keeps and computes.
+
+Note [Amounts]
+One trace serves every micro-batch and tensor degree. What derives from the sample grows with its rows, and what derives
+from a split weight is divided among the tensor ranks until they add it up. So an amount is four numbers, indexed by
+those two marks. Tensors that owe nothing to a weight, such as masks and positions, are real as long as they are small,
+so a model that branches on them takes its true path.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.flop_counter import flop_registry
+
+from naught import private
+from naught.errors import ConfigError, NaughtError
+from naught.tensor.plan import Plan
+from naught.zero.partition import Scope
+from naught.zero.policy import is_real
+
+ROWS, SPLIT = 1, 2  # the marks
+_LARGEST_REAL = 2**26  # bytes
+_LOOKUPS = ("embedding", "index", "index_select", "gather")
+
+
+_nothing = partial(np.zeros, 4)
+
+
+@dataclass
+class Segment:
+    """One call of an innermost unit or, without a `module`, what runs between two."""
+
+    module: nn.Module | None
+    kept: np.ndarray = field(default_factory=_nothing)  # bytes, until backward
+    working: np.ndarray = field(default_factory=_nothing)  # bytes on top of those, at the worst moment of either pass
+    inputs: np.ndarray = field(default_factory=_nothing)  # bytes that recomputation would keep in their place
+    matmul: np.ndarray = field(default_factory=_nothing)  # operations
+    matmul_backward: np.ndarray = field(default_factory=_nothing)
+    attention: np.ndarray = field(default_factory=_nothing)
+    moved: np.ndarray = field(default_factory=_nothing)  # bytes read and written
+    operators: np.ndarray = field(default_factory=_nothing)
+    summed: np.ndarray = field(default_factory=_nothing)  # bytes that tensor ranks add up
+    sums: np.ndarray = field(default_factory=_nothing)
+
+
+@dataclass
+class _Storage:
+    nbytes: int
+    marks: int
+    maker: Segment | None  # None for what was there before the pass
+    checkpointed: bool = False
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in private.tree_leaves(values) if isinstance(leaf, Tensor) and leaf.layout is torch.strided]
+
+
+class _OnGpu(torch.overrides.TorchFunctionMode):
+    """A GPU's attention needs no matrix of scores even with dropout, and its dropout keeps one byte an element."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention:
+            return func(
+                *args[:4],
+                *[0.0] * (len(args) > 4),
+                *args[5:],
+                **{**kwargs, **({"dropout_p": 0.0} if len(args) < 5 else {})},
+            )
+        if func is functional.dropout and kwargs.get("training") and kwargs.get("p"):
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        return func(*args, **kwargs)
+
+
+class _Tracer:
+    def __init__(self) -> None:
+        self.fake = private.fake_mode()
+        self.segments = [Segment(None)]
+        self.storages: dict[int, _Storage] = {}
+        self._live, self._most, self._largest = np.zeros(4), np.zeros(4), np.zeros(4)
+        self._peaks: list[tuple[np.ndarray, np.ndarray]] = []
+        self._depth = 0
+
+    def note(self, tensor: Tensor, marks: int, maker: Segment | None = None) -> Tensor:
+        storage = tensor.untyped_storage()
+        if (known := self.storages.get(id(storage))) is not None:
+            return tensor
+        known = self.storages[id(storage)] = _Storage(storage.nbytes(), marks, maker)
+        weakref.finalize(storage, self._free, id(storage))
+        if maker is not None:
+            self._live[marks] += known.nbytes
+            if self._live.sum() > self._most.sum():
+                self._most = self._live.copy()
+            if marks & ROWS and known.nbytes > self._largest.sum():
+                self._largest = np.eye(4)[marks] * known.nbytes
+        return tensor
+
+    def _free(self, key: int) -> None:
+        if (gone := self.storages.pop(key)).maker is self.segments[-1]:
+            self._live[gone.marks] -= gone.nbytes
+
+    def _of(self, tensor: Tensor) -> _Storage:
+        return self.storages[id(self.note(tensor, 0).untyped_storage())]
+
+    def blank(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        with self.fake:
+            return torch.empty(like.shape, dtype=dtype, device="cpu")
+
+    def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        inputs = _tensors((args, kwargs))
+        result = self._run(func, args, kwargs, inputs)
+        segment, marks, outputs = self.segments[-1], 0, _tensors(result)
+        for tensor in inputs:
+            marks |= self._of(tensor).marks
+        for tensor in outputs:
+            self.note(tensor, marks, segment)
+        segment.operators[0] += 1
+        name = private.operator_name(func)
+        if not func.is_view and "empty" not in name and name != "_unsafe_view":
+            for tensor in outputs if name in _LOOKUPS else inputs + outputs:
+                segment.moved[self._of(tensor).marks] += min(tensor.nbytes, self._of(tensor).nbytes)
+        if "scaled_dot_product" in name:
+            causal = kwargs.get("is_causal") or any(each is True for each in args)
+            segment.attention[marks] += args[0].numel() * args[1].shape[-2] * (2 if causal else 4)
+        elif "grouped_mm" in name or func.overloadpacket in flop_registry:
+            if "grouped_mm" in name:
+                operations = 2 * outputs[0].numel() * args[0].shape[-1]
+            else:
+                operations = flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
+            learning = sum(each.requires_grad and each.ndim > 1 for each in inputs) * torch.is_grad_enabled()
+            segment.matmul[marks] += operations
+            segment.matmul_backward[marks] += operations * min(2, learning)
+        return result
+
+    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        if private.operator_name(func) == "_grouped_mm" and (args[0].ndim, args[1].ndim) == (2, 3):
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])  # torch's fake one takes bf16 alone
+        if all(type(tensor) is Tensor for tensor in inputs):
+            try:
+                with self.fake:
+                    result = func(*args, **kwargs)
+                if sum(tensor.nbytes for tensor in _tensors(result)) > _LARGEST_REAL and not func.is_view:
+                    return result
+            except (RuntimeError, AssertionError):
+                pass  # its result depends on values, which the real one has
+        return func(*args, **kwargs)
+
+    def begin(self, module: nn.Module | None) -> None:
+        self._peaks.append((self._most, self._largest))
+        self._live, self._most, self._largest = np.zeros(4), np.zeros(4), np.zeros(4)
+        self.segments.append(Segment(module))
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self.begin(module)
+            for storage in map(self._of, _tensors((args, kwargs))):
+                self.segments[-1].inputs[storage.marks] += storage.nbytes * (not storage.checkpointed)
+                storage.checkpointed = True
+
+    def leave(self, *_: Any) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self.begin(None)
+
+    def add_up(self, module: nn.Module, args: Any, output: Tensor) -> None:
+        storage = self._of(output)
+        storage.marks &= ~SPLIT
+        self.segments[-1].summed[storage.marks] += output.nbytes
+        self.segments[-1].sums[0] += 1
+
+    def finish(self) -> list[Segment]:
+        """Call it while the graph is alive. An operator's backward holds the gradients of its output and its input."""
+        self.begin(None)
+        for storage in self.storages.values():
+            if storage.maker is not None:
+                storage.maker.kept[storage.marks] += storage.nbytes
+        for segment, (most, largest) in zip(self.segments, self._peaks, strict=False):
+            segment.working = max(np.maximum(most - segment.kept, 0), 2 * largest, key=np.sum)
+        return [segment for segment in self.segments if segment.module is not None or segment.operators.any()]
+
+
+class _Caller(nn.Module):
+    def __init__(self, model: nn.Module, run: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        self.model, self.run = model, run
+
+    def forward(self, sample: Any) -> Any:
+        return self.run(self.model, sample)
+
+
+def _cast(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """As the engine does where a tensor meets 16-bit weights."""
+    return tuple(each.to(dtype) if isinstance(each, Tensor) and is_real(each.dtype) else each for each in args)
+
+
+@contextlib.contextmanager
+def _watching(
+    tracer: _Tracer, model: nn.Module, pieces: Sequence[Scope], dtypes: Mapping[int, torch.dtype], plan: Plan | None
+) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        log = logging.getLogger(type(tracer.fake).__module__)  # it would print each error that it raises
+        undo.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            own = [dtypes[id(each)] for each in module.parameters(recurse=False)]
+            if own and is_real(own[0]) and own[0].itemsize == 2 and next(module.children(), None) is None:
+                undo.enter_context(module.register_forward_pre_hook(partial(_cast, own[0])))
+            if plan is not None and module in plan.styles and not plan.styles[module].opens:
+                undo.enter_context(module.register_forward_hook(tracer.add_up))
+        for piece in pieces:
+            undo.enter_context(piece.module.register_forward_pre_hook(tracer.enter, with_kwargs=True))
+            undo.enter_context(piece.module.register_forward_hook(tracer.leave))
+        model.train()
+        yield
+
+
+def trace(
+    model: nn.Module,
+    run: Callable[[Any, Any], Any],
+    sample: Any,
+    pieces: Sequence[Scope],
+    dtypes: Mapping[int, torch.dtype],
+    plan: Plan | None,
+    gpu: bool,
+) -> list[Segment]:
+    """Follow `run(model, sample)`, with each parameter in its dtype of `dtypes`. The model is left as it was."""
+    tracer, caller = _Tracer(), _Caller(model, run)
+
+    def stand_in(tensor: Any, marks: int) -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        real = type(tensor) is Tensor and not tensor.is_meta and tensor.nbytes <= _LARGEST_REAL
+        real &= not (marks and tensor.is_floating_point() and math.prod(tensor.shape[1:]) > 1)
+        return tracer.note(tensor.detach().to("cpu", copy=True) if real else tracer.blank(tensor, tensor.dtype), marks)
+
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
+        tensors = {name: stand_in(buffer, 0) for name, buffer in caller.named_buffers()}
+        for name, parameter in caller.named_parameters():
+            blank = nn.Parameter(tracer.blank(parameter, dtypes[id(parameter)]), parameter.requires_grad)
+            tensors[name] = tracer.note(blank, SPLIT * (plan is not None and id(parameter) in plan.splits))
+        sample = private.tree_map(partial(stand_in, marks=ROWS), sample)
+        try:
+            with (
+                _watching(tracer, model, pieces, dtypes, plan),
+                _OnGpu() if gpu else contextlib.nullcontext(),
+                private.dispatch_mode(tracer.operate),
+            ):
+                result = torch.func.functional_call(caller, tensors, (sample,))
+        except NaughtError:
+            raise
+        except Exception as error:
+            reason = next(iter(str(error).strip().splitlines()), "").rstrip(".")
+            raise ConfigError(
+                f"{type(model).__name__} cannot be traced without its weights: {type(error).__name__}: {reason}. Check "
+                "that it takes this sample. If its shapes or its path depend on its weights, plan by its size, with "
+                "naught plan --parameters."
+            ) from error
+        segments = tracer.finish()
+    del result
+    return segments

@@ -83,8 +83,10 @@ def test_a_killed_rank_ends_the_job_with_advice_on_memory(tmp_path):
     assert errors.startswith("error: Rank 1 was killed") and "--recompute" in errors and "Traceback" not in errors
 
 
-def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
+def test_even_a_frozen_rank_does_not_outlive_a_killed_launcher(tmp_path):
     with training(tiny(tmp_path, ranks=1, steps=ENDLESS)) as (process, ranks):
+        if sys.platform == "linux":
+            ranks[0].suspend()
         process.kill()
         process.communicate(timeout=10)  # The pipes close when the ranks have gone too.
         time.sleep(0.2)

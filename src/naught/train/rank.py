@@ -48,20 +48,20 @@ def join(given: Mapping[str, Any] | None = None) -> int:
     try:
         with contextlib.ExitStack() as stack:
             if given is not None and rank == 0:
-                board.post_job(stack.enter_context(_prepared_or_restarted(given, store, progress)))
+                board.post_job(stack.enter_context(prepared_or_restarted(given, store, progress)))
             job = board.job()
             return 1 if job is None else _train(job, progress, rank, foreign)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
         progress.clear()
-        report(_describe(error, rank, job), board, aloud=foreign)
+        _report(_describe(error, rank, job), board, aloud=foreign)
         # Tidying up a process group whose other ranks are busy or dead can hang or abort.
         os._exit(1)
 
 
 @contextlib.contextmanager
-def _prepared_or_restarted(given: Mapping[str, Any], store: dist.Store, progress: Progress) -> Iterator[Job]:
+def prepared_or_restarted(given: Mapping[str, Any], store: dist.Store, progress: Progress) -> Iterator[Job]:
     """torchrun restarts a job by running the same command again, but its store remembers that the job has begun."""
     allowed = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
     if given.get("max_restarts", 0) > allowed:
@@ -110,7 +110,7 @@ def _describe(error: Exception, rank: int, job: Job | None) -> Failure:
     return Failure(rank, "rank", f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
-def report(failure: Failure, board: Board, aloud: bool) -> None:
+def _report(failure: Failure, board: Board, aloud: bool) -> None:
     """Post a failure. With `aloud`, one rank of each host prints its own; any rank does that cannot reach the store."""
     first: list[bool] = []
 

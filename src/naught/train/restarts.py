@@ -13,6 +13,7 @@ import torch
 
 from naught.errors import RankError
 from naught.train.job import Job
+from naught.train.progress import counted
 
 _LONGEST_PAUSE = 60  # seconds
 _PROBE_SECONDS = 120
@@ -56,8 +57,9 @@ class Restarts:
             raise RankError(f"{fault.message}\nThe job has used up --max-restarts {self.used}.")
         self.used += 1
         self._fruitless = self._fruitless + 1 if fruitless else 0
+        gpus = self._gpus
         ranks = self._ranks(job, fault, min(fault.suspects & self._suspects, default=None) if fruitless else None)
-        self._suspects = fault.suspects if ranks == job.ranks else frozenset()
+        self._suspects = fault.suspects if (ranks, self._gpus) == (job.ranks, gpus) else frozenset()
         return dataclasses.replace(
             job,
             # With fewer ranks, each would otherwise run more sequences at once.
@@ -75,7 +77,8 @@ class Restarts:
         with ThreadPoolExecutor(len(self._gpus)) as pool:
             working = [gpu for gpu, works in zip(self._gpus, pool.map(gpu_works, self._gpus), strict=True) if works]
         if len(working) < together:
-            raise RankError(f"{fault.message}\nA restart needs {together} GPUs that work, and {len(working)} do.")
+            needs = f"A restart needs {counted(together, 'GPU')} in working order, and there are {len(working)}."
+            raise RankError(f"{fault.message}\n{needs}")
         if unfit is not None and len(working) > together:
             working = [gpu for gpu in working if gpu != self._gpus[unfit]]
         self._gpus = working

@@ -29,6 +29,8 @@ def run(given: dict[str, Any]) -> int:
     Config(timeout=given["timeout"])
     if given["ranks"] is not None and given["ranks"] < 1:
         raise ConfigError(f"--ranks must be a number from 1 up, not {given['ranks']}.")
+    if not given["folder"]:
+        raise ConfigError("--folder is empty. Give it a value, or leave it out.")
     joined = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     # In a job it may be missing on some hosts only, which is a finding.
     if not joined and not os.path.isdir(os.path.expanduser(given["folder"])):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from naught import hardware
+from naught.comm.control import ADVICE
 from naught.comm.peers import join
 from naught.doctor import machine, rehearsal, speeds
 from naught.doctor.findings import Line, merged
@@ -40,8 +41,9 @@ def start_ranks(given: Mapping[str, Any]) -> int:
     """Check this machine, and return the exit status."""
     gpu = hardware.compute_device(given["device"], ()).type == "cuda"
     count = given["ranks"] or (2 if not gpu else torch.cuda.device_count() if given["device"] in (None, "cuda") else 1)
+    flags = [f"--{name}" + ("" if value is True else f"={value}") for name, value in given.items() if value]
     with Signals() as signals:
-        statuses = run_ranks(["naught.doctor.visit", json.dumps(given)], count, loopback_store(), signals)
+        statuses = run_ranks(["naught", "doctor", *flags], count, loopback_store(), signals)
     if signals.first:
         return 128 + signals.first
     for rank, status in enumerate(statuses):
@@ -52,6 +54,7 @@ def start_ranks(given: Mapping[str, Any]) -> int:
 
 def examine(given: Mapping[str, Any]) -> int:
     """Be one rank of the job that is checked, and return the exit status."""
+    end_with_launcher()
     ranks = int(os.environ["WORLD_SIZE"])
     if given["ranks"] not in (None, ranks):
         raise ConfigError(f"--ranks is {given['ranks']}, but the launcher started {ranks}. Leave --ranks out.")
@@ -95,12 +98,8 @@ def _lines(site: Site) -> Iterator[Line]:
             yield from merged(topic, control.share(list(check(site))))
         except Exception as error:
             control.give_up(error)
-            if control.rank > 0 and not isinstance(error, RankError):
-                print(f"error: Rank {control.rank} failed in the {topic} check: {error}", file=sys.stderr)
-            yield Line(topic, "FAILED", explain(error), [control.rank])
+            text = explain(error).replace(ADVICE, "If a rank is only slow, raise --timeout.")
+            if control.rank in site.neighbours[:1] and control.rank > 0:  # Rank 0 may be out of reach.
+                print(f"error: {text}", file=sys.stderr)
+            yield Line(topic, "FAILED", text, [control.rank])
             return
-
-
-if __name__ == "__main__":
-    end_with_launcher()
-    sys.exit(examine(json.loads(sys.argv[1])))

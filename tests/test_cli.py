@@ -25,10 +25,44 @@ def parsed(monkeypatch):
     return parse
 
 
-def test_help_imports_no_torch():
-    code = "import sys, naught.cli\ntry: naught.cli.main(['train', '--help'])\nfinally: print('torch' in sys.modules)"
+def test_help_imports_no_torch_and_the_library_no_optional_package():
+    code = """
+import contextlib, io, sys, naught.cli
+for line in "--help", "train --help", "plan --help", "export --help", "doctor --help":
+    with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()):
+        naught.cli.main(line.split())
+print(sorted({"torch", "numpy", "safetensors"} & sys.modules.keys()))
+from naught import *
+import naught.train.launch, naught.train.rank
+optional = "transformers accelerate lightning peft trl pyarrow tensorboard matplotlib deepspeed huggingface_hub"
+print(sorted(set(optional.split()) & sys.modules.keys()))
+"""
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert result.stdout.endswith("False\n")
+    assert result.stdout == "[]\n[]\n"
+
+
+@pytest.mark.parametrize(
+    ("package", "flags", "extra"),
+    [("pyarrow", "--data a.parquet", "parquet"), ("tensorboard", "--tensorboard", "tensorboard")],
+)
+def test_a_missing_extra_is_named_with_its_install_command(tmp_path, monkeypatch, capsys, package, flags, extra):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, package, None)
+    (tmp_path / "a.parquet").write_bytes(b"PAR1")
+    assert main(["train", *flags.split()]) == 2
+    assert f'pip install ".[{extra}]"' in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_dry_run_shows_what_was_read_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.jsonl").write_text('\n{"instruction": "Hi\\u001b", "output": "Yo"}\n{"text": "plain"}\n')
+    assert main(["train", "--data", "a.jsonl", "--dry-run"]) == 0
+    shown = capsys.readouterr().out
+    assert "33 tokens from 1 file" in shown and "2 records (1 Alpaca, 1 text), 1 example, 5 tokens in their" in shown
+    assert "from a.jsonl, line 2, as the model sees it:\n  | User: Hi?\n  | \n  | Assistant: Yo\n" in shown
+    assert "The loss is on 5 of its 26 tokens:\n  ' Yo\\n\\n'\n" in shown and "  | plain\n" in shown
+    assert os.listdir() == ["a.jsonl"]
 
 
 def test_every_field_of_config_and_every_option_has_a_flag(capsys):
@@ -46,6 +80,7 @@ def test_every_field_of_config_and_every_option_has_a_flag(capsys):
         ("--stage 1 --transport collective --timeout 2.5", {"stage": 1, "transport": "collective", "timeout": 2.5}),
         ("--precision FP16 --loss-scale 1024", {"precision": "fp16", "loss_scale": 1024}),
         ("--recompute --elementwise false", {"recompute": True, "elementwise": False}),
+        ("--keep-gathered 1.5GB --host-copy", {"keep_gathered": 1_500_000_000, "host_copy": True}),
         ("--recompute 0.5 --offload-optimizer none", {"recompute": 0.5}),
         ("--offload-optimizer disk --output out", {"offload_optimizer": "disk", "offload_folder": "out/offload"}),
     ],
@@ -82,7 +117,11 @@ def test_units_are_chosen_by_class_name(parsed):
         ("train --resume", "--resume needs --output"),
         ("train --encoding base64", "not a text encoding"),
         ("train --data missing.txt", "missing.txt does not exist"),
-        ("train --data .", "--data . is a folder"),
+        ("train --data .", "--data . holds no file with data"),
+        ("train --lora 4", "--lora needs --model"),
+        ("train --data empty.txt --columns promt=q", "--columns takes PART=KEY once for each part, not 'promt=q'"),
+        ("train --data empty.txt --columns prompt=q", "needs completion=KEY too"),
+        ("train --deepspeed missing.json", "missing.json does not exist"),
         ("train --data empty.txt", "empty.txt is empty"),
         ("train --output empty.txt", "--output empty.txt cannot be used: it is a file"),
     ],

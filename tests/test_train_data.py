@@ -6,24 +6,36 @@ import pytest
 import torch
 
 from naught import ConfigError
-from naught.train import text
-from naught.train.data import IGNORED, Batch, Order, Sequences, tokenize
-from naught.train.models import Bytes
+from naught.train.data import files, reading, text
+from naught.train.data.batches import IGNORED, Batch, Order, Sequences
+from naught.train.data.tokenizer import Bytes
+from naught.train.options import Options
 
 TEXT = "".join(f"Line {i}: naïve café, 你好 🙂\n" + "\n" * (i % 7 == 0) for i in range(6000))
 
 
+class Recorder(Bytes):
+    def __init__(self):
+        self.pieces = []
+
+    def encode(self, pieces):
+        self.pieces += pieces
+        return super().encode(pieces)
+
+
 def read(tmp_path, content, encoding=None):
+    """Return the pieces that the tokenizer is given."""
     (tmp_path / "data.txt").write_bytes(content)
-    return list(text.pieces(str(tmp_path / "data.txt"), encoding))
+    reading.read([str(tmp_path / "data.txt")], Options(encoding=encoding), recorder := Recorder(), 8, None)
+    return [piece for piece in recorder.pieces if piece != recorder.end]
 
 
 def sequences_of(tmp_path, contents, length):
-    files = [tmp_path / f"{i}.txt" for i in range(len(contents))]
-    for file, content in zip(files, contents, strict=True):
-        file.write_text(content)
-    tokens = tokenize(list(map(str, files)), None, Bytes(), tmp_path / "tokens.bin", lambda count: None)
-    return Sequences(tmp_path / "tokens.bin", tokens, length)
+    paths = [tmp_path / f"{i}.txt" for i in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_text(content)
+    tokens = reading.read(list(map(str, paths)), Options(), Bytes(), length, tmp_path / "tokens").tokens
+    return Sequences(tmp_path / "tokens", tokens, length)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -113,3 +125,24 @@ def test_any_split_runs_each_row_once_within_the_micro_batch():
         assert all(1 <= len(part) <= (micro_batch or rows) and part.labels.equal(part.inputs + 1) for part in parts)
         sizes = [sum(map(len, share)) for share in shares]
         assert max(sizes) - min(sizes) <= 1
+
+
+def test_a_micro_batch_holds_rows_of_like_length_and_no_more_padding_than_they_need():
+    lengths = torch.tensor([2, 9, 3, 8])
+    labels = torch.where(torch.arange(9) < lengths[:, None], 1, IGNORED)
+    assert [part.inputs.shape for part in Batch(labels.clamp(0), labels).split(0, 1, 2)] == [(2, 9), (2, 3)]
+
+
+def test_folders_and_patterns_give_their_data_files_in_order_and_name_the_others(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = ["d/a.TXT", "d/b.jsonl.gz", "d/sub[1]/c.csv"]
+    unseen = ["d/.git/x.txt", "d/._a.txt", "d/old/run.json", "d/old/metrics.jsonl", "d/out/x.json"]
+    for name in [*reversed(data), *unseen, "d/README.md", "d/logo.png", "d/blank.txt"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("" if "blank" in name else "x")
+    (tmp_path / "d/sub[1]/up").symlink_to(tmp_path / "d")
+    assert files.find(["d"], "d/out") == (data, ["d/README.md", "d/blank.txt", "d/logo.png"])
+    (tmp_path / "d/sub[1]/up").unlink()
+    assert files.find(["d/**/*.csv", "d/*.png", "d/sub[1]/c.csv"]).files == [data[2], "d/logo.png", data[2]]
+    with pytest.raises(ConfigError, match="matches no file"):
+        files.find(["d/*.parquet"])

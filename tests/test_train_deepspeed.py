@@ -67,7 +67,7 @@ def test_flags_fill_in_what_the_file_leaves_auto(tmp_path):
     flags = {"lr": 0.02, "warmup": 2, "steps": 9, "weight_decay": 0.3, "clip": 2.0, "batch_size": 5, "micro_batch": 2}
     job = prepare(given_with(tmp_path, ALL_AUTO, precision="fp16", stage=1, **flags), 2)
     assert (job.batch_size, job.micro_batch, job.options.clip) == (5, 2, 2.0)
-    assert job.options.config() == Config(stage=1, precision="fp16", loss_scale=LossScale(hysteresis=2))
+    assert job.options.config() == Config(stage=1, device="cpu", precision="fp16", loss_scale=LossScale(hysteresis=2))
     assert job.optimizer.params == {"lr": 0.02, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.3}
     schedule = {"warmup_max_lr": 0.02, "warmup_num_steps": 2, "total_num_steps": 9}
     assert job.scheduler.params.items() >= schedule.items()
@@ -105,7 +105,7 @@ def test_two_batch_sizes_give_the_third(tmp_path, keys, flags, sizes):
         ({"batch_size": 3}, "train_batch_size, 3, is not equal to"),
         ({"warmup": 1}, "warmup_num_steps 3"),
         ({"lr_schedule": "linear"}, "which has the scheduler WarmupDecayLR"),
-        ({"steps": 7}, "--steps 7 contradicts .* total_num_steps 6"),
+        ({"steps": 7}, "--steps 7 contradicts .*total_num_steps 6"),
     ],
     ids=str,
 )

@@ -1,12 +1,17 @@
+import json
+from pathlib import Path
+
 import pytest
 import tokenizers
 import torch
 import transformers
-from train_cases import TEXT, metrics, prepare, tiny, train
+from train_cases import TEXT, metrics, prepare, run_job, sgd, tiny, train, write_records
 
 import naught
-from naught.train.data import IGNORED, Batch, Sequences
-from naught.train.pretrained import Pretrained
+from naught.train.data.batches import IGNORED, Batch, Order, Sequences
+from naught.train.data.chat import Chats
+from naught.train.data.records import Schema
+from naught.train.pretrained import Pretrained, PretrainedTokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The loss of .* needs all the logits")
 
@@ -24,6 +29,10 @@ SIZES = {
     "pad_token_id": None,
 }
 
+TURNS = "{% for m in messages %}<t>{{ m.role }}\n{{ CONTENT }}</t>\n{% endfor %}"
+ASKING = "{% if add_generation_prompt %}<t>assistant\n{% endif %}"
+TEMPLATE = TURNS.replace("CONTENT", "m.content") + ASKING
+
 
 def saved(folder, kind="llama", tokenizer=True, **settings):
     torch.manual_seed(0)
@@ -33,10 +42,12 @@ def saved(folder, kind="llama", tokenizer=True, **settings):
     if tokenizer:
         inner = tokenizers.ByteLevelBPETokenizer()
         inner.train_from_iterator(
-            [TEXT + "\n\n"], vocab_size=270, special_tokens=["<|endoftext|>"], show_progress=False
+            [TEXT + "\n\n"], vocab_size=272, special_tokens=["<|endoftext|>", "<t>", "</t>"], show_progress=False
         )
         inner = tokenizers.Tokenizer.from_str(inner.to_str())
-        transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|endoftext|>").save_pretrained(folder)
+        fast = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|endoftext|>")
+        fast.chat_template = TEMPLATE
+        fast.save_pretrained(folder)
     return model
 
 
@@ -85,7 +96,7 @@ def test_transformers_loads_the_exported_model_and_gets_the_held_out_loss(tmp_pa
     assert metrics(given)[-1] < metrics(given)[0]
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model").eos_token == "<|endoftext|>"
-    sequences = Sequences(tmp_path / "run/tokens.bin", job.tokens, job.sequence)
+    sequences = Sequences(tmp_path / "run/tokens", job.tokens, job.sequence)
     batch = sequences.batch([len(sequences) // 2])
     loss = model(input_ids=batch.inputs, labels=batch.labels, shift_labels=batch.labels).loss
     assert metrics(given, "held_out_loss") == pytest.approx([loss.item()], abs=1e-5)
@@ -95,9 +106,10 @@ def test_tokenizing_in_pieces_gives_the_tokens_of_the_whole_file_and_an_end_toke
     saved(tmp_path / "base")
     (tmp_path / "text.txt").write_text(long := (TEXT + "\n") * 600)
     job = prepare(fine_tuning(tmp_path, sequence=1))
-    sequences = Sequences(tmp_path / "run/tokens.bin", job.tokens, job.tokens.count)
+    sequences = Sequences(tmp_path / "run/tokens", job.tokens, job.tokens.count)
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")(long + "<|endoftext|>").input_ids
-    assert sequences.batch([0]).inputs[0].tolist() == expected
+    batch = sequences.batch([0])
+    assert [batch.inputs[0, 0], *batch.labels[0].tolist()] == expected
 
 
 @pytest.mark.parametrize(
@@ -105,6 +117,8 @@ def test_tokenizing_in_pieces_gives_the_tokens_of_the_whole_file_and_an_end_toke
     [
         ({}, {"sequence": 65}, "--sequence is 65, but the model has 64 positions"),
         ({}, {"units": ["LlamaLayer"]}, "--units names LlamaLayer, but .* LlamaDecoderLayer"),
+        ({}, {"lora": 2, "lora_targets": ["query"]}, "--lora-targets names query, but .* q_proj"),
+        ({}, {"chat_template": __file__}, "--chat-template .* Give a Jinja template|Mend the template"),
         ({}, {"model": "./nowhere"}, "--model ./nowhere is not a folder"),
         ({"vocab_size": 100}, {}, "the model embeds only 100"),
         ({"kind": "bert"}, {}, "masked language model"),
@@ -117,3 +131,101 @@ def test_a_model_that_cannot_be_trained_is_refused_before_any_rank_starts(tmp_pa
     with pytest.raises(naught.ConfigError, match=message):
         prepare(fine_tuning(tmp_path, **changes))
     assert not (tmp_path / "run").exists()
+
+
+def said(*contents):
+    return [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    saved(folder := tmp_path_factory.mktemp("tokenizer"))
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def learnt(tokenizer, template, record):
+    """Return for each example of a record its tokens as text, with the answers in brackets."""
+    tokenizer.chat_template = template
+    ours, shown = PretrainedTokenizer(tokenizer), []
+    for tokens, answers in ours.mark(list(Chats(ours).examples(Schema({}).read(record), 10**6))):
+        words = (f"[{tokenizer.decode(t)}]" if a else tokenizer.decode(t) for t, a in zip(tokens, answers, strict=True))
+        shown.append("".join(words).replace("][", ""))
+    return shown
+
+
+TWO_TURNS = "<t>user\nQ</t>\n<t>assistant\n[R;A</t>]\n<t>user\nA</t>\n<t>assistant\n[S;B</t>]\n"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (TEMPLATE, [TWO_TURNS]),
+        (TEMPLATE.removesuffix(ASKING), [TWO_TURNS]),
+        (TEMPLATE.replace("assistant\n{% endif", "assistant\nthink:{% endif"), [TWO_TURNS]),
+        (
+            TURNS.replace("CONTENT", "m.content if loop.last else m.content.split(';')[-1]") + ASKING,
+            [
+                "<t>user\nQ</t>\n<t>assistant\n[R;A</t>]\n",
+                "<t>user\nQ</t>\n<t>assistant\nA</t>\n<t>user\nA</t>\n<t>assistant\n[S;B</t>]\n",
+            ],
+        ),
+        (None, ["User: Q\n\nAssistant:[ R;A<|endoftext|>]User: A\n\nAssistant:[ S;B<|endoftext|>]"]),
+    ],
+    ids=["usual", "never asks", "asks otherwise", "drops reasoning", "none"],
+)
+def test_the_loss_is_on_each_answer_and_its_end_token_under_any_template(tokenizer, template, expected):
+    assert learnt(tokenizer, template, {"messages": said("Q", "R;A", "A", "S;B")}) == expected
+
+
+def test_a_prompt_goes_through_the_template_if_there_is_one(tokenizer):
+    record = {"prompt": "Q", "completion": "A"}
+    assert learnt(tokenizer, TEMPLATE, record) == ["<t>user\nQ</t>\n<t>assistant\n[A</t>]\n"]
+    assert learnt(tokenizer, None, record) == ["Q[A<|endoftext|>]"]
+
+
+def test_a_record_that_the_template_refuses_is_named(tmp_path):
+    saved(tmp_path / "base")
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role.') }}{% endif %}"
+    (tmp_path / "chat.jinja").write_text(refusal + TEMPLATE, encoding="utf-16")
+    data = write_records(tmp_path, [{"messages": said("Q", "A")}, {"system": "S", "messages": said("Q", "A")}])
+    with pytest.raises(naught.ConfigError, match="line 2: the chat template refuses the record: No system role. Mend"):
+        prepare(fine_tuning(tmp_path, data=data, chat_template=str(tmp_path / "chat.jinja")))
+
+
+CHATS = [said(*[f"{i} squared" * (1 + i % 2), f"is {i * i}" + "." * i] * (1 + i % 3 // 2)) for i in range(7)]
+
+
+def test_lora_on_chats_resumes_on_other_ranks_and_peft_loads_the_adapter_of_a_plain_run(tmp_path, ranks, monkeypatch):
+    import peft
+
+    base = saved(tmp_path / "base", max_position_embeddings=128)
+    data = write_records(tmp_path, [{"messages": chat} for chat in CHATS])
+    flags = {"data": data, "sequence": None, "held_out": 0, "steps": 3, "batch_size": 3, "micro_batch": 1}
+    monkeypatch.chdir(tmp_path)
+    given = fine_tuning(tmp_path, lora=2, deepspeed=sgd(tmp_path), prompt="3 squared", **flags)
+    job = prepare(given | {"transport": "collective"}, 2)
+    ranks(2).run(lambda rank: run_job(job, stop_after=1))
+    assert "Sample:\nuser\n3 squared\nassistant\n" in train({"resume": True, "output": given["output"]})
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
+    torch.manual_seed(0)
+    plain = peft.get_peft_model(base, peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear"))
+    optimizer, losses = torch.optim.SGD(plain.parameters(), lr=0.1), []
+    for step in range(3):
+        terms = []
+        for chat in (CHATS[index] for index in Order(7, 0, seed=0).take(3 * step, 3)):
+            tokens = torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"])
+            each = torch.nn.functional.cross_entropy(plain(tokens[None]).logits[0, :-1], tokens[1:], reduction="none")
+            for turn in range(1, len(chat), 2):
+                start = len(tokenizer.apply_chat_template(chat[:turn], add_generation_prompt=True)["input_ids"])
+                terms.append(each[start - 1 :][: len(tokenizer(chat[turn]["content"] + "</t>").input_ids)])
+        (loss := torch.cat(terms).mean()).backward()
+        losses.append(loss.item())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert metrics(given) == pytest.approx(losses, abs=1e-5)
+    assert json.loads(Path("run/model/adapter_config.json").read_text())["r"] == 2
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/model")
+    torch.testing.assert_close(loaded.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-5)
+    with pytest.raises(naught.ConfigError, match="--lora-alpha is 8, but the run in .* has 4"):
+        prepare({"resume": True, "output": given["output"], "lora_alpha": 8})

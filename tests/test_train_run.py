@@ -2,15 +2,28 @@ import io
 import json
 import os
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import safetensors.torch
 import torch
-from train_cases import TEXT, assert_matches_plain_run, metrics, plain_run, prepare, run_job, tiny, train
+from train_cases import (
+    TEXT,
+    assert_matches_plain_run,
+    metrics,
+    plain_run,
+    prepare,
+    run_job,
+    sgd,
+    tiny,
+    train,
+    write_records,
+)
 
 import naught
 from naught import CheckpointError, ConfigError
 from naught.train.advice import Footprint, advise, exhausted
+from naught.train.data.batches import Order
 from naught.train.gpt import GPT
 from naught.train.job import Job
 from naught.train.loop import Run
@@ -49,6 +62,79 @@ def test_ranks_with_unequal_shares_or_none_match_plain_pytorch(
     job = prepare(given, size)
     ranks(size).run(lambda rank: run_job(job))
     assert_matches_plain_run(given, job)
+
+
+PAIRS = [("Square" + " it" * (i % 4) + f" {i}:", " " + str(i * i) * (1 + i * 5 % 7)) for i in range(11)]
+
+
+@pytest.mark.parametrize(
+    ("size", "flags"),
+    [
+        (1, {"micro_batch": 2}),
+        (2, {"micro_batch": 1, "transport": "collective"}),
+        (3, {"stage": 2}),
+        (2, {"pipeline_parallel": 2, "micro_batch": 2}),
+        (4, {"pipeline_parallel": 2, "micro_batch": 1, "transport": "collective"}),
+        (2, {"tensor_parallel": 2, "micro_batch": 3}),
+    ],
+    ids=str,
+)
+def test_the_loss_is_the_mean_over_the_steps_answer_tokens_for_any_split(tmp_path, ranks, size, flags):
+    data = write_records(tmp_path, [{"prompt": prompt, "completion": answer} for prompt, answer in PAIRS])
+    given = tiny(tmp_path, data=data, deepspeed=sgd(tmp_path), sequence=None, width=64, steps=3, **flags)
+    job = prepare(given, size)
+    run_job(job) if size == 1 else ranks(size).run(lambda rank: run_job(job))
+
+    torch.manual_seed(0)
+    model, order, losses, counts = GPT(2, 64), Order(11, held_out=2, seed=0), [], []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def token_losses(indices):
+        for prompt, answer in (PAIRS[index] for index in indices):
+            row = torch.tensor(list(f"{prompt}{answer}\n\n".encode()))
+            yield torch.nn.functional.cross_entropy(model(row[None])[0, :-1], row[1:], reduction="none")[
+                len(prompt) - 1 :
+            ]
+
+    for step in range(3):
+        each = torch.cat(list(token_losses(order.take(5 * step, 5))))
+        each.mean().backward()
+        losses.append(each.mean().item())
+        counts.append(len(each))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert metrics(given, "tokens") == counts and metrics(given) == pytest.approx(losses, abs=1e-5)
+    held_out = torch.cat(list(token_losses(order.held_out))).mean().item()
+    assert metrics(given, "held_out_loss") == pytest.approx([held_out], abs=1e-5)
+    exported = safetensors.torch.load_file(tmp_path / "run/model/model.safetensors")
+    torch.testing.assert_close(exported, dict(model.state_dict()), rtol=1e-5, atol=1e-5)
+
+
+def test_the_plot_and_tensorboard_have_each_step_once_after_a_crash(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train(given := tiny(tmp_path, save_every=2, eval_every=2, tensorboard=True))
+    output = Output(given["output"])
+    output.checkpoint(6).rename(output.unfinished)
+    train({"resume": True, "output": given["output"]})
+    events = EventAccumulator(str(output.tensorboard)).Reload()
+    assert [event.step for event in events.Scalars("loss")] == [1, 2, 3, 4, 5, 6]
+    assert [event.value for event in events.Scalars("held_out_loss")] == pytest.approx(metrics(given, "held_out_loss"))
+
+    training, held_out = (line.get("points").split() for line in ElementTree.parse(output.plot).findall("{*}polyline"))
+    heights = torch.tensor([[-float(point.split(",")[1]) for point in training], metrics(given)])
+    assert len(held_out) == 3 and heights.corrcoef()[0, 1] > 0.999
+
+
+def test_data_is_tokenized_again_only_when_it_has_changed(tmp_path):
+    def written(**changes):
+        prepare(tiny(tmp_path, **changes))
+        return os.stat(tmp_path / "run/tokens/text.bin").st_ino
+
+    first = written()
+    assert written(lr=0.5) == first
+    (tmp_path / "text.txt").write_text(TEXT.upper())
+    assert written() != first and (tmp_path / "run/tokens/text.bin").read_text() == TEXT.upper()
 
 
 def test_ranks_and_steps_draw_different_dropout_masks(tmp_path, ranks):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import naught
-from naught.train.data import Order, Sequences
+from naught.train.data.batches import Order, Sequences
 from naught.train.gpt import GPT
 from naught.train.loop import Run
 from naught.train.prepare import prepared
@@ -25,6 +25,25 @@ def tiny(folder, **changes):
         data.write_text(TEXT)
     given = {**TINY, "data": [str(data)], "output": str(Path(folder) / "run"), "steps": 6, "device": "cpu", **changes}
     return {name: value for name, value in given.items() if value is not None}
+
+
+def write_records(folder, records):
+    """Return the --data of a file of JSON Lines."""
+    (path := Path(folder) / "records.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return [str(path)]
+
+
+def deepspeed_file(folder, **keys):
+    (path := Path(folder) / "ds.json").write_text(json.dumps(keys))
+    return str(path)
+
+
+def sgd(folder):
+    """Return the --deepspeed for plain SGD at a constant rate, under which a wrong scale of the gradient shows."""
+    constant = {"type": "ConstantLR", "params": {"factor": 1.0}}
+    optimizer = {"type": "SGD", "params": {"lr": 0.1}}
+    zero = {"stage": "auto"}
+    return deepspeed_file(folder, optimizer=optimizer, scheduler=constant, gradient_clipping=0, zero_optimization=zero)
 
 
 def as_arguments(given):
@@ -68,7 +87,7 @@ def plain_run(job):
     matrices, others = ([p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1))
     groups = [{"params": matrices, "weight_decay": options.weight_decay}, {"params": others, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
-    sequences = Sequences(Path(job.output) / "tokens.bin", job.tokens, job.sequence)
+    sequences = Sequences(Path(job.output) / "tokens", job.tokens, job.sequence)
     order = Order(len(sequences), job.held_out, options.seed)
 
     def loss_on(indices):

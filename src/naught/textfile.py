@@ -30,6 +30,8 @@ _NOT_TEXT = {
     b"PAR1\x15": "a Parquet file",
     b"\xfd7zXZ": "an xz file",
     b"\x28\xb5\x2f\xfd": "a zstd file",
+    b"BZh91AY&SY": "a bzip2 file",
+    b"ARROW1": "an Arrow file",
     b"{\\rtf1": "a rich-text document",
     b"version https://git-lfs": "a Git LFS pointer",
 }
@@ -62,9 +64,7 @@ def stream(
     """
     try:
         with open(path, "rb") as file:
-            yield from _decoded(os.fspath(path), _blocks(file, advance), encoding, otherwise)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ConfigError(f"{path} is a damaged gzip file: {error}. Copy or download it again.") from None
+            yield from _decoded(os.fspath(path), blocks(path, file, advance), encoding, otherwise)
     except OSError as error:
         raise unreadable(path, error) from None
 
@@ -109,11 +109,17 @@ class _Counted:
         return data
 
 
-def _blocks(file: io.BufferedIOBase, advance: Callable[[int], None]) -> Iterator[bytes]:
+def blocks(
+    path: str | os.PathLike[str], file: io.BufferedIOBase, advance: Callable[[int], None] = lambda count: None
+) -> Iterator[bytes]:
+    """Yield the bytes of an open file, unpacked if it is gzipped."""
     counted = _Counted(file, advance)
     source = gzip.GzipFile(fileobj=counted) if counted.ahead == _GZIP else counted  # type: ignore[call-overload]
-    while block := source.read(READ_BYTES):
-        yield block
+    try:
+        while block := source.read(READ_BYTES):
+            yield block
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ConfigError(f"{path} is a damaged gzip file: {error}. Copy or download it again.") from None
 
 
 def _encoding_of(path: str, start: bytes, asked: str | None) -> str:

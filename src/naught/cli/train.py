@@ -12,8 +12,8 @@ from typing import Any
 
 from naught.cli.parser import suggestion
 from naught.config import CHOICES, Config
-from naught.train import text
-from naught.train.options import LR_SCHEDULES, Options, flag
+from naught.train.data import files
+from naught.train.options import DATA_FORMATS, LR_SCHEDULES, Options, flag
 
 # The name in `Options`, the type, the word for the value, and the help, in which {} is the default.
 _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
@@ -27,14 +27,33 @@ _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
         ("layers", int, "N", "blocks of the built-in GPT (default: {})"),
         ("width", int, "N", "width of the built-in GPT, a multiple of 32 (default: {})"),
         ("dropout", float, "P", "dropout of the built-in GPT (default: {})"),
+        ("lora", int, "RANK", "train LoRA adapters of this rank, and leave the model's own weights as they are"),
+        ("lora_alpha", float, "X", "scales the adapters by X / RANK (default: twice the rank)"),
+        ("lora_targets", list, "NAME", "the layers to adapt, such as q_proj (default: all linear ones but the head)"),
     ],
     "data": [
-        ("data", list, "FILE", "text files (default for the built-in GPT: Python's standard library)"),
+        ("data", list, "PATH", "files, folders or patterns: text, JSON, JSON Lines, CSV or Parquet, gzipped or not"),
+        ("dry_run", bool, "", "read the data, show the counts and the first example as the model sees it, and stop"),
+        ("data_format", str, "|".join(DATA_FORMATS), "of all the files (default: by their extensions)"),
+        ("columns", list, "PART=KEY", "the keys of records with unusual ones, as in prompt=query completion=reply"),
+        ("chat_template", str, "FILE", "a Jinja template in place of the model's own, or none"),
+        ("skip_bad_records", bool, "", "leave out bad records with a warning, rather than stop at the first"),
         ("encoding", str, "NAME", "the encoding of files that are not UTF-8 or UTF-16, such as cp1252"),
-        ("sequence", int, "N", "tokens in a sequence (default: 256; 128 for the built-in GPT)"),
+        (
+            "sequence",
+            int,
+            "N",
+            "tokens in a sequence (default: the longest example, up to 2048; for text 256, with the built-in GPT 128)",
+        ),
         ("held_out", float, "N", "sequences to measure on and never train on, or a fraction (default: 5%%, up to 32)"),
     ],
     "training": [
+        (
+            "deepspeed",
+            str,
+            "FILE",
+            'take sharding, optimizer, schedule and batch from a DeepSpeed config; flags fill "auto"',
+        ),
         ("ranks", int, "N", "processes to start (default: one per GPU, or as few as will do)"),
         ("steps", int, "N", "optimizer steps (default: one epoch; 300 for the built-in GPT)"),
         ("epochs", float, "N", "passes over the data, in place of --steps"),
@@ -45,7 +64,12 @@ _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
             "N",
             "the most sequences that a rank runs at once (default: its share, but in a pipeline)",
         ),
-        ("lr", float, "RATE", "the peak learning rate of AdamW (default: 5e-5; 0.5 / width for the built-in GPT)"),
+        (
+            "lr",
+            float,
+            "RATE",
+            "the peak learning rate (default: 5e-5; 2e-4 with --lora; 0.5 / width for the built-in GPT)",
+        ),
         ("lr_schedule", str, "|".join(LR_SCHEDULES), "the rate after the warm-up (default: {})"),
         ("warmup", int, "N", "steps over which the rate rises (default: a tenth of them, up to 1000)"),
         ("weight_decay", float, "X", "the decay of weight matrices (default: {})"),
@@ -60,8 +84,9 @@ _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
         ("save_every", int, "N", "steps between checkpoints; 0 saves only when stopped (default: {})"),
         ("keep", int, "N", "checkpoints to keep (default: {})"),
         ("eval_every", int, "N", "steps between held-out losses; 0 measures before and after only (default: {})"),
+        ("tensorboard", bool, "", "also write the metrics for TensorBoard, into OUTPUT/tensorboard"),
         ("sample", int, "N", "tokens to generate at the end (default: 48; 240 for the built-in GPT)"),
-        ("prompt", str, "TEXT", "how the sample starts (default: with held-out text)"),
+        ("prompt", str, "TEXT", "how the sample starts, or the question that it answers (default: from held-out data)"),
     ],
 }
 
@@ -136,10 +161,10 @@ def _config_flag(field: dataclasses.Field[Any]) -> dict[str, Any]:
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "train",
-        help="train or fine-tune a language model on text files",
-        usage="naught train [--model NAME] [--data FILE ...] [--ranks N] [--output FOLDER] [more flags]",
-        description="Fine-tune a Hugging Face causal language model, or train a small built-in GPT, on text files. "
-        "It starts its own ranks, or joins the job under `torchrun -m naught train`.",
+        help="train or fine-tune a language model on text or conversations",
+        usage="naught train [--model NAME] [--data PATH ...] [--ranks N] [--output FOLDER] [more flags]",
+        description="Fine-tune a Hugging Face causal language model, or train a small built-in GPT, on text, "
+        "instructions or conversations. It starts its own ranks, or joins the job under `torchrun -m naught train`.",
         # A resumed run must tell the flags that were given from those that were not.
         argument_default=argparse.SUPPRESS,
     )
@@ -162,15 +187,30 @@ def add_to(commands: Any) -> None:
 
 
 def run(given: dict[str, Any]) -> int:
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    joined = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    if joined and not given.get("dry_run"):
         from naught.train.rank import join
 
         return join(given)
     # What can be refused without torch is refused before the seconds that its import takes.
     if not given.get("resume"):
-        Options.of(given).config()
-        for path in given.get("data", ()):
-            text.size_of(path)
+        options = Options.of(given)
+        if not options.deepspeed:
+            options.config()
+        files.find(options.data, options.output)
+    if given.get("dry_run"):
+        return _dry_run(given, int(os.environ["WORLD_SIZE"]) if joined else None)
     from naught.train.launch import supervise
 
     return supervise(given)
+
+
+def _dry_run(given: dict[str, Any], joined_ranks: int | None) -> int:
+    if joined_ranks is None or os.environ["RANK"] == "0":
+        from naught.train.messages import show_warnings
+        from naught.train.prepare import dry_run
+        from naught.train.progress import Progress
+
+        show_warnings(progress := Progress())
+        dry_run(given, progress, joined_ranks)
+    return 0

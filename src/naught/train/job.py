@@ -7,7 +7,8 @@ import json
 import math
 from dataclasses import dataclass
 
-from naught.train.data import Tokens
+from naught.deepspeed import Optimizer, Scheduler
+from naught.train.data.tokens import Tokens
 from naught.train.models import Shape
 from naught.train.options import FINAL_LR, Options
 
@@ -27,6 +28,8 @@ class Job:
     steps: int
     lr: float
     warmup: int
+    optimizer: Optimizer | None = None  # Those of a DeepSpeed file, in place of AdamW and `learning_rate`.
+    scheduler: Scheduler | None = None
     resumed: int = 0  # The step of the checkpoint to go on from.
 
     @property
@@ -52,4 +55,8 @@ class Job:
         fields = json.loads(text)
         for name, kind in (("options", Options), ("shape", Shape), ("tokens", Tokens)):
             fields[name] = kind(**fields[name])
+        for name, part in (("optimizer", Optimizer), ("scheduler", Scheduler)):
+            if found := fields[name]:
+                params = {key: tuple(each) if isinstance(each, list) else each for key, each in found["params"].items()}
+                fields[name] = part(found["name"], params)
         return cls(**fields)

@@ -21,11 +21,14 @@ import naught
 from naught import hardware
 from naught.engine.finding import engine_of
 from naught.errors import CheckpointError
-from naught.train.data import Batch, Order, Sequences
+from naught.train.data.batches import IGNORED, Batch, Order, Sequences
+from naught.train.data.chat import Chats
 from naught.train.job import Job
+from naught.train.metrics import Metrics
 from naught.train.models import open_model, sampled
 from naught.train.output import COMPANIONS, Output, bytes_under
-from naught.train.progress import Meter, Progress, duration, size
+from naught.train.progress import Meter, Progress, duration, harmless, size
+from naught.train.updates import Updates
 
 _PROMPT_TOKENS = 16
 
@@ -55,38 +58,41 @@ class Run:
                 warnings.simplefilter("ignore")  # They were shown when the job was prepared.
                 self.language = open_model(job.options)
             self.model = self.language.module.train()
-            trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-            groups = [{"params": [p for p in trained if (p.ndim >= 2) == decays]} for decays in (True, False)]
-            self.optimizer = torch.optim.AdamW([group for group in groups if group["params"]], betas=(0.9, 0.95))
+            self.updates = Updates(job, self.model)
+            self.optimizer = self.updates.optimizer
             naught.shard(self.model, self.optimizer, job.options.config())
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.step = job.resumed
-        if job.resumed:
-            self._load()
-        # Set after loading, so that the flag counts in a resumed run too. Biases and norms do not decay.
-        self.optimizer.param_groups[0]["weight_decay"] = self.options.weight_decay
-        for group in self.optimizer.param_groups[1:]:
-            group["weight_decay"] = 0.0
+        with self.updates.keeping_options():
+            made = self._load()["updates"] if job.resumed else 0
+        self.updates.begin(made)
+        self.metrics = Metrics(self.output, self.options.tensorboard, job.resumed) if self.rank == 0 else None
+        self._positions = 0  # In the latest step, without padding.
 
     def train(self, stop_signal: Callable[[], int]) -> int:
         """Train to the last step and export, or save and return the signal that stopped some rank."""
         job, options = self.job, self.options
         if job.held_out and not job.resumed:
             self.progress.say(f"Held-out loss before training: {self.held_out_loss():.4f}")
-        stop, seconds = 0, 0.0
+        stop, seconds, positions = 0, 0.0, 0.0
         while self.step < job.steps and not stop:
             metrics, stop = self._take_step(stop_signal)
             last, done = self.step == job.steps, self.step - job.resumed
             # The first step pays for warming up, so it leaves the average at once.
-            seconds += (metrics["seconds"] - seconds) / min(max(done - 1, 1), 50)
-            self._show(metrics, seconds, force=last or done == 1)
+            weight = 1 / min(max(done - 1, 1), 50)
+            seconds += (metrics["seconds"] - seconds) * weight
+            positions += (self._positions - positions) * weight
+            self._show(metrics, seconds, positions, force=last or done == 1)
             if job.held_out and (last or (_due(self.step, options.eval_every) and not stop)):
                 metrics["held_out_loss"] = self.held_out_loss()
                 self.progress.say(f"Held-out loss after step {self.step}: {metrics['held_out_loss']:.4f}")
-            if self.rank == 0:
-                self.output.append_metrics(metrics)
+            if self.metrics:
+                self.metrics.add(metrics)
             if stop or _due(self.step, options.save_every) or (last and options.save_every):
                 self.save()
+        if self.metrics:
+            self.metrics.publish()
+            self.metrics.close()
         if self.step < job.steps:
             self.progress.say(f"Stopped. To go on: naught train --resume --output {shlex.quote(job.output)}")
             return stop
@@ -99,8 +105,8 @@ class Run:
         batch = self.sequences.batch(self.order.take(self.step * job.batch_size, job.batch_size))
         self.step += 1
         self._seed(self.step, naught.data_rank(self.model))
-        for group in self.optimizer.param_groups:
-            group["lr"] = job.learning_rate(self.step)
+        self._positions = int(batch.lengths.sum())
+        rate = self.updates.set_rate(self.step)
         loss = self._share_of_loss(batch, batch.tokens)
         norm = naught.clip_grad_norm_(self.model, self.options.clip or math.inf)
         self.optimizer.step()
@@ -110,7 +116,7 @@ class Run:
         metrics = {
             "step": self.step,
             "loss": float(losses.mean()),
-            "lr": job.learning_rate(self.step),
+            "lr": rate,
             "grad_norm": float(norm),
             "tokens": batch.tokens,
             "seconds": round(seconds, 6),
@@ -118,6 +124,8 @@ class Run:
         }
         if naught.report(self.model).skipped > skipped:
             metrics["skipped"] = True
+        else:
+            self.updates.count()
         return metrics, int(signals.max())
 
     def _share_of_loss(self, batch: Batch, tokens: int) -> torch.Tensor:
@@ -155,19 +163,19 @@ class Run:
         control.add_up(table)
         return table
 
-    def _show(self, metrics: dict[str, float], seconds: float, force: bool) -> None:
+    def _show(self, metrics: dict[str, float], seconds: float, positions: float, force: bool) -> None:
         steps = self.job.steps
         details = (
-            f"loss {metrics['loss']:.4f}  {self.job.batch_size * self.job.sequence / seconds:,.0f} tokens/s  "
+            f"loss {metrics['loss']:.4f}  {positions / seconds:,.0f} tokens/s  "
             f"{size(metrics['memory'])}  {duration((steps - self.step) * seconds)} left"
         )
         self.progress.status(f"step {self.step:>{len(str(steps))}}/{steps}", self.step / steps, details, force)
 
-    def _load(self) -> None:
+    def _load(self) -> dict[str, int]:
         folder = self.output.checkpoint(self.step)
         try:
             with self.progress.task(f"Loading {folder}"):
-                naught.load(folder, self.model, self.optimizer)
+                return naught.load(folder, self.model, self.optimizer)
         except CheckpointError as error:
             if len(self.output.saved_steps()) < 2:
                 raise
@@ -175,9 +183,12 @@ class Run:
 
     def save(self) -> None:
         folder = self.output.checkpoint(self.step)
-        # An fp32 master and two moments for each parameter.
-        with self._writing(f"Saving {folder}", folder, 12 * self.job.shape.parameters) as unfinished:
-            naught.save(unfinished, self.model, self.optimizer, extra={"step": self.step})
+        if self.metrics:
+            self.metrics.publish()
+        # An fp32 value for each parameter, and two moments for each that is trained.
+        total = 4 * self.job.shape.parameters + 8 * (self.job.shape.trained or self.job.shape.parameters)
+        with self._writing(f"Saving {folder}", folder, total) as unfinished:
+            naught.save(unfinished, self.model, self.optimizer, {"step": self.step, "updates": self.updates.made})
             if self.rank == 0:
                 self.language.save_companions(unfinished / COMPANIONS)
         self.progress.say(f"Saved {folder}")
@@ -187,7 +198,7 @@ class Run:
             naught.export(unfinished, self.model)
             if self.rank == 0:
                 self.language.save_companions(unfinished)
-        self.progress.say(f"Exported the model to {self.output.model}")
+        self.progress.say(f"Exported the {'adapter' if self.options.lora else 'model'} to {self.output.model}")
 
     @contextlib.contextmanager
     def _writing(self, label: str, target: Path, total: int = 0) -> Iterator[Path]:
@@ -203,11 +214,7 @@ class Run:
     def sample(self) -> None:
         options, tokenizer = self.options, self.language.tokenizer
         count = options.sample if options.sample is not None else (48 if options.model else 240)
-        if options.prompt is None:
-            first = self.sequences.batch(self.order.held_out[:1] or [0])
-            prompt = first.inputs[0, : min(first.tokens, _PROMPT_TOKENS)].tolist()
-        else:
-            prompt = [*tokenizer.opening, *tokenizer.encode([options.prompt])[0]]
+        prompt = self._prompt()
         if context := self.job.shape.context:
             prompt = prompt[-max(context // 2, context - count) :]
             count = min(count, context - len(prompt))
@@ -220,8 +227,19 @@ class Run:
                 prompt = self._generate_in_pipeline(prompt, count)
             elif naught.data_rank(self.model) == 0:
                 prompt = self.language.generate(torch.tensor([prompt], device=self.device), count)[0].tolist()
-        # A barely trained model writes control characters, which a terminal would obey.
-        self.progress.say("Sample:\n" + re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", tokenizer.decode(prompt)))
+        self.progress.say("Sample:\n" + harmless(tokenizer.decode(prompt)))
+
+    def _prompt(self) -> list[int]:
+        text, tokenizer = self.options.prompt, self.language.tokenizer
+        if text is None:
+            # The last sequence is an example if there are any, and the model gets it up to its first answer.
+            first = self.sequences.batch(self.order.held_out[-1:] or [len(self.sequences) - 1])
+            question = int((first.labels[0] != IGNORED).nonzero()[0])
+            return first.inputs[0, : question + 1 if question else _PROMPT_TOKENS].tolist()
+        if not self.job.tokens.examples:
+            return [*tokenizer.opening, *tokenizer.encode([text])[0]]
+        chats = Chats(tokenizer)
+        return [*chats.opening, *tokenizer.encode([chats.question(text, self.job.tokens.continued)])[0]]
 
     def _generate_in_pipeline(self, tokens: list[int], count: int) -> list[int]:
         """A pipeline tells all its ranks one number for each run, so that number is the next token."""

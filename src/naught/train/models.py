@@ -1,19 +1,18 @@
-"""What the trainer needs of a language model and its tokenizer, and the built-in GPT in those terms."""
+"""What the trainer needs of a language model, and the built-in GPT in those terms."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import nn
 
 import naught
-from naught.train.data import Batch
+from naught.train.data.batches import Batch
+from naught.train.data.tokenizer import Bytes, Tokenizer
 from naught.train.gpt import GPT, VOCABULARY
 from naught.train.options import Options
 
@@ -28,16 +27,7 @@ class Shape:
     width: int
     vocabulary: int
     context: int | None = None  # The longest sequence, if there is a limit.
-
-
-class Tokenizer(Protocol):
-    size: int
-    opening: Sequence[int]  # The tokens before and after each file.
-    closing: Sequence[int]
-
-    def encode(self, pieces: Sequence[str]) -> Sequence[Sequence[int]]: ...
-
-    def decode(self, tokens: Sequence[int]) -> str: ...
+    trained: int | None = None  # The parameters that are trained, if some are frozen.
 
 
 class LanguageModel(Protocol):
@@ -69,20 +59,6 @@ def sampled(logits: torch.Tensor) -> torch.Tensor:
     """Return a column with one token for each row of logits."""
     best = logits.float().topk(min(TOP_K, logits.shape[1]))
     return best.indices.gather(1, torch.multinomial((best.values / TEMPERATURE).softmax(-1), 1))
-
-
-class Bytes:
-    """The tokenizer that needs no download: each byte of UTF-8 is a token."""
-
-    size = VOCABULARY
-    opening: Sequence[int] = ()
-    closing: Sequence[int] = ()
-
-    def encode(self, pieces: Sequence[str]) -> Sequence[Sequence[int]]:
-        return [np.frombuffer(piece.encode(errors="replace"), dtype=np.uint8).data for piece in pieces]
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return bytes(tokens).decode(errors="replace")
 
 
 class BuiltIn:
@@ -120,4 +96,4 @@ def open_model(options: Options) -> LanguageModel:
         return BuiltIn(options)
     from naught.train.pretrained import Pretrained
 
-    return Pretrained(options.model)
+    return Pretrained(options.model, options)

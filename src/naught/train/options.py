@@ -9,17 +9,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from naught.config import Config, configured
+from naught.config import Config, LossScale, configured
 from naught.errors import ConfigError
+from naught.train.data.records import KEYS, LEADING
 
 LR_SCHEDULES = ("cosine", "linear", "constant")
 FINAL_LR = 0.1  # Where the cosine and linear schedules end, as a fraction of the peak.
+BETAS = (0.9, 0.95)
 BUILT_IN_ONLY = ("layers", "width", "dropout")
+DATA_FORMATS = ("text", "json", "csv", "parquet")
 
 _LEAST = {
     **dict.fromkeys(("ranks", "batch_size", "micro_batch", "sequence", "steps", "keep", "layers", "width"), 1),
+    "lora": 1,
     **dict.fromkeys(("lr", "warmup", "weight_decay", "clip", "seed", "dropout"), 0),
     **dict.fromkeys(("held_out", "eval_every", "save_every", "sample", "max_restarts"), 0),
+}
+_NEEDS = {
+    **dict.fromkeys(("lora", "chat_template"), "model"),
+    **dict.fromkeys(("lora_alpha", "lora_targets"), "lora"),
+    **dict.fromkeys(("data_format", "columns", "skip_bad_records"), "data"),
 }
 
 
@@ -35,12 +44,21 @@ class Options:
     layers: int = 4
     width: int = 128
     dropout: float = 0.0
+    lora: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: Sequence[str] = ()
 
     data: Sequence[str] = ()
     encoding: str | None = None
+    data_format: str | None = None
+    columns: Sequence[str] = ()
+    chat_template: str | None = None
+    skip_bad_records: bool = False
+    dry_run: bool = False
     sequence: int | None = None
     held_out: float | None = None
 
+    deepspeed: str | None = None
     steps: int | None = None
     epochs: float | None = None
     batch_size: int | None = None
@@ -60,6 +78,7 @@ class Options:
     save_every: int = 500
     keep: int = 2
     eval_every: int = 100
+    tensorboard: bool = False
     sample: int | None = None
     prompt: str | None = None
 
@@ -84,13 +103,14 @@ class Options:
             value = getattr(self, name)
             if value is not None and not least <= value < math.inf:
                 raise ConfigError(f"{flag(name)} must be a number from {least} up, not {value}.")
-        if self.epochs is not None and not 0 < self.epochs < math.inf:
-            raise ConfigError(f"--epochs must be a number above 0, not {self.epochs}.")
+        for name in "epochs", "lora_alpha":
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ConfigError(f"{flag(name)} must be a number above 0, not {value}.")
         if self.dropout >= 1:
             raise ConfigError(f"--dropout must be below 1, not {self.dropout}.")
         if self.held_out is not None and self.held_out > 1 and self.held_out % 1:
             raise ConfigError(f"--held-out must be a number of sequences or a fraction below 1, not {self.held_out}.")
-        for name in ("model", "output", "prompt"):
+        for name in ("model", "output", "prompt", "deepspeed", "chat_template"):
             if getattr(self, name) == "":
                 raise ConfigError(f"{flag(name)} is empty. Give it a value, or leave it out.")
         if self.encoding is not None:
@@ -99,13 +119,38 @@ class Options:
             except LookupError:
                 raise ConfigError(f"--encoding {self.encoding} is not a text encoding. Try cp1252 or utf-16.") from None
         if self.model and not self.data:
-            raise ConfigError("--model needs --data, the text files to fine-tune it on.")
+            raise ConfigError("--model needs --data, the files to fine-tune it on.")
+        for name, needed in _NEEDS.items():
+            if getattr(self, name) and not getattr(self, needed):
+                raise ConfigError(f"{flag(name)} needs {flag(needed)}. Add that, or leave {flag(name)} out.")
+        self.named_columns()
+
+    def named_columns(self) -> dict[str, str]:
+        """Return the key that --columns gives for each part of a record."""
+        named = {}
+        for word in self.columns:
+            part, _, key = word.partition("=")
+            if part not in KEYS or not key.strip() or part in named:
+                raise ConfigError(
+                    f"--columns takes PART=KEY once for each part, not {word!r}. The parts are {', '.join(KEYS)}."
+                )
+            named[part] = key
+        if named and not named.keys() & set(LEADING):
+            raise ConfigError(f"--columns replaces all the usual keys, so it needs one of {', '.join(LEADING)} too.")
+        for part, needed in ("prompt", "completion"), ("instruction", "output"):
+            if part in named and needed not in named:
+                raise ConfigError(f"--columns replaces all the usual keys, so with {part} it needs {needed}=KEY too.")
+        return named
 
     def config(self) -> Config:
         """Return the `Config` to shard with."""
         fields = dict(self.sharding)
         if names := fields.get("units"):
             fields["units"] = lambda module: type(module).__name__ in names
+        if isinstance(scale := fields.get("loss_scale"), Mapping):
+            if not scale.keys() <= {each.name for each in dataclasses.fields(LossScale)}:
+                raise ConfigError(f"--loss-scale must be dynamic or a number, not {scale}.")
+            fields["loss_scale"] = LossScale(**scale)
         if "disk" in fields.values() and fields.get("offload_folder") is None:
             fields["offload_folder"] = f"{self.output or '.'}/offload"
         return configured(None, fields)

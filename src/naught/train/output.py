@@ -16,7 +16,7 @@ from typing import Any
 from naught.checkpoint.folder import claimed, sync
 from naught.errors import CheckpointError, ConfigError
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 COMPANIONS = "companions"  # In a checkpoint: the tokenizer and the like, which `naught export` copies.
 
 
@@ -47,8 +47,10 @@ class Output:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
         self.record = self.folder / "run.json"
-        self.tokens = self.folder / "tokens.bin"
+        self.tokens = self.folder / "tokens"
         self.metrics = self.folder / "metrics.jsonl"
+        self.plot = self.folder / "loss.svg"
+        self.tensorboard = self.folder / "tensorboard"
         self.checkpoints = self.folder / "checkpoints"
         self.model = self.folder / "model"
         # Whatever is being written lies here, and is renamed when it is whole.
@@ -80,10 +82,11 @@ class Output:
     def results(self) -> list[Path]:
         """Return what an earlier run left here that a new one would replace."""
         files = [self.metrics] if self.metrics.is_file() and self.metrics.stat().st_size else []
-        return files + [path for path in (self.checkpoints, self.model) if path.is_file() or any(path.glob("*"))]
+        others = self.checkpoints, self.model, self.plot
+        return files + [path for path in others if path.is_file() or any(path.glob("*"))]
 
     def clear(self) -> None:
-        for path in self.results():
+        for path in [*self.results(), *self.tensorboard.glob("events.out.tfevents.*")]:
             _remove(path)
 
     def read_record(self) -> dict[str, Any] | None:

@@ -1,0 +1,106 @@
+"""The sequences in a folder of tokens, their order, and the split of a batch over ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from naught.train.data.tokens import Tokens
+
+IGNORED = -100  # The label of a position that counts for nothing, as in torch's cross entropy.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows of tokens, and for each position the token that follows it, or `IGNORED`.
+
+    Padding follows every token that counts, so a causal model needs no mask for it.
+    """
+
+    inputs: torch.Tensor
+    labels: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def tokens(self) -> int:
+        """The number of positions that count in the loss."""
+        return int((self.labels != IGNORED).sum())
+
+    @property
+    def lengths(self) -> torch.Tensor:
+        """For each row, the positions up to the last that counts."""
+        return ((self.labels != IGNORED) * torch.arange(1, self.labels.shape[1] + 1)).amax(1)
+
+    def split(self, rank: int, ranks: int, micro_batch: int | None) -> list[Batch]:
+        """Return one data rank's share, as micro-batches of nearly equal size. A rank without a row gets none."""
+        # Dealt by length, so that ranks get like amounts of work, and the rows of a micro-batch need little padding.
+        lengths = self.lengths
+        share = lengths.argsort(descending=True, stable=True)[rank::ranks]
+        if not len(share):
+            return []
+        # Counted for the largest share, so that ranks stay in step wherever they can.
+        count = math.ceil(math.ceil(len(self) / ranks) / micro_batch) if micro_batch else 1
+        parts = [(rows, int(lengths[rows[0]])) for rows in share.tensor_split(min(count, len(share)))]
+        return [Batch(self.inputs[rows, :width], self.labels[rows, :width]) for rows, width in parts]
+
+
+class Sequences:
+    """A mapped folder of tokens: first its text, cut into sequences of one length, and then its examples."""
+
+    def __init__(self, folder: Path, tokens: Tokens, length: int) -> None:
+        self._arrays, self._length = tokens.mapped(folder), length
+        self._windows, self._count = tokens.windows(length), tokens.sequences(length)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        if index < self._windows:
+            tokens = self._arrays["text"][index * self._length :][: self._length + 1]
+            return tokens[:-1], tokens[1:]
+        ends, example = self._arrays["ends"], index - self._windows
+        span = slice(ends[example - 1] if example else 0, ends[example])
+        tokens = self._arrays["examples"][span].astype(np.int64)
+        return tokens[:-1], np.where(self._arrays["answers"][span], tokens, IGNORED)[1:]
+
+    def batch(self, indices: Iterable[int]) -> Batch:
+        rows = [self._row(index) for index in indices]
+        shape = len(rows), max(len(row) for row, _ in rows)
+        inputs, labels = np.zeros(shape, dtype=np.int64), np.full(shape, IGNORED, dtype=np.int64)
+        for index, (row, following) in enumerate(rows):
+            inputs[index, : len(row)], labels[index, : len(row)] = row, following
+        return Batch(torch.from_numpy(inputs), torch.from_numpy(labels))
+
+
+class Order:
+    """Which sequences are held out, and the endless order of the others: a new shuffle for each epoch.
+
+    It is a function of the seed alone, so any number of ranks and any resumed run see the same batches.
+    """
+
+    def __init__(self, sequences: int, held_out: int, seed: int) -> None:
+        # Spread evenly, so that every file is represented and runs with different seeds can be compared.
+        self.held_out = [(2 * i + 1) * sequences // (2 * held_out) for i in range(held_out)]
+        self._training = np.delete(np.arange(sequences), self.held_out)
+        self._seed = seed
+        self._epoch = -1
+        self._shuffled = self._training
+
+    def take(self, position: int, count: int) -> list[int]:
+        """Return the `count` sequences that follow the first `position` ones."""
+        taken: list[int] = []
+        while len(taken) < count:
+            epoch, start = divmod(position + len(taken), len(self._training))
+            if epoch != self._epoch:
+                # RandomState, unlike Generator, is frozen across versions of numpy.
+                random = np.random.RandomState(np.random.SeedSequence([self._seed, epoch]).generate_state(4))
+                self._epoch, self._shuffled = epoch, random.permutation(self._training)
+            taken += self._shuffled[start : start + count - len(taken)].tolist()
+        return taken

@@ -1,0 +1,212 @@
+"""Streams the data files through the tokenizer into a folder of tokens, and accounts for every record."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from naught import textfile
+from naught.errors import ConfigError
+from naught.train.data import files, jsonfile, tables, text
+from naught.train.data.chat import Chats
+from naught.train.data.records import BadRecord, Chat, Record, Schema
+from naught.train.data.tokenizer import Example, Marked, Tokenizer
+from naught.train.data.tokens import Tokens, Writer
+from naught.train.options import Options
+from naught.train.progress import counted
+
+_CHARACTERS_AT_ONCE = 1 << 19  # A fast tokenizer spreads a list of texts over the cores.
+_CHARACTERS_IN_A_TOKEN = 64  # No text averages more, so what lies beyond that many per position is never tokenized.
+_PLACES_SHOWN = 5
+_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+
+class First(NamedTuple):
+    """The start of the data, to show to the user."""
+
+    place: str
+    marked: Marked
+
+
+@dataclass(frozen=True)
+class Read:
+    tokens: Tokens
+    first_text: First | None
+    first_example: First | None
+    warnings: Sequence[str]
+
+
+class _Tally:
+    """Counts the records with one trouble, and keeps the first few."""
+
+    def __init__(self) -> None:
+        self.count, self._latest = 0, ""
+        self.first: list[str] = []
+
+    def add(self, place: str) -> None:
+        if place != self._latest:
+            self.count, self._latest = self.count + 1, place
+            self.first = [*self.first, place][:_PLACES_SHOWN]
+
+    def __str__(self) -> str:
+        return counted(self.count, "record") + f" ({'the first: ' * (self.count > 1)}{self.first[0]})"
+
+
+def read(
+    paths: Sequence[str],
+    options: Options,
+    tokenizer: Tokenizer,
+    longest: int,
+    folder: Path | None,
+    advance: Callable[[int], None] = lambda count: None,
+) -> Read:
+    """Tokenize `paths` into a new `folder`, cutting examples to `longest` positions. `advance` hears of bytes read."""
+    with Writer(folder, tokenizer.size) as writer:
+        reading = _Reading(options, tokenizer, longest, writer, advance)
+        for path in paths:
+            reading.add_file(path)
+        return reading.finish(len(paths))
+
+
+class _Reading:
+    def __init__(
+        self, options: Options, tokenizer: Tokenizer, longest: int, writer: Writer, advance: Callable[[int], None]
+    ) -> None:
+        self._options, self._tokenizer, self._longest = options, tokenizer, longest
+        self._writer, self._advance = writer, advance
+        self._schema, self._chats = Schema(options.named_columns()), Chats(tokenizer)
+        self._after_record = tokenizer.closing or tokenizer.encode([tokenizer.end])[0]
+        self._special = re.compile("|".join(map(re.escape, tokenizer.specials)) or "(?!)")
+        # What waits for the tokenizer. Among the pieces of text stand the tokens that open and close each text.
+        self._pieces: list[tuple[str, str | Sequence[int]]] = []
+        self._examples: list[tuple[str, Example]] = []
+        self._waiting = 0
+        self._kinds: Counter[str] = Counter()
+        self._bad, self._cut, self._unanswered, self._with_specials = _Tally(), _Tally(), _Tally(), _Tally()
+        self._notes: list[str] = []
+        self._first_text: First | None = None
+        self._first_example: First | None = None
+        self._continued: bool | None = None
+
+    def add_file(self, path: str) -> None:
+        kind = self._options.data_format or files.format_of(path)
+        if kind == "parquet":
+            return self._add_records(path, tables.read_parquet(path, self._schema, self._advance))
+        advice = ", or name its encoding, as in --encoding cp1252"
+        stream = textfile.stream(path, self._options.encoding, otherwise=advice, advance=self._advance)
+        start = ""
+        while not start.strip():
+            if (piece := next(stream, None)) is None:
+                raise ConfigError(f"The data file {path} is empty. Fill it, or leave it out of --data.")
+            start += piece
+        stream, like_json = itertools.chain([start], stream), _LIKE_JSON.match(start)
+        if kind == "json" or (like_json and not kind and not files.suffix_of(path)):  # A pipe has no extension.
+            return self._add_records(path, jsonfile.read(path, stream))
+        if kind == "csv":
+            return self._add_records(path, tables.read_csv(path, stream, self._schema, self._notes.append))
+        if like_json and not self._options.data_format:
+            self._notes.append(f"{path} is read as plain text. If it holds JSON records, add --data-format json.")
+        self._add_text(path, stream, self._tokenizer.closing)
+
+    def _add_records(self, path: str, records: Iterator[Record]) -> None:
+        place = None
+        for place, value in records:
+            try:
+                meaning = self._schema.read(value)
+                if isinstance(meaning, Chat):
+                    self._add_chat(place, meaning)
+                else:
+                    self._add_text(place, [meaning], self._after_record)
+                self._kinds[meaning.kind if isinstance(meaning, Chat) else "text"] += 1
+            except BadRecord as error:
+                if not self._options.skip_bad_records:
+                    advice = "Mend the record, or leave such records out with --skip-bad-records."
+                    raise ConfigError(f"{place}: {error}. {advice}") from None
+                self._bad.add(f"{place}: {error}")
+        if place is None:
+            raise ConfigError(f"The data file {path} holds no records. Fill it, or leave it out of --data.")
+
+    def _add_text(self, place: str, stream: Iterable[str], closing: Sequence[int]) -> None:
+        self._pieces.append((place, self._tokenizer.opening))
+        for piece in text.pieces(stream):
+            self._pieces.append((place, piece))
+            self._wait(len(piece))
+        self._pieces.append((place, closing))
+
+    def _add_chat(self, place: str, chat: Chat) -> None:
+        most = _CHARACTERS_IN_A_TOKEN * (self._longest + 1)
+        # All are laid out before any is kept, so that a record is either read or left out.
+        examples = [Example(each.text[:most], each.answers) for each in self._chats.examples(chat, most)]
+        if any(self._special.search(message["content"]) for message in chat.messages):
+            self._with_specials.add(place)
+        if self._continued is None:
+            self._continued = chat.continues
+        for example in examples:
+            self._examples.append((place, example))
+            self._wait(len(example.text))
+
+    def _wait(self, characters: int) -> None:
+        self._waiting += characters
+        if self._waiting >= _CHARACTERS_AT_ONCE:
+            self._flush()
+
+    def _flush(self) -> None:
+        texts = [piece for _, piece in self._pieces if isinstance(piece, str)]
+        encoded = iter(self._tokenizer.encode(texts) if texts else ())
+        for place, piece in self._pieces:
+            tokens = next(encoded) if isinstance(piece, str) else piece
+            self._writer.add_text(tokens)
+            if self._first_text is None and isinstance(piece, str):
+                shown = np.asarray([*self._tokenizer.opening, *tokens], dtype=np.int64)
+                self._first_text = First(place, Marked(shown, np.ones(len(shown), dtype=bool)))
+        marked = self._tokenizer.mark([example for _, example in self._examples]) if self._examples else ()
+        for (place, example), each in zip(self._examples, marked, strict=True):
+            self._keep(place, each, whole=example.answers[-1][1] <= len(example.text))
+        self._pieces, self._examples, self._waiting = [], [], 0
+
+    def _keep(self, place: str, marked: Marked, whole: bool) -> None:
+        opening, kept = self._chats.opening, self._longest + 1
+        tokens = np.concatenate([np.asarray(opening, dtype=np.int64), marked.tokens])
+        answers = np.concatenate([np.zeros(len(opening), dtype=bool), marked.answers])
+        answers[:1] = False  # Nothing comes before the first token to predict it from.
+        if not answers[:kept].any():
+            self._unanswered.add(place)
+            return
+        if answers[kept:].any() or not whole:
+            self._cut.add(place)
+        example = Marked(tokens[:kept], answers[:kept])
+        self._writer.add_example(example)
+        self._first_example = self._first_example or First(place, example)
+
+    def finish(self, count: int) -> Read:
+        self._flush()
+        tokens = self._writer.tokens(count, self._kinds, bool(self._continued))
+        warnings = list(self._warnings())
+        if self._options.columns and not self._kinds and not self._bad.count:
+            raise ConfigError("--columns is for records, but --data names plain text alone. Leave --columns out.")
+        if not tokens.sequences(1):
+            cause = " ".join(warnings) or "It is a single token. Give more text."
+            raise ConfigError(f"The data leaves nothing to predict. {cause}")
+        return Read(tokens, self._first_text, self._first_example, warnings)
+
+    def _warnings(self) -> Iterator[str]:
+        yield from self._notes[:_PLACES_SHOWN]
+        if len(self._notes) > _PLACES_SHOWN:
+            yield f"The like holds for {counted(len(self._notes) - _PLACES_SHOWN, 'more file')}."
+        yield from (f"Left out {each}." for each in self._bad.first)
+        if self._bad.count > _PLACES_SHOWN:
+            yield f"Left out {counted(self._bad.count, 'bad record')} in all."
+        sequence = f"a sequence of {self._longest:,} tokens"
+        if self._cut.count:
+            yield f"An answer is cut short by the end of {sequence} in {self._cut}. Raise --sequence to keep it whole."
+        if self._unanswered.count:
+            yield f"An answer that begins beyond {sequence} is left out in {self._unanswered}. Raise --sequence."
+        if self._with_specials.count:
+            yield f"A special token is spelt out in {self._with_specials}. It is read as that token."

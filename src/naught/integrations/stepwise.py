@@ -1,0 +1,118 @@
+"""Sharding in the order of other libraries' trainers, which name a model first and its optimizer at any later time."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import nn
+
+from naught import api
+from naught.config import Config, Precision
+from naught.engine.finding import engine_of
+from naught.errors import ConfigError
+from naught.hardware import compute_device
+from naught.optim import sharded
+from naught.optim.kinds import kind_of
+from naught.zero.guard import find_slot
+
+Optimizer = torch.optim.Optimizer
+
+
+def fitted(config: Config, device: torch.device, precision: Precision | None, asked_as: str) -> Config:
+    """Return `config` with a trainer's device and precision. `asked_as` is how the user asked for that precision."""
+    if config.pipeline_parallel > 1:
+        raise ConfigError(
+            f"pipeline_parallel={config.pipeline_parallel} needs all micro-batches of a step at once, but a trainer "
+            "runs them one by one. Leave it out, or write the loop with naught.forward_backward."
+        )
+    if precision is not None and config.precision not in (None, precision):
+        raise ConfigError(f'{asked_as} contradicts naught\'s precision="{config.precision}". Leave one of them out.')
+    device = compute_device(device, ())
+    if config.device is not None and compute_device(config.device, ()) != device:
+        raise ConfigError(f"device={config.device!r}, but the trainer puts batches on {device}. Leave device out.")
+    return dataclasses.replace(config, device=device, precision=precision or config.precision)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(find_slot(parameter) is not None for parameter in model.parameters())
+
+
+def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def as_module(parameters: Iterable[torch.Tensor]) -> nn.Module:
+    """Some parameters, for the calls that take a module."""
+    return nn.ParameterList(parameters)
+
+
+def handle(optimizer: Optimizer) -> nn.Module:
+    """Stands for the model that an optimizer trains, where any one parameter will do: a whole model is slow to walk."""
+    return as_module(parameters_of(optimizer)[:1])
+
+
+def shard(models: Sequence[nn.Module], optimizers: Sequence[Optimizer], config: Config) -> None:
+    """Shard whatever is not sharded yet. An optimizer may belong to these models, or to one from an earlier call."""
+    new = [model for model in models if next(model.parameters(), None) is not None and not is_sharded(model)]
+    waiting = [optimizer for optimizer in optimizers if not sharded.is_sharded(optimizer)]
+    own = {id(parameter) for model in new for parameter in model.parameters()}
+    joint = [optimizer for optimizer in waiting if own.intersection(map(id, parameters_of(optimizer)))]
+    if new:
+        for model in new:
+            _move_stateless(model, config)
+        api.shard(new, joint, config)
+    for optimizer in (optimizer for optimizer in waiting if optimizer not in joint):
+        _attach(optimizer)
+
+
+def _move_stateless(module: nn.Module, config: Config) -> None:
+    """A metric keeps tensors that are neither parameters nor buffers, and only its own `to` finds them."""
+    if next(module.parameters(), None) is None:
+        module.to(config.device)
+    else:
+        for child in module.children():
+            _move_stateless(child, config)
+
+
+def _attach(optimizer: Optimizer) -> None:
+    if not is_sharded(model := handle(optimizer)):
+        raise ConfigError(
+            f"{type(optimizer).__name__} trains a model that is not sharded yet. Hand the model over together with "
+            "its optimizer, or before it."
+        )
+    engine = engine_of(model)
+    engine.meet(f"the sharding of {type(optimizer).__name__}")
+    engine.optimizers.append(sharded.ShardedOptimizer(optimizer, kind_of(optimizer, engine.config.elementwise), engine))
+
+
+def retire_optimizers(model: nn.Module) -> None:
+    """Free the state of a sharded model's optimizers, because new ones take their place."""
+    engine = engine_of(model)
+    while engine.optimizers:
+        engine.optimizers.pop().update.close()
+
+
+def skipped(optimizer: Optimizer) -> int:
+    """How many steps of this optimizer's model had a gradient that was not finite."""
+    return engine_of(handle(optimizer)).skipped
+
+
+def catch_up(models: Iterable[nn.Module]) -> None:
+    """Serve the ranks that are still generating or evaluating, so that a trainer's own collective may follow."""
+    for model in models:
+        first = next(model.parameters(), None)
+        if first is not None and (slot := find_slot(first)) is not None and not slot.host.closed:
+            with api.uneven(as_module([first])):  # a rank that waits serves all its models
+                return
+
+
+def clip(parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2) -> torch.Tensor:
+    if float(norm_type) != 2:
+        raise ConfigError(f"norm_type={norm_type!r}, but naught clips by the 2-norm alone. Leave norm_type out.")
+    return api.clip_grad_norm_(as_module(parameters), max_norm)
+
+
+def no_clipping_by_value(asked_as: str, instead: str) -> ConfigError:
+    return ConfigError(f"{asked_as} clips each element, but naught clips by the global norm alone. Use {instead}.")

@@ -1,0 +1,133 @@
+"""The Trainer's checkpoints as naught's: any number of ranks resumes them, and nothing is unpickled."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+
+from naught import api
+from naught.checkpoint import manifest, randomness
+from naught.errors import CheckpointError, NaughtWarning
+
+_BEST = "best-weights"  # where a checkpoint without an optimizer keeps the weights for load_best_model_at_end
+
+
+def last_finished(output_dir: str) -> str | None:
+    """The newest checkpoint that has the Trainer's state, which is written last."""
+    found = [path.parent for path in Path(output_dir).glob(f"checkpoint-*/{TRAINER_STATE_NAME}")]
+    steps = {int(match[1]): path for path in found if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
+    return str(steps[max(steps)]) if steps else None
+
+
+def _changing(model: nn.Module) -> nn.Module:
+    """What a checkpoint must hold. Of a model with adapters that is what trains, under the same names."""
+    if not getattr(model, "peft_config", None):
+        return model
+    root = nn.Module()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            module, (*path, leaf) = root, name.split(".")
+            for part in path:
+                if part not in dict(module.named_children()):
+                    module.add_module(part, nn.Module())
+                module = module.get_submodule(part)
+            module.register_parameter(leaf, parameter)
+    return root
+
+
+class Checkpoints:
+    """The Trainer's methods that write or read weights and states."""
+
+    args: Any
+    state: Any
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+    accelerator: Any
+    processing_class: Any
+    data_collator: Any
+    train_dataset: Any
+    _random_states: dict[str, Any]
+
+    def _shard_model(self) -> None:
+        """For what may come before `train`. The optimizer joins later."""
+        prepared = self.accelerator.prepare_model(self.model, evaluation_mode=self.train_dataset is None)
+        if prepared is not self.model:
+            self.model_wrapped = prepared
+
+    def _save(self, output_dir: str | None = None, state_dict: None = None) -> None:
+        folder = self.args.output_dir if output_dir is None else output_dir
+        self._shard_model()
+        api.export(folder, self.model)
+        if self.args.should_save:
+            processor = self.processing_class
+            if processor is not None or (processor := getattr(self.data_collator, "tokenizer", None)) is not None:
+                processor.save_pretrained(folder)
+            torch.save(self.args, os.path.join(folder, TRAINING_ARGS_NAME))
+        self.accelerator.wait_for_everyone()
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        trainer: Any = super()
+        if self.args.save_only_model and self.args.load_best_model_at_end:
+            folder = Path(trainer._get_output_dir(trial), f"checkpoint-{self.state.global_step}", _BEST)
+            api.save(folder, _changing(self.model))
+        trainer._save_checkpoint(model, trial)
+        self.accelerator.wait_for_everyone()  # rank 0 alone finishes the folder, and deletes older ones
+
+    def _batch(self) -> int:
+        return self.args.train_batch_size * self.args.gradient_accumulation_steps * api.data_size(self.model)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        extra = {"step": self.state.global_step, "scheduler": self.lr_scheduler.state_dict(), "batch": self._batch()}
+        api.save(output_dir, _changing(self.model), self.optimizer.optimizer, extra)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """They are in naught's checkpoint."""
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """Only look: the Trainer calls this before the model is sharded."""
+        folder = Path(resume_from_checkpoint)
+        if not folder.is_dir():
+            raise CheckpointError(
+                f"resume_from_checkpoint is {folder}, which is no folder. Give a checkpoint-N folder."
+            )
+        if not (folder / TRAINER_STATE_NAME).is_file():
+            inner = last_finished(str(folder))
+            advice = f"Did you mean {inner}?" if inner else "If the job died while saving it, resume from an older one."
+            raise CheckpointError(f"{folder} is no finished checkpoint: {TRAINER_STATE_NAME} is missing. {advice}")
+        if not (folder / manifest.NAME).is_file():
+            raise CheckpointError(
+                f"{folder} has no optimizer state that naught reads: it was saved with save_only_model, or by another "
+                "trainer, whose files are pickles. Load its weights with from_pretrained, and start a new run."
+            )
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        extra = api.load(checkpoint, _changing(self.model), self.optimizer.optimizer)
+        self.lr_scheduler.load_state_dict(extra["scheduler"])
+        self._random_states = randomness.capture(self.accelerator.device)
+        if extra["batch"] != self._batch():
+            warnings.warn(
+                f"{checkpoint} was trained on {extra['batch']} examples a step, and this run takes {self._batch()}, so "
+                "it does not go on at the same place in the data. To keep the batch, change "
+                "per_device_train_batch_size or gradient_accumulation_steps.",
+                NaughtWarning,
+                stacklevel=1,
+            )
+
+    def _load_scaler(self, checkpoint: str) -> None:
+        """The loss scale is in naught's checkpoint."""
+
+    def _load_rng_state(self, checkpoint: str) -> None:
+        """The Trainer has drawn random numbers since the load, to find its place in the data."""
+        randomness.restore(self._random_states, self.accelerator.device)
+
+    def _load_best_model(self) -> None:
+        folder = Path(self.state.best_model_checkpoint)
+        api.load(folder / _BEST if (folder / _BEST).is_dir() else folder, _changing(self.model))

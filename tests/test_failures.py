@@ -191,6 +191,18 @@ def test_a_rank_that_is_stuck_is_named_at_the_timeout(fresh_ranks, transport, wh
 
 
 @transports
+def test_a_timeout_of_years_is_taken(ranks, transport):
+    def task(rank):
+        model, _ = started(rank, transport=transport, timeout=1e8)
+        norm = sum(weight.norm() for weight in naught.full_state_dict(model).values())
+        naught.close(model)
+        return float(norm)
+
+    first, second = ranks(2).run(task)
+    assert first == second
+
+
+@transports
 def test_an_optimizer_that_fails_on_one_rank_ends_the_others_with_its_error(fresh_ranks, transport):
     class Broken(torch.optim.SGD):
         def step(self):

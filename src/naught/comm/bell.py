@@ -40,7 +40,7 @@ class Bell:
         self._tell(b".")
         missing = self._control.size - 1
         while missing:
-            limit = self._control.timeout * 1000
+            limit = min(self._control.timeout * 1000, 2**31 - 1)  # the most that poll takes
             if not (events := dict(self._events.poll(limit))):
                 raise RuntimeError(f"Timed out waiting {limit:.0f}ms for the other ranks")
             rings = os.read(self._own, missing) if events.get(self._own, 0) & select.POLLIN else b""

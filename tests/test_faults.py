@@ -5,7 +5,6 @@ import json
 import signal
 import subprocess
 import sys
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -176,9 +175,8 @@ def test_flags_that_torchrun_would_defeat_are_refused(under_torchrun, tmp_path, 
 
 def test_the_question_of_a_dead_rank_does_not_count_as_its_arrival(monkeypatch):
     store = dist.HashStore()
-    store.set_timeout(timedelta(seconds=0.1))
     monkeypatch.setenv("WORLD_SIZE", "2")
     for rank, message in ("1", "did not join the job in 0.1 s"), ("0", "rank 1 did not join"):
         monkeypatch.setenv("RANK", rank)
         with pytest.raises(RankError, match=message):
-            rendezvous.unused_part(store)
+            rendezvous.unused_part(store, 0.1)

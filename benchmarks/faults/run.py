@@ -79,7 +79,7 @@ def summarize(results):
         times = f"{statistics.median(seconds):5.1f} {max(seconds):5.1f} {timed[0]['limit']:5g}" if timed else ""
         print(f"{kind:<8} {len(some):>5} {wrong:>5} {late:>5}  {times}")
     ran = [result for result in results.values() if "skipped" not in result]
-    print(f"{len(faults)} faults in {len(ran)} jobs")
+    print(f"Faults: {len(faults)}. Jobs: {len(ran)}.")
     for shrinks, label in (False, "on the same ranks"), (True, "on fewer ranks"):
         if differences := [result["difference"] for result in ran if result["shrinks"] == shrinks]:
             print(f"Largest difference from the undisturbed loss, {label}: {max(differences):.2g}")

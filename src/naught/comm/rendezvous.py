@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.01
 def start_group(backend: str, timeout: float) -> None:
     """Start the default process group from the launcher's environment."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store = unused_part(launchers_store(timeout))
+    store = unused_part(launchers_store(timeout), timeout)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
 
 
@@ -36,22 +36,20 @@ def launchers_store(timeout: float) -> dist.Store:
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
         for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
             os.environ.setdefault(variable, loopback)
-    limit = timedelta(seconds=timeout)
     try:
-        store = next(dist.rendezvous("env://", timeout=limit))[0]
+        return next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))[0]
     except dist.DistError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise RankError(
             f"The ranks could not meet at {address} ({str(error).splitlines()[0]}). Check that every rank has "
             "started, and that all hosts can reach that address."
         ) from error
-    store.set_timeout(limit)
-    return store
 
 
-def unused_part(store: dist.Store) -> dist.Store:
+def unused_part(store: dist.Store, seconds: float) -> dist.Store:
     """Wait for all ranks, and return the same empty part of `store` on each. See Note [Stale keys]."""
-    rank, ticket, seconds = int(os.environ["RANK"]), uuid.uuid4().hex, store.timeout.total_seconds()
+    rank, ticket = int(os.environ["RANK"]), uuid.uuid4().hex
+    store.set_timeout(timedelta(seconds=seconds))
     store, missing = dist.PrefixStore("naught", store), list(range(1, int(os.environ["WORLD_SIZE"])))
     advice = "Look at the output of the others. If they are only slow to start, raise `timeout`."
     try:

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -115,9 +116,9 @@ def _disk(folder: Path) -> Iterator[Finding]:
             blocks, writing = 0, 0.0
             while blocks < max(1, min(_BLOCKS, free // _BLOCK // 4)) and writing < 5 * _SECONDS:
                 store.allocate(_BLOCK, torch.uint8)
-                writing += _timed(lambda at=blocks * _BLOCK: store.write(at, written), cpu)  # type: ignore[misc]
+                writing += _timed(partial(store.write, blocks * _BLOCK, written), cpu)
                 blocks += 1
-            reading = _timed(lambda: [store.read(index * _BLOCK, read) for index in range(blocks)], cpu)
+            reading = sum(_timed(partial(store.read, index * _BLOCK, read), cpu) for index in range(blocks))
     except NaughtError as error:
         yield Finding("FAILED", str(error).replace("offload_folder", "--folder"))
         return

@@ -44,7 +44,8 @@ class Board:
 
     def post_failure(self, failure: Failure, host: str) -> bool:
         """Return whether this is the first failure on `host`."""
-        self._store.append("failures", json.dumps(dataclasses.asdict(failure)) + "\n")
+        line = json.dumps(dataclasses.asdict(failure)) + "\n"
+        self._store.append("failures", line)  # type: ignore[attr-defined]
         return self._store.add(f"failures/{host}", 1) == 1
 
     def failures(self) -> list[Failure]:

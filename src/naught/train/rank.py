@@ -21,7 +21,6 @@ import naught
 from naught import hardware
 from naught.comm import rendezvous
 from naught.comm.control import ADVICE, TIMED_OUT
-from naught.config import Config
 from naught.errors import ConfigError, NaughtError, RankError, UsageError
 from naught.train.advice import advise_on, exhausted
 from naught.train.board import Board, Failure
@@ -34,6 +33,7 @@ from naught.train.progress import Progress
 
 _ECHO_SECONDS = 1  # A rank that hears of another's failure lets that rank tell it first.
 _POSTING_SECONDS = 2
+_START_SECONDS = 1800  # Hosts may start far more unevenly than they step, and --timeout is not known yet.
 
 
 def join(given: Mapping[str, Any] | None = None) -> int:
@@ -42,8 +42,9 @@ def join(given: Mapping[str, Any] | None = None) -> int:
     Under another launcher than naught's, the first rank prepares the job from the flags `given`.
     """
     rank, foreign = int(os.environ["RANK"]), given is not None
-    store = rendezvous.launchers_store(Config().timeout)
-    board, progress, job = Board(rendezvous.unused_part(store) if foreign else store), Progress(silent=rank > 0), None
+    store = rendezvous.launchers_store(_START_SECONDS)
+    board = Board(rendezvous.unused_part(store, _START_SECONDS) if foreign else store)
+    progress, job = Progress(silent=rank > 0), None
     show_warnings(progress)
     try:
         with contextlib.ExitStack() as stack:

@@ -43,7 +43,7 @@ CASES = {
     "shared-2": Case("naught", 2, "--transport shared --stage 2 --offload-optimizer disk", _ALONE),
     "collective-2": Case("naught", 2, "--transport collective --stage 2 --recompute", _ALONE),
     "shared-1": Case("naught", 3, "--transport shared --stage 1", _ALONE),
-    "collective-1": Case("naught", 2, "--transport collective --stage 1", _ALONE),
+    "replicas": Case("naught", 4, "--transport collective --stage 1 --replicas 2", _ALONE),
     "offload": Case("naught", 2, "--transport collective --offload-optimizer disk --offload-parameters disk", _ALONE),
     "pipeline": Case("naught", 4, "--pipeline-parallel 2 --stage 2", _ALONE),
     "tensor": Case("naught", 2, "--tensor-parallel 2", _ALONE),

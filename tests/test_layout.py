@@ -77,6 +77,13 @@ def test_a_leg_is_expected_to_go_as_the_last_one_that_began_alike():
     assert walk([1, 2, 3, 1]) == [[1, 2, 3, 1], [2, 3, 1], [3, 1], [1]]
     assert walk([1, 3, 9]) == [[1, 2, 3, 1], [3, 1], [9]]
 
+    # A tied head: both passes begin with the embedding, and backward visits the same units in reverse.
+    forecast, forward, backward = Forecast(), [0, 1, 2, 3, 4], [0, 4, 3, 2, 1]
+    assert walk(forward) == [[each] for each in forward]
+    assert walk(backward)[2:] == [[3], [2], [1]]
+    walk(forward)
+    assert [walk(leg)[0] for leg in (backward, forward, backward)] == [backward, forward, backward]
+
 
 def names(model, units=None):
     return [scope.name for scope in find_scopes([("", model)], units)]

@@ -118,7 +118,9 @@ class Setting:
         cut = self.arrangement.cut
         if cut is None or cut.schedule == "breadth-first":
             return self.passes
-        return min(self.passes, _ROUNDS * self.period + self.passes % self.period)
+        # Passes that are left over widen one round each, and enough rounds must remain that are not widened.
+        left = self.passes % self.period
+        return min(self.passes, (_ROUNDS + min(left, _ROUNDS)) * self.period + left)
 
     def _schedule_arguments(self, passes: int) -> tuple[str, int, int, int, int, int | None]:
         cut = self.arrangement.cut

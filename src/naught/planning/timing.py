@@ -103,6 +103,10 @@ class Step:
         published = whole if config.stage == 0 else trained * (config.stage < 3 and not policy.one_copy)
         seconds += self._transfer(published, self._by_rank(self.units)[0])
         sent = published * (policy.ranks - 1) / policy.ranks
+        if any(kept and kept.whole is not None for flat in self.made.flats[0] for kept in flat.states):
+            # Gradients and masters go to each tensor's owner, and the masters come back.
+            travelling = 3 * 4 * self._by_rank(self.trained)[0] / owners * (config.stage > 0)
+            seconds, sent = seconds + self._transfer(travelling, 0), sent + travelling * (owners - 1) / owners
         between = 2 * whole / owners * (config.replicas - 1) / config.replicas
         tied = self.made.tied * self.gradient / owners
         seconds += between / machine.ring_speed(machine.devices // config.pipeline_parallel)

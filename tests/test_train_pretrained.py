@@ -10,7 +10,7 @@ from train_cases import TEXT, metrics, prepare, run_job, sgd, tiny, train, write
 import naught
 from naught.train.data.batches import IGNORED, Batch, Order, Sequences
 from naught.train.data.chat import Chats
-from naught.train.data.records import Schema
+from naught.train.data.records import BadRecord, Schema
 from naught.train.pretrained import Pretrained, PretrainedTokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The loss of .* needs all the logits")
@@ -175,6 +175,11 @@ TWO_TURNS = "<t>user\nQ</t>\n<t>assistant\n[R;A</t>]\n<t>user\nA</t>\n<t>assista
 )
 def test_the_loss_is_on_each_answer_and_its_end_token_under_any_template(tokenizer, template, expected):
     assert learnt(tokenizer, template, {"messages": said("Q", "R;A", "A", "S;B")}) == expected
+
+
+def test_a_template_that_loses_the_answers_is_refused(tokenizer):
+    with pytest.raises(BadRecord, match="leaves out message 2"):
+        learnt(tokenizer, TURNS.replace("CONTENT", "m.text") + ASKING, {"messages": said("Q", "A")})
 
 
 def test_a_prompt_goes_through_the_template_if_there_is_one(tokenizer):

@@ -168,16 +168,20 @@ BAD = [
     ("a.jsonl", GOOD + '"words"', "line 2: the record is 'words', not an object"),
     ("a.jsonl", lines({"query": "Q"}), "it has 'query', but none of .*--columns"),
     ("a.jsonl", lines({"instruction": "Q", "text": "T"}), "there is no 'output'"),
-    ("a.jsonl", lines({"prompt": "Q", "completion": None}), "'completion' is empty"),
+    ("a.jsonl", lines({"prompt": "Q", "completion": None}), "'completion' is null"),
     ("a.jsonl", lines({"prompt": "Q", "completion": 1.5}), "'completion' is 1.5, not text"),
     ("a.jsonl", lines({"messages": said("user:Q")}), "no answer to learn"),
     ("a.jsonl", lines({"messages": said("user:Q", "wizard:A")}), "in message 2, the role 'wizard'"),
-    ("a.jsonl", lines({"messages": said("user:Q", "assistant: ")}), "message 2, an answer, is empty"),
+    (
+        "a.jsonl",
+        lines({"messages": said("user:Q", "assistant: ")}),
+        "nothing to predict.*message 2, an answer, is empty",
+    ),
     ("a.jsonl", lines({"messages": [{"role": "user", "content": [{"type": "image"}]}]}), "only text"),
     ("a.jsonl", lines({"messages": said("user:Q", "assistant:A") * 501}), "1,002 messages, and the limit is 1,000"),
     ("a.jsonl", '{"text": "a", "x": ' + "[" * 100 + "]" * 100 + "}", "deeper than the limit of 100"),
     ("a.json", "[" * 10**6, "deeper than the limit of 100"),
-    ("a.json", '[{"text": "a"}, {"text": ""}]', r"line 1 \(record 2\): 'text' is empty"),
+    ("a.json", '[{"text": "a"}, {"text": []}]', r"line 1 \(record 2\): 'text' is \[\], not text"),
     ("a.json", '[\n{"text": "a"},\n{"text":\n "b" "c"}]', r"line 3 \(record 2\): the record is not JSON in line 4"),
     ("a.json", '[\n{"text": "a"},\n', "the array from line 1 is not closed"),
     ("a.json", "[]", "holds no records"),
@@ -186,7 +190,7 @@ BAD = [
     ("a.csv", 'text\nfine\n"open\nfine\n', "line 3: a quote is never closed"),
     ("a.csv", "q;a\n1;2\n", "no header .* it has 'q', 'a'"),
     ("a.csv", "text,Text\n1,2\n", "2 columns named 'text'"),
-    ("a.parquet", parquet([{"text": "a"}, {"text": None}]), "a.parquet, row 2: 'text' is empty"),
+    ("a.parquet", parquet([{"text": "a"}, {"text": None}]), "a.parquet, row 2: 'text' is null"),
     ("a.parquet", parquet([{"body": "a"}]), "it has 'body'"),
     ("a.parquet", parquet(ROWS)[:-9], "cannot be read as Parquet"),
     ("a.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
@@ -210,8 +214,15 @@ def test_a_record_past_the_limit_is_refused_before_the_rest_is_read(read, monkey
 def test_bad_records_are_left_out_only_on_request_and_then_named(read):
     pair = lines({"prompt": "Q", "completion": "A"})
     *seen, last = read("a.jsonl", pair + '{"text": "a"\n' + pair + "{}\n" * 6, skip_bad_records=True)
-    assert seen[:2] == ["Q[A\n\n]"] * 2 and last == "Left out 7 bad records in all."
+    assert seen[:2] == ["Q[A\n\n]"] * 2 and last == "Left out 7 records in all."
     assert [line.split(":")[0] for line in seen[2:]] == [f"Left out a.jsonl, line {n}" for n in (2, 4, 5, 6, 7)]
+
+
+def test_a_record_with_an_empty_answer_is_left_out_with_a_warning(read):
+    assert read("a.csv", "prompt,completion\nq,\nQ,A\n") == [
+        "Q[A\n\n]",
+        "Left out a.csv, line 2: 'completion' is empty.",
+    ]
 
 
 def test_examples_that_outgrow_the_sequence_are_named(read):

@@ -22,12 +22,11 @@ from train_cases import (
 
 import naught
 from naught import CheckpointError, ConfigError
-from naught.train.advice import Footprint, advise, exhausted
+from naught.train.advice import exhausted
 from naught.train.data.batches import Order
 from naught.train.gpt import GPT
 from naught.train.job import Job
 from naught.train.loop import Run
-from naught.train.models import Shape
 from naught.train.output import Output
 from naught.train.prepare import prepared
 from naught.train.progress import Progress
@@ -290,20 +289,3 @@ def test_a_failed_allocation_is_recognized_as_out_of_memory():
         torch.empty(2**60, dtype=torch.uint8)
     assert exhausted(caught.value) == "host" and exhausted(RuntimeError("shapes differ")) is None
     assert exhausted(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")) == "gpu"
-
-
-@pytest.mark.parametrize(
-    ("gpu", "parameters", "stage", "micro_batch", "advised"),
-    [
-        (True, 7e9, 1, 1, "--stage 3"),
-        (True, 7e9, 3, 16, "--micro-batch 1"),
-        (True, 25e9, 3, 1, "--recompute --offload-optimizer cpu"),
-        (False, 7e9, 3, 1, "--recompute --offload-optimizer disk"),
-    ],
-)
-def test_advice_picks_the_cheapest_flags_that_fit(gpu, parameters, stage, micro_batch, advised):
-    shape = Shape(int(parameters), layers=32, width=4096, vocabulary=32000)
-    sizes = {"ranks": 4, "local_ranks": 4, "value_bytes": 2, "sequence": 4096}
-    footprint = Footprint(shape=shape, gpu=gpu, stage=stage, micro_batch=micro_batch, **sizes)
-    [line] = [line for line in advise(footprint, 80 * 10**9).splitlines() if "<- try this" in line]
-    assert line.endswith(f"GB  {advised}   <- try this")

@@ -43,7 +43,8 @@ class Chats:
         for index in chat.answers:
             text = self._render(chat.messages[: index + 1], chat.tools, asking=False)
             start, stop = self._start(chat, index, text), self._stop(text)
-            if stop <= start:
+            ending = chat.messages[index]["content"].rsplit(maxsplit=1)[-1:]
+            if stop <= start or not all(word in text[start:] for word in ending):
                 raise BadRecord(f"the chat template leaves out message {index + 1}, an answer")
             reached = current.answers[-1][1] if current.answers else 0
             if start < reached or not text.startswith(current.text[:reached]):

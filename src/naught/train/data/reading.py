@@ -16,7 +16,7 @@ from naught import textfile
 from naught.errors import ConfigError
 from naught.train.data import files, jsonfile, tables, text
 from naught.train.data.chat import Chats
-from naught.train.data.records import BadRecord, Chat, Record, Schema
+from naught.train.data.records import BadRecord, Chat, NothingToLearn, Record, Schema
 from naught.train.data.tokenizer import Example, Marked, Tokenizer
 from naught.train.data.tokens import Tokens, Writer
 from naught.train.options import Options
@@ -126,7 +126,7 @@ class _Reading:
                     self._add_text(place, [meaning], self._after_record)
                 self._kinds[meaning.kind if isinstance(meaning, Chat) else "text"] += 1
             except BadRecord as error:
-                if not self._options.skip_bad_records:
+                if not self._options.skip_bad_records and not isinstance(error, NothingToLearn):
                     advice = "Mend the record, or leave such records out with --skip-bad-records."
                     raise ConfigError(f"{place}: {error}. {advice}") from None
                 self._bad.add(f"{place}: {error}")
@@ -202,7 +202,7 @@ class _Reading:
             yield f"The like holds for {counted(len(self._notes) - _PLACES_SHOWN, 'more file')}."
         yield from (f"Left out {each}." for each in self._bad.first)
         if self._bad.count > _PLACES_SHOWN:
-            yield f"Left out {counted(self._bad.count, 'bad record')} in all."
+            yield f"Left out {counted(self._bad.count, 'record')} in all."
         sequence = f"a sequence of {self._longest:,} tokens"
         if self._cut.count:
             yield f"An answer is cut short by the end of {sequence} in {self._cut}. Raise --sequence to keep it whole."

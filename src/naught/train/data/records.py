@@ -43,6 +43,10 @@ class BadRecord(Exception):
     """What is wrong with one record, in words that follow its place. The records after it can still be read."""
 
 
+class NothingToLearn(BadRecord):
+    """An empty answer or text. Published data sets have a few, so it is worth a warning and no more."""
+
+
 class Record(NamedTuple):
     place: str
     value: Any  # A reader puts a `BadRecord` here for one that it cannot make out.
@@ -112,7 +116,7 @@ class Schema:
         if not leading:
             raise BadRecord(f"the record is of no known kind: {self.misfit(value)}")
         if leading[0] == "text":
-            return fields.text("text")
+            return fields.to_learn("text")
         chat = {"messages": _conversation, "instruction": _alpaca, "prompt": _pair}[leading[0]](fields)
         if len(chat.messages) > MOST_MESSAGES:
             raise BadRecord(f"the record has {len(chat.messages):,} messages, and the limit is {MOST_MESSAGES:,}")
@@ -149,8 +153,13 @@ class _Fields:
             raise BadRecord(f"there is no {self._keys.get(part, [part])[0]!r}, only {keys}")
         text = _text(self.get(part), repr(self.key(part)))
         if needed and not text.strip():
-            raise BadRecord(f"{self.key(part)!r} is empty")
+            raise BadRecord(f"{self.key(part)!r} is {'null' if self.get(part) is None else 'empty'}")
         return text
+
+    def to_learn(self, part: str) -> str:
+        if isinstance(value := self.get(part), str) and not value.strip():
+            raise NothingToLearn(f"{self.key(part)!r} is empty")
+        return self.text(part)
 
     def listed(self, part: str) -> list[Any]:
         """A list, which in a table's cell is JSON text."""
@@ -216,14 +225,14 @@ def _answers(messages: Sequence[Message], start: int = 0) -> list[int]:
     answers = [index for index in answers if messages[index].get("weight", 1)]
     for index in answers:
         if not messages[index]["content"].strip() and not messages[index].get("tool_calls"):
-            raise BadRecord(f"message {index + 1}, an answer, is empty")
+            raise NothingToLearn(f"message {index + 1}, an answer, is empty")
     return answers
 
 
 def _alpaca(fields: _Fields) -> Chat:
     extra = fields.text("input", needed=False).strip()
     question = "\n\n".join(filter(None, [fields.text("instruction", needed=not extra).strip(), extra]))
-    messages = _opening(fields) + _turn(question, fields.text("output"))
+    messages = _opening(fields) + _turn(question, fields.to_learn("output"))
     return Chat("Alpaca", messages, _answers(messages))
 
 
@@ -231,7 +240,7 @@ def _pair(fields: _Fields) -> Chat:
     kind, opening = "prompt and completion", _opening(fields)
     if not any(isinstance(fields.get(part), list) for part in ("prompt", "completion")):
         prompt, context = fields.text("prompt"), fields.text("input", needed=False).strip()
-        messages = opening + _turn(f"{prompt}\n\n{context}" if context else prompt, fields.text("completion"))
+        messages = opening + _turn(f"{prompt}\n\n{context}" if context else prompt, fields.to_learn("completion"))
         return Chat(kind, messages, [len(messages) - 1], continues=not opening)
     prompt_side, completion_side = (
         _messages(fields.listed(part))

@@ -40,8 +40,8 @@ def read_csv(path: str, stream: Iterator[str], schema: Schema, note: Callable[[s
     reader = csv.reader(counted(), strict=True, **dialect)
     try:
         for cells in reader:
-            # Files that were joined with `cat` repeat their header.
-            if any(cell.strip() for cell in cells) and cells[: len(names)] != names:
+            # Files that were joined with `cat` repeat their header, and a pasted table may end in a code fence.
+            if any(cell.strip() for cell in cells) and cells[: len(names)] not in (names, ["```"]):
                 yield Record(f"{path}, line {start}", _row(names, cells, dialect["delimiter"]))
             start, length = above + 2 + reader.line_num, 0
     except csv.Error as error:

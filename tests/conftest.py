@@ -1,8 +1,13 @@
+import os
+
 import pytest
 import torch
 from harness.ranks import Ranks
 
 torch.set_num_threads(1)
+if hasattr(os, "SCHED_BATCH"):
+    # With more ranks than cores, a gloo thread that preempts the holder of its lock spins for a whole time slice.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ GRACE = 5  # seconds that the other ranks get once one has failed
 
 # Workers are forked from a server that has done the slow imports once.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["naught.api", "pytest"])
+_context.set_forkserver_preload(["naught.api", "pytest", "transformers.models.llama.modeling_llama"])
 
 
 class RankFailed(AssertionError):

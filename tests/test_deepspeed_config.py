@@ -90,6 +90,7 @@ def test_a_file_as_people_save_it_reads_as_the_dict_does(tmp_path, saved):
         ('{"aio": ' + "[" * 100_000, "limit of 32 levels"),
         ("{" + " " * 2**20 + "}", "limit of 1,048,576 characters"),
         ('{"train_batch_size": ' + "9" * 5000 + "}", "train_batch_size must be a whole number"),
+        (json.dumps(dict.fromkeys(range(2000), 0)), "limit of 1,000 keys"),
         ('{"gradient_clipping": NaN}', "gradient_clipping must be a number"),
         ('{"gradient_clipping": 1e999}', "gradient_clipping must be a number"),
         ('{"model_type": "llama", "hidden_size": 64}', "none of its keys is DeepSpeed's"),

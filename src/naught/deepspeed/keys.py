@@ -11,6 +11,7 @@ from naught.deepspeed.values import AUTO, Kind, checked, flag, nearest, number, 
 from naught.errors import ConfigError
 
 ZERO = "zero_optimization."
+MOST_KEYS = 1000  # in one section; the search for a suggestion is slow
 _DEVICE = one_of("none", "cpu", "nvme")
 _DTYPE = one_of("fp32", "bf16", "fp16", float32="fp32", float="fp32", bfloat16="bf16", float16="fp16", half="fp16")
 
@@ -143,6 +144,8 @@ def members(key: str, section: Any) -> list[tuple[str, Any]]:
     """Return a section's keys in lower case, with their values, but no comments and no nulls."""
     if not isinstance(section, Mapping):
         raise ConfigError(f"{key} must be a section in braces, not a {type(section).__name__}.")
+    if len(section) > MOST_KEYS:
+        raise ConfigError(f"{key or 'the top level'} has more than the limit of {MOST_KEYS:,} keys.")
     found: dict[str, Any] = {}
     for spelt, value in section.items():
         name = str(spelt).strip().lower()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from naught import api, textfile
@@ -24,21 +25,19 @@ def save(
     root: Folder, tag: str, model: nn.Module, optimizer: torch.optim.Optimizer | None, extra: Any, latest: bool
 ) -> None:
     root = path_of(root)
-    if len(tags := set(_on_all(model, "save_checkpoint", lambda rank: tag))) > 1:
+    if len(tags := set(_on_all(model, "save_checkpoint", lambda: tag))) > 1:
         raise CheckpointError(f"The ranks gave save_checkpoint different tags: {sorted(tags)}. Give all the same.")
     if tag.strip() in ("", LATEST):
         raise CheckpointError(f"{tag!r} cannot be a tag: the file {LATEST} names the newest tag's folder. Use another.")
     api.save(root / tag, model, optimizer, extra)
     if latest:
-        _on_all(
-            model, "save_checkpoint", lambda rank: rank or _replace(root / LATEST, lambda to: to.write(tag.encode()))
-        )
+        _on_first(model, "save_checkpoint", lambda: _replace(root / LATEST, lambda to: to.write(tag.encode())))
 
 
 def find(root: Folder, tag: object, model: nn.Module) -> Path | None:
     """Return the folder of `tag`, or else of the latest one, as rank 0 sees it."""
     root = path_of(root)
-    tag = _on_all(model, "load_checkpoint", lambda rank: rank or _tag_to_load(root, tag))[0]
+    tag = _on_first(model, "load_checkpoint", lambda: _tag_to_load(root, tag))
     if tag is None:
         warnings.warn(f"There is no file {root / LATEST}, so no checkpoint was loaded.", NaughtWarning, stacklevel=3)
     return None if tag is None else root / tag
@@ -67,15 +66,19 @@ def save_whole(folder: Folder, name: str, model: nn.Module, without_frozen: bool
             state.pop(key, None)
         elif key in state:
             state[key] = cast.setdefault(id(parameter), state[key].to(parameter.dtype))
-    _on_all(model, "save_16bit_model", lambda rank: rank or _replace(path, lambda to: torch.save(state, to)))
+    _on_first(model, "save_16bit_model", lambda: _replace(path, lambda to: torch.save(state, to)))
 
 
-def _on_all(model: nn.Module, call: str, work: Callable[[int], Any]) -> list[Any]:
-    """Return each rank's `work(rank)`, or raise on all."""
+def _on_all(model: nn.Module, call: str, work: Callable[[], Any]) -> list[Any]:
+    """Return each rank's `work()`, or raise on all."""
     engine = engine_of(model)
     engine.meet(f"engine.{call}()")
-    everyone = engine.peers.everyone
-    return together(everyone.control, lambda: work(everyone.rank), f"{call} failed")
+    return together(engine.peers.everyone.control, work, f"{call} failed")
+
+
+def _on_first(model: nn.Module, call: str, work: Callable[[], Any]) -> Any:
+    """Return rank 0's `work()` on all ranks, or raise on all."""
+    return _on_all(model, call, work if dist.get_rank() == 0 else lambda: None)[0]
 
 
 def _replace(path: Path, write: Callable[[Any], object]) -> None:

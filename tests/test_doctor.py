@@ -33,13 +33,14 @@ def test_a_sound_machine_passes_every_check_and_is_left_as_it_was(tmp_path):
 
 def test_a_job_on_two_hosts_shows_its_slow_link_and_a_folder_that_is_not_shared(tmp_path):
     rate, job = 20e6, {"WORLD_SIZE": "2", "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500"}
+    job |= {"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": "1"}
     try:
         with two_hosts() as hosts:
             hosts.limit(rate)
             ranks = []
             for host in "01":
                 (tmp_path / host).mkdir()
-                env = os.environ | job | {"RANK": host, "GROUP_RANK": host, "GLOO_SOCKET_IFNAME": INTERFACE}
+                env = os.environ | job | {"RANK": host, "GROUP_RANK": host}
                 command = hosts.on(int(host), *DOCTOR, f"--folder={tmp_path / host}")
                 ranks.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
             first, second = (rank.communicate(timeout=300)[0] for rank in ranks)

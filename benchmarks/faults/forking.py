@@ -18,7 +18,7 @@ import warnings
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
 LIBC = ctypes.CDLL(None, use_errno=True)
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _CLONE_NEWUTS = 0x04000000
 
 
@@ -77,6 +77,10 @@ def enter_host(pid, address):
     if LIBC.unshare(_CLONE_NEWUTS):
         raise OSError(ctypes.get_errno(), "cannot take a host name of its own")
     socket.sethostname(address)
+
+
+def end_with_parent():
+    LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def adopt_orphans():

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import psutil
 from cases import SAVE_EVERY
-from forking import Forked, enter_host
+from forking import Forked, end_with_parent, enter_host
 from harness.hosts import ADDRESSES, Unavailable, two_hosts
 from inject import Events, Injector
 
@@ -96,6 +96,7 @@ class Trial:
             # Through a pipe, since a limit on the size of files must not silence the log.
             for descriptor in 1, 2:
                 os.dup2(self.scribe.stdin.fileno(), descriptor)
+            end_with_parent()
             self.injector.install()
 
         environment = {name: value for name, value in os.environ.items() if not name.endswith("_SOCKET_IFNAME")}

@@ -21,7 +21,7 @@ from naught.doctor.findings import Line, merged
 from naught.doctor.site import Site
 from naught.errors import ConfigError, RankError
 from naught.train.messages import explain
-from naught.train.processes import Signals, end_with_launcher, loopback_store, run_ranks
+from naught.train.processes import Signals, end_with_launcher, loopback_store, run_ranks, take_share_of_cores
 from naught.train.progress import Progress, counted
 
 CHECKS = {
@@ -61,8 +61,7 @@ def examine(given: Mapping[str, Any]) -> int:
     device = hardware.compute_device(given["device"], ())
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if os.environ.get("OMP_NUM_THREADS") in (None, "1"):  # torchrun's default
-        torch.set_num_threads(hardware.share_of_cores())
+    take_share_of_cores()
     peers = join(given["timeout"])
     hosts = _named(peers.control.share([os.environ.get("GROUP_RANK"), socket.gethostname()]))
     site = Site(peers, hosts, device, Path(given["folder"]).expanduser().absolute(), given["timeout"])

@@ -15,8 +15,11 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+from naught import hardware
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 Statuses = Sequence[int | None]  # By rank: the exit status, minus a signal's number, or None if it had to be ended.
@@ -131,6 +134,14 @@ def _wait(processes: list[Any], signals: Signals, on_stop: Callable[[], object])
             for process in processes:
                 process.terminate()
         time.sleep(_POLL_SECONDS)
+
+
+def take_share_of_cores() -> None:
+    """In a rank: use this rank's cores, unless the user has set a number of threads."""
+    # torchrun allows each of a host's several ranks one thread, which idles most of a CPU host.
+    by_torchrun = dist.is_torchelastic_launched() and os.environ.get("LOCAL_WORLD_SIZE") != "1"
+    if os.environ.get("OMP_NUM_THREADS") in (None, "1" if by_torchrun else None):
+        torch.set_num_threads(hardware.share_of_cores())
 
 
 def end_with_launcher() -> None:

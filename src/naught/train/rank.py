@@ -14,11 +14,9 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 import naught
-from naught import hardware
 from naught.comm import rendezvous
 from naught.comm.control import ADVICE, TIMED_OUT
 from naught.errors import ConfigError, NaughtError, RankError, UsageError
@@ -28,7 +26,7 @@ from naught.train.job import Job
 from naught.train.loop import Run
 from naught.train.messages import explain, show_warnings
 from naught.train.prepare import prepared
-from naught.train.processes import STOP_SIGNALS, end_with_launcher
+from naught.train.processes import STOP_SIGNALS, end_with_launcher, take_share_of_cores
 from naught.train.progress import Progress
 
 _ECHO_SECONDS = 1  # A rank that hears of another's failure lets that rank tell it first.
@@ -51,7 +49,7 @@ def join(given: Mapping[str, Any] | None = None) -> int:
             if given is not None and rank == 0:
                 board.post_job(stack.enter_context(prepared_or_restarted(given, store, progress)))
             job = board.job()
-            return 1 if job is None else _train(job, progress, rank, foreign)
+            return 1 if job is None else _train(job, progress, rank)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
@@ -83,10 +81,8 @@ def prepared_or_restarted(given: Mapping[str, Any], store: dist.Store, progress:
         yield job
 
 
-def _train(job: Job, progress: Progress, rank: int, foreign: bool) -> int:
-    # torchrun allows each rank one thread unless told otherwise, which idles most of a CPU host.
-    if os.environ.get("OMP_NUM_THREADS") in (None, "1" if foreign and job.ranks > 1 else None):
-        torch.set_num_threads(hardware.share_of_cores())
+def _train(job: Job, progress: Progress, rank: int) -> int:
+    take_share_of_cores()
     if rank > 0:
         os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
     run = Run(job, progress)

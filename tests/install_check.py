@@ -33,7 +33,6 @@ def run(*command, folder, status=0):
 
 
 def install(route, torch, folder):
-    """Return the folder of the new environment's programs."""
     run(sys.executable, "-m", "venv", "env", folder=folder)
     pip = folder / "env/bin/pip"
     run(pip, "install", "--no-compile", torch, folder=folder)
@@ -41,11 +40,10 @@ def install(route, torch, folder):
         run(pip, "wheel", "--no-deps", "--wheel-dir", "dist", ROOT, folder=folder)
     [source] = (folder / "dist").glob("*.whl") if route == "wheel" else [f"git+{ROOT.as_uri()}"]
     run(pip, "install", torch, source, folder=folder)
-    return pip.parent
 
 
-def check(route, torch, folder):
-    programs = install(route, torch, folder)
+def check(route, folder):
+    programs = folder / "env/bin"
     naught, work = programs / "naught", folder / "work"
     work.mkdir()
     place = run(programs / "python", "-c", "import naught; print(naught.__file__)", folder=work).strip()
@@ -80,4 +78,5 @@ if __name__ == "__main__":
         if route not in ("wheel", "git"):
             parser.error(f"{route} is neither wheel nor git")
         with tempfile.TemporaryDirectory(prefix="naught-install-") as scratch:
-            check(route, arguments.torch, Path(scratch).resolve())
+            install(route, arguments.torch, Path(scratch).resolve())
+            check(route, Path(scratch).resolve())

@@ -118,6 +118,7 @@ def test_units_are_chosen_by_class_name(parsed):
         ("train --encoding base64", "not a text encoding"),
         ("train --data missing.txt", "missing.txt does not exist"),
         ("train --data .", "--data . holds no file with data"),
+        ("train --keep-gathered 2", "--keep-gathered: it must be a size with its unit"),
         ("train --lora 4", "--lora needs --model"),
         ("train --data empty.txt --columns promt=q", "--columns takes PART=KEY once for each part, not 'promt=q'"),
         ("train --data empty.txt --columns prompt=q", "needs completion=KEY too"),

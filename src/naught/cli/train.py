@@ -7,11 +7,12 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 from typing import Any
 
 from naught.cli.parser import suggestion
 from naught.config import CHOICES, Config
+from naught.errors import ConfigError
+from naught.planning.sizes import byte_count
 from naught.train.data import files
 from naught.train.options import DATA_FORMATS, LR_SCHEDULES, Options, flag
 
@@ -122,15 +123,20 @@ _WORDS = {"none": None, "true": True, "false": False}
 
 
 def _value(word: str) -> Any:
-    """Read a field of `Config`: none, true, false, a number, a size such as 2GB, JSON, or else a word."""
+    """Read a field of `Config`: none, true, false, a number, JSON, or else a word."""
     if word.lower() in _WORDS:
         return _WORDS[word.lower()]
-    if size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?)b", word.lower()):
-        return int(float(size[1]) * (1024 if size[3] else 1000) ** (1 + "kmgt".index(size[2])))
     for read in (int, float, json.loads):
         with contextlib.suppress(ValueError):
             return read(word)
     return word
+
+
+def _size(word: str) -> int:
+    try:
+        return 0 if word.lower() in ("0", "none") else byte_count(word, "it")
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _one_of(choices: tuple[Any, ...]) -> Any:
@@ -151,6 +157,8 @@ def _config_flag(field: dataclasses.Field[Any]) -> dict[str, Any]:
         settings.update(type=_one_of(choices), metavar="|".join(str(c).lower() for c in choices if c is not None))
     if field.name == "units":
         settings.update(type=str, nargs="+")
+    elif metavar == "SIZE":
+        settings.update(type=_size)
     elif "PathLike" in str(field.type):
         settings.update(type=lambda word: None if word == "none" else os.path.abspath(word))
     elif "bool" in str(field.type):

@@ -71,18 +71,18 @@ class DeepSpeedFile:
         fields = {"precision": "fp32", **settings.fields}
         if settings.optimizer and settings.optimizer.elementwise:
             fields["elementwise"] = True
+        for name in ("precision", "stage", "loss_scale"):
+            # The reader has compared the precision. For an open key it takes a default, which a flag beats.
+            if name in self._given and (name == "precision" or not self._spells_out(name)):
+                fields.pop(name, None)
         for name, given in self._given.items():
-            if name == "precision" or (name in _KEYS and self._written.get(_KEYS[name], AUTO) == AUTO):
-                value = fields.get(name) if name.startswith("offload") else None  # An older key may have set it.
-                if value is None:
-                    fields.pop(name, None)
-                    continue
-            elif name not in fields and name not in _KEYS:
-                continue
             value = "dynamic" if isinstance(fields.get(name), Mapping) else fields.get(name)
-            if value != given:
+            if value != given and (name in fields or self._spells_out(name)):
                 self._refuse(name, f"means {flag(name)} {_spelt(value)}")
         return fields
+
+    def _spells_out(self, name: str) -> bool:
+        return name in _KEYS and self._written.get(_KEYS[name], AUTO) != AUTO
 
     def settle(self, options: Options, data_ranks: int, usual_batch: int, resumed_batch: int | None) -> Options:
         """Return `options` with the file's batch sizes, clipping, rate and length."""
@@ -103,7 +103,9 @@ class DeepSpeedFile:
             chosen = accumulation == 1 and not batch.micro_batch and not batch.accumulation
             changes.update(batch_size=size, micro_batch=None if chosen else micro_batch)
         optimizer, schedule = (part.params if part else {} for part in (settings.optimizer, settings.scheduler))
-        rates = [rate for rate in (optimizer.get("lr"), schedule.get("warmup_max_lr")) if isinstance(rate, float)]
+        if settings.optimizer and "lr" not in optimizer:
+            optimizer = _trial(dataclasses.replace(settings.optimizer, params={})).defaults
+        rates = [rate for rate in (schedule.get("warmup_max_lr"), optimizer.get("lr")) if isinstance(rate, float)]
         if rates and options.lr is None:
             changes["lr"] = rates[0]
         if isinstance(total := schedule.get("total_num_steps"), int) and not (options.steps or options.epochs):
@@ -120,21 +122,24 @@ class DeepSpeedFile:
         # A flag also beats DeepSpeed's default for a key that the file leaves out.
         if optimizer:
             given = {name: self._flags[name] for name in ("lr", "weight_decay") if name in self._flags}
-            optimizer = dataclasses.replace(optimizer, params={"lr": lr, **optimizer.params, **given})
+            optimizer = dataclasses.replace(optimizer, params={**optimizer.params, **given})
         if scheduler and "warmup" in self._given:
             scheduler = dataclasses.replace(scheduler, params={**scheduler.params, "warmup_num_steps": warmup})
         if scheduler and steps > scheduler.params.get("total_num_steps", steps):
             total = scheduler.params["total_num_steps"]
             length = "steps" if "steps" in self._given else "epochs"
             self._refuse(length, f"has scheduler.params.total_num_steps {total}, so its schedule ends before the run")
-        weights = [torch.zeros(1, requires_grad=True)]
-        trial = optimizer.build(weights) if optimizer else torch.optim.AdamW(weights)
+        trial = _trial(optimizer or deepspeed.Optimizer("AdamW", {}))
         if scheduler:
             scheduler.build(trial)
         return optimizer, scheduler
 
     def remarks(self, ranks: int) -> list[str]:
         return [f"{self._path}: {remark}" for remark in self._read(ranks, **self._flags).remarks()]
+
+
+def _trial(optimizer: deepspeed.Optimizer) -> torch.optim.Optimizer:
+    return optimizer.build([torch.zeros(1, requires_grad=True)])
 
 
 def _spelt(value: Any) -> str:

@@ -94,6 +94,7 @@ class _Reading:
         self._first_text: First | None = None
         self._first_example: First | None = None
         self._continued: bool | None = None
+        self._turns = False
 
     def add_file(self, path: str) -> None:
         kind = self._options.data_format or files.format_of(path)
@@ -101,8 +102,8 @@ class _Reading:
             return self._add_records(path, tables.read_parquet(path, self._schema, self._advance))
         advice = ", or name its encoding, as in --encoding cp1252"
         stream = textfile.stream(path, self._options.encoding, otherwise=advice, advance=self._advance)
-        start = ""
-        while not start.strip():
+        start = next(stream)
+        while not start.strip() and len(start) < _CHARACTERS_AT_ONCE:
             if (piece := next(stream, None)) is None:
                 raise ConfigError(f"The data file {path} is empty. Fill it, or leave it out of --data.")
             start += piece
@@ -146,6 +147,7 @@ class _Reading:
         examples = [Example(each.text[:most], each.answers) for each in self._chats.examples(chat, most)]
         if any(self._special.search(message["content"]) for message in chat.messages):
             self._with_specials.add(place)
+        self._turns |= not chat.continues
         if self._continued is None:
             self._continued = chat.continues
         for example in examples:
@@ -197,6 +199,12 @@ class _Reading:
         return Read(tokens, self._first_text, self._first_example, warnings)
 
     def _warnings(self) -> Iterator[str]:
+        options = self._options
+        if self._turns and self._tokenizer.template is None and options.model and not options.chat_template:
+            yield (
+                f"{options.model} has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'. "
+                "Prompt the trained model in that way, or give --chat-template FILE."
+            )
         yield from self._notes[:_PLACES_SHOWN]
         if len(self._notes) > _PLACES_SHOWN:
             yield f"The like holds for {counted(len(self._notes) - _PLACES_SHOWN, 'more file')}."

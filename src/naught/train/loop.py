@@ -101,7 +101,7 @@ class Run:
         return 0
 
     def _take_step(self, stop_signal: Callable[[], int]) -> tuple[dict[str, float], int]:
-        job, start, skipped = self.job, time.perf_counter(), naught.report(self.model).skipped
+        job, start = self.job, time.perf_counter()
         batch = self.sequences.batch(self.order.take(self.step * job.batch_size, job.batch_size))
         self.step += 1
         self._seed(self.step, naught.data_rank(self.model))
@@ -122,7 +122,7 @@ class Run:
             "seconds": round(seconds, 6),
             "memory": int(memory.max()),
         }
-        if naught.report(self.model).skipped > skipped:
+        if not norm.isfinite():
             metrics["skipped"] = True
         else:
             self.updates.count()

@@ -191,7 +191,7 @@ def _settle_hardware(
     config = on(joined_ranks or options.ranks).config()
     together = config.tensor_parallel * config.pipeline_parallel * config.replicas
     ranks = joined_ranks or options.ranks or (max(usable, together) if gpu else together)
-    Mesh.of(ranks, config.pipeline_parallel, config.tensor_parallel)
+    Mesh.of(ranks, config.pipeline_parallel, config.tensor_parallel, config.replicas)
     if gpu and joined_ranks is None and ranks > usable:
         raise ConfigError(f"--ranks is {ranks}, but each rank needs a GPU and there are {usable}. Lower --ranks.")
     return ranks, gpu, on(ranks)

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from naught.errors import NaughtError, RankError
 
 _GRACE = 2.0  # seconds in which the other ranks can say what they were doing
-TIMED_OUT = "No answer in"
+SILENT = "did not answer (dead, stuck, cut off, or busy outside naught)"
 ADVICE = (
     "Look at the output of a rank that failed or did not answer. If it had finished, end the program with "
     "naught.close(model). If it went on to a collective of your own, put the code before that in "
@@ -117,11 +117,11 @@ class Control:
                 timed_out = re.search(r"Timed out waiting (\d+)ms", str(error))
                 lost = re.search(r"(?i)connection|closed|closure|broken pipe|has ended", str(error))
                 cause = "A connection was lost" if lost else f"A transfer failed ({error})"
-                cause = f"{TIMED_OUT} {int(timed_out[1]) / 1000:g} s" if timed_out else cause
+                cause = f"No answer in {int(timed_out[1]) / 1000:g} s" if timed_out else cause
                 answers = self._roll_call(f"waited in {self.doing}", _GRACE)
                 by_answer: dict[str, list[int]] = {}
                 for rank, world_rank in enumerate(self.world_ranks):
-                    answer = answers.get(rank, "did not answer (dead, stuck, cut off, or busy outside naught)")
+                    answer = answers.get(rank, SILENT)
                     by_answer.setdefault(answer, []).append(world_rank)
                 story = "; ".join(f"{name_ranks(ranks)} {answer}" for answer, ranks in by_answer.items())
                 self._failure = RankError(f"{cause}: {story}. {ADVICE}")

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import naught
 from naught.comm import rendezvous
-from naught.comm.control import ADVICE, TIMED_OUT
+from naught.comm.control import ADVICE, SILENT
 from naught.errors import ConfigError, NaughtError, RankError, UsageError
 from naught.train.advice import advise_on, exhausted
 from naught.train.board import Board, Failure
@@ -116,7 +116,7 @@ def _report(failure: Failure, board: Board, aloud: bool) -> None:
             first.append(board.post_failure(failure, os.environ.get("GROUP_RANK", socket.gethostname())))
             board.release()
 
-    if aloud and failure.blame == "peer" and not failure.message.startswith(TIMED_OUT):
+    if aloud and failure.blame == "peer" and SILENT not in failure.message:  # A silent rank has had its time.
         time.sleep(_ECHO_SECONDS)
     # Across a link that is cut, the store does not even refuse.
     poster = threading.Thread(target=post, daemon=True)

@@ -58,7 +58,8 @@ def distilled(config, folder, resume=False, apart=False):
     if resume:
         with without_unpickling():
             accelerator.load_state()
-    for epochs.done in range(epochs.done + 1, 4):
+    while epochs.done < 3:
+        epochs.done += 1
         for x, y in batches:
             with accelerator.accumulate(model):
                 accelerator.backward(mse_loss(model(x), y + teacher(x).detach()))
@@ -72,7 +73,8 @@ def distilled(config, folder, resume=False, apart=False):
     outputs = []
     for x, _ in tests:
         with torch.no_grad():  # as generation would, the ranks make different numbers of passes
-            outputs.append(accelerator.gather_for_metrics([model(x) for _ in range(1 + accelerator.process_index)][0]))
+            *_, output = (model(x) for _ in range(1 + accelerator.process_index))
+        outputs.append(accelerator.gather_for_metrics(output))
     accelerator.save_model(model, folder / "model")
     return dict(accelerator.get_state_dict(model)), {"norm": norm, "outputs": torch.cat(outputs)}
 

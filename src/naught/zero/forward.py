@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from naught import private
+from naught.zero import tied
 from naught.zero.backward import Backward
 from naught.zero.partition import Scope
 from naught.zero.policy import DTYPES, is_real
@@ -58,6 +59,7 @@ class Forward:
         """`units` gives the unit of each parameter, by the parameter's id."""
         needs = {scope.module: needed(scope, units) for scope in scopes}
         self._cast_inputs(roots, scopes)
+        self._handles += tied.attach(roots)
         for module in dict.fromkeys([*needs, *roots]):
             enter = partial(self._enter, needs.get(module, []), module in roots)
             self._handles += [

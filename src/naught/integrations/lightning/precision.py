@@ -26,8 +26,8 @@ class Plugin(pytorch.plugins.Precision):
     def __init__(self, chosen: Any) -> None:
         if type(chosen) not in _KNOWN:
             raise ConfigError(
-                f"naught cannot honour the precision plugin {type(chosen).__name__}, as it casts the weights and scales "
-                'the loss itself. Leave the plugin out, and set precision="bf16-mixed" or "16-mixed".'
+                f"naught cannot honour the precision plugin {type(chosen).__name__}, as it casts the weights and "
+                'scales the loss itself. Leave the plugin out, and set precision="bf16-mixed" or "16-mixed".'
             )
         self._chosen, self.precision = chosen, chosen.precision
         self.half = _HALVES.get(chosen.precision)

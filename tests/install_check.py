@@ -25,7 +25,7 @@ EXTRAS = {
 
 
 def run(*command, folder, status=0):
-    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     done = subprocess.run(list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode != status:
         sys.exit(f"{' '.join(done.args)} ended with status {done.returncode}:\n{done.stdout}{done.stderr}")

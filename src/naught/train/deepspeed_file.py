@@ -116,12 +116,12 @@ class DeepSpeedFile:
         self, options: Options, lr: float, warmup: int, steps: int
     ) -> tuple[deepspeed.Optimizer | None, deepspeed.Scheduler | None]:
         """Return the file's optimizer and scheduler with nothing left open, after a trial of both."""
-        auto = {"lr": lr, "betas": BETAS, "eps": 1e-8, "weight_decay": options.weight_decay}
+        auto: dict[str, Any] = {"lr": lr, "betas": BETAS, "eps": 1e-8, "weight_decay": options.weight_decay}
         settings = self._read(**auto, warmup_steps=warmup, total_steps=steps)
         optimizer, scheduler = settings.optimizer, settings.scheduler
         # A flag also beats DeepSpeed's default for a key that the file leaves out.
         if optimizer:
-            given = {name: self._flags[name] for name in ("lr", "weight_decay") if name in self._flags}
+            given: dict[str, Any] = {name: self._flags[name] for name in ("lr", "weight_decay") if name in self._flags}
             optimizer = dataclasses.replace(optimizer, params={**optimizer.params, **given})
         if scheduler and "warmup" in self._given:
             scheduler = dataclasses.replace(scheduler, params={**scheduler.params, "warmup_num_steps": warmup})

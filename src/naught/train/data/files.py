@@ -56,7 +56,7 @@ def _matching(pattern: str, output: str | None, others: list[str]) -> list[str]:
     matches = sorted(glob.glob(pattern, recursive=True))
     if not matches:
         raise ConfigError(f"--data {pattern} matches no file. Check the pattern.")
-    files = []
+    files: list[str] = []
     for path in matches:
         if not os.path.isdir(path):
             (files if size_of(path) else others).append(path)

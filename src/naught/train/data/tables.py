@@ -55,7 +55,7 @@ def _header(path: str, head: Sequence[str], schema: Schema) -> tuple[int, list[s
 
     def split(line: str) -> tuple[list[str], dict[str, Any]]:
         # Spaces at the start of a cell are text, unless the header has them too.
-        dialects = [{"delimiter": each, "skipinitialspace": f"{each} " in line} for each in separators]
+        dialects: list[dict[str, Any]] = [{"delimiter": s, "skipinitialspace": f"{s} " in line} for s in separators]
         splits = [(next(csv.reader([line], **dialect), []), dialect) for dialect in dialects]
         return max(splits, key=lambda each: (schema.fits(each[0]), len(each[0])))
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -171,6 +173,21 @@ def test_a_command_that_torchrun_restarts_resumes_in_the_folder_that_it_chose(un
 def test_flags_that_torchrun_would_defeat_are_refused(under_torchrun, tmp_path, flags, message):
     with pytest.raises(ConfigError, match=message):
         under_torchrun(tiny(tmp_path, **flags))
+
+
+def test_each_start_gets_an_empty_part_of_the_store_that_all_ranks_share(ranks, tmp_path):
+    def task(rank):
+        store, heard = dist.FileStore(str(tmp_path / "store"), 2), []
+        for start in range(3):
+            with mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE="2"):
+                part = rendezvous.unused_part(store, 60)
+            assert not part.check([f"address/{rank}"])
+            part.set(f"address/{rank}", str(start))
+            heard.append(int(part.get(f"address/{1 - rank}")))
+        dist.barrier()
+        return heard
+
+    assert ranks(2).run(task) == [[0, 1, 2]] * 2
 
 
 def test_the_question_of_a_dead_rank_does_not_count_as_its_arrival(monkeypatch):

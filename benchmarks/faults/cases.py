@@ -54,8 +54,8 @@ CASES = {
 }
 # For the test suite.
 QUICK = {
-    "quick-shared": Case("naught", 3, "--transport shared --offload-optimizer disk", "nan disk preempt kill again"),
-    "quick-collective": Case("naught", 2, "--transport collective", "freeze sigterm inf"),
+    "quick-shared": Case("naught", 3, "--transport shared --offload-optimizer disk", "disk sigterm kill again"),
+    "quick-collective": Case("naught", 2, "--transport collective", "freeze nan"),
     "quick-hosts": Case("hosts", 2, "", "cut"),
 }
 

@@ -40,7 +40,7 @@ def test_a_job_on_two_hosts_shows_its_slow_link_and_a_folder_that_is_not_shared(
             ranks = []
             for host in "01":
                 (tmp_path / host).mkdir()
-                env = os.environ | job | {"RANK": host, "GROUP_RANK": host}
+                env = os.environ | job | {"RANK": host}
                 command = hosts.on(int(host), *DOCTOR, f"--folder={tmp_path / host}")
                 ranks.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
             first, second = (rank.communicate(timeout=300)[0] for rank in ranks)

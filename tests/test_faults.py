@@ -76,6 +76,11 @@ def test_the_cause_is_told_and_not_its_echoes(job, statuses, failures, message, 
     assert fault.message.startswith(message) and fault.suspects == suspects
 
 
+def test_after_a_kill_for_memory_any_cpu_rank_may_go(job):
+    fault = diagnose(job, [1, KILLED, 1], [echo(0), echo(2)], oom_kill=True)
+    assert fault.message.startswith("The system ran out of memory and killed rank 1") and fault.suspects == {0, 1, 2}
+
+
 def restarted(job, *failures):
     """Return the job after each failure, which is its suspects and the last checkpoint."""
     policy, jobs = Restarts(job), [job]

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from naught import hardware
+from naught.comm.choice import this_host
 from naught.comm.control import ADVICE
 from naught.comm.peers import join
 from naught.doctor import machine, rehearsal, speeds
@@ -63,7 +64,7 @@ def examine(given: Mapping[str, Any]) -> int:
         torch.cuda.set_device(device)
     take_share_of_cores()
     peers = join(given["timeout"])
-    hosts = _named(peers.control.share([os.environ.get("GROUP_RANK"), socket.gethostname()]))
+    hosts = _named(peers.control.share([this_host(), socket.gethostname()]))
     site = Site(peers, hosts, device, Path(given["folder"]).expanduser().absolute(), given["timeout"])
     progress, lines = Progress(silent=peers.rank > 0 or given["json"]), []
     for line in _lines(site):
@@ -83,10 +84,10 @@ def examine(given: Mapping[str, Any]) -> int:
 
 
 def _named(places: list[list[str]]) -> list[str]:
-    """Name each rank's host. Containers that a launcher takes for two hosts may have one name."""
-    distinct = list(dict.fromkeys(map(tuple, places)))
-    unique = len({name for _, name in distinct}) == len(distinct)
-    return [name if unique else f"{name}/{node}" for node, name in places]
+    """Name each rank's host. Hosts that share a name, as containers may, are numbered."""
+    numbers = {host: number for number, host in enumerate(dict.fromkeys(host for host, _ in places))}
+    unique = len({name for _, name in places}) == len(numbers)
+    return [name if unique else f"{name}/{numbers[host]}" for host, name in places]
 
 
 def _lines(site: Site) -> Iterator[Line]:

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -18,6 +17,7 @@ import torch.distributed as dist
 
 import naught
 from naught.comm import rendezvous
+from naught.comm.choice import this_host
 from naught.comm.control import ADVICE, SILENT
 from naught.errors import ConfigError, NaughtError, RankError, UsageError
 from naught.train.advice import advise_on, exhausted
@@ -113,7 +113,7 @@ def _report(failure: Failure, board: Board, aloud: bool) -> None:
 
     def post() -> None:
         with contextlib.suppress(RuntimeError):
-            first.append(board.post_failure(failure, os.environ.get("GROUP_RANK", socket.gethostname())))
+            first.append(board.post_failure(failure, this_host()))
             board.release()
 
     if aloud and failure.blame == "peer" and SILENT not in failure.message:  # A silent rank has had its time.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 ALIGNMENT = 8  # elements: at least the 16 bytes that vectorized kernels want
@@ -109,6 +109,28 @@ class Layout:
         for rows, covered in tiles:
             if rows.size and (covered := covered & columns).size:
                 yield Tile(rows, covered)
+
+
+class Copy(NamedTuple):
+    """A rectangle to fill in a box: from an element of the span with that number onwards, or with zeros."""
+
+    span: int | None
+    shape: tuple[int, int]
+    source: int
+    target: int
+
+
+@lru_cache(1024)  # a model's blocks are alike, and so are its steps
+def copies(layout: Layout, spans: tuple[Span, ...], columns: Span, own: int) -> list[Copy]:
+    """How ascending spans fill a box that has a row with `columns` of each shard. The row `own` is left out."""
+    found = []
+    for side in layout.whole.without(layout.shard(own)):
+        for index, span in [*((None, gap) for gap in side.gaps(spans)), *enumerate(spans)]:
+            for rows, covered in layout.tiles(span & side, columns):
+                source = rows.start * layout.width + covered.start - span.start
+                target = rows.start * columns.size + covered.start - columns.start
+                found.append(Copy(index, (rows.size, covered.size), source, target))
+    return found
 
 
 def balance(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from naught.comm import rounding
 from naught.comm.peers import Group
-from naught.layout import Layout, Span
+from naught.layout import Layout, Span, copies
 from naught.memory.arena import zeroed
 from naught.memory.store import piece
 from naught.streams import Pending
@@ -48,15 +48,14 @@ def add_into(target: torch.Tensor, values: torch.Tensor) -> None:
 
 def pack(box: torch.Tensor, parts: Sequence[Part], layout: Layout, columns: Span, own: int) -> None:
     """Fill a row of `box` for each other rank with `columns` of that rank's shard: zeros where no part lies."""
-    for side in layout.whole.without(layout.shard(own)):
-        for gap in side.gaps(part.span for part in parts):
-            for rows, covered in layout.tiles(gap, columns):
-                box[rows.start : rows.stop, covered.within(columns)].zero_()
-        for span, values in parts:
-            for rows, covered in layout.tiles(span & side, columns):
-                first = int(values.storage_offset()) + rows.start * layout.width + covered.start - span.start
-                tile = values.as_strided((rows.size, covered.size), (layout.width, 1), first)
-                box[rows.start : rows.stop, covered.within(columns)].copy_(tile)
+    first = int(box.storage_offset())
+    for index, shape, source, target in copies(layout, tuple(part.span for part in parts), columns, own):
+        tile = box.as_strided(shape, (columns.size, 1), first + target)
+        if index is None:
+            tile.zero_()
+        else:
+            values = parts[index].values
+            tile.copy_(values.as_strided(shape, (layout.width, 1), int(values.storage_offset()) + source))
 
 
 class _Traced(NamedTuple):

@@ -17,6 +17,7 @@ from naught.optim.update import Share, StandIn, State, first_state, is_elementwi
 from naught.weights import made_real
 from naught.zero.flat import Flat, Slot, write_from
 from naught.zero.gradient import Gradient
+from naught.zero.guard import tensors_in
 from naught.zero.resources import Resources
 
 
@@ -74,6 +75,7 @@ class PiecewiseUpdate:
         self.records: dict[Slot, Record] = {}
         self._stretches: dict[Slot, Stretch] = {}
         self._scratch = zeroed(0, self._device)
+        self._members: dict[Stretch, list[list[tuple[Slot, Span]]]] = {}  # of each piece
 
     def adopt(self, states: Mapping[Slot, State]) -> None:
         batch = []
@@ -134,9 +136,12 @@ class PiecewiseUpdate:
     def _stops(self, stretch: Stretch, groups: Mapping[Slot, int]) -> list[_Stop]:
         if not any(slot in groups for slot in stretch.flat.slots):
             return []
-        mine = [slot for slot in stretch.places if slot in groups]
-        windows = stretch.flat.owned.pieces(piece(self._device))
-        members = [[(slot, span) for slot in mine if (span := slot.span & window).size] for window in windows]
+        if stretch not in self._members:
+            self._members[stretch] = [
+                [(slot, span) for slot in stretch.places if (span := slot.span & window).size]
+                for window in stretch.flat.owned.pieces(piece(self._device))
+            ]
+        members = [[member for member in each if member[0] in groups] for each in self._members[stretch]]
         members = [each for each in members if each] or [[]]
         return [_Stop(stretch, each, list(stretch.stored), each is members[-1]) for each in members]
 
@@ -164,7 +169,8 @@ class PiecewiseUpdate:
             record, here = self.records[slot], part.within(span)
             tensor = master[here]
             tensor.grad = self._gradients[stretch.flat].tallies[slot].true(sums[here], gradient[here])
-            views.append({key: window[stretch.place(slot, part).within(place)] for key, window in windows.items()})
+            there = stretch.place(slot, part).within(place)
+            views.append({key: window[there] for key, window in windows.items()})
             scalars = record.scalars if part.stop == slot.owned.stop else _copied(record.scalars)
             stand_ins.append(StandIn(tensor, slot, groups[slot], self._first_state(tensor, record) | scalars))
             stand_ins[-1].state.update({key: views[-1][key] for key in record.keys})
@@ -172,8 +178,8 @@ class PiecewiseUpdate:
             private.step_without_hooks(self._optimizer)
         for (slot, part), (tensor, _, _, state), view in zip(stop.members, stand_ins, views, strict=True):
             self._keep(stretch, slot, part, state, view)
-            if tensor.data_ptr() != (home := master[part.within(span)]).data_ptr():  # `parameter.data = ...`
-                home.copy_(tensor)
+            if tensor.data_ptr() != master.data_ptr() + (part.start - span.start) * master.itemsize:
+                master[part.within(span)].copy_(tensor)  # the optimizer has set `parameter.data`
         if stretch.flat.master is not None:
             rest[-1].copy_(master)
 
@@ -190,7 +196,7 @@ class PiecewiseUpdate:
                     write_from(value, self.stored(stretch, key, value.dtype), stretch.place(slot, part).start)
                 elif value is not views[key]:
                     views[key].copy_(value)
-            elif any(isinstance(leaf, torch.Tensor) and leaf.numel() > 1 for leaf in private.tree_leaves(value)):
+            elif any(tensor.numel() > 1 for tensor in tensors_in(value)):
                 raise UsageError(
                     f"elementwise=True, but {type(self._optimizer).__name__} keeps the state {key!r} for {slot.name}, "
                     "which is neither a number nor one value for each element. Leave elementwise out."
@@ -228,6 +234,7 @@ class PiecewiseUpdate:
         self.batches.clear()
         self.records.clear()
         self._stretches.clear()
+        self._members.clear()
         self._scratch = zeroed(0, self._device)
 
 

@@ -90,14 +90,14 @@ class Backward:
         self.notice()
         gradient = self.gradients[slot.flat]
         key = private.backward_id(), gradient
-        if key not in self._awaited:
-            self._awaited[key] = {each for each in slot.flat.slots if private.will_run(self._nodes[each])}
+        if (awaited := self._awaited.get(key)) is None:
+            awaited = self._awaited[key] = {each for each in slot.flat.slots if private.will_run(self._nodes[each])}
         with private.unguarded():
             frozen = not slot.parameter.requires_grad
         if values is not None and not frozen:
             self.add(slot, values, self._scale_in_force())
-        self._awaited[key].discard(slot)
-        if not self._awaited[key]:
+        awaited.discard(slot)
+        if not awaited:
             self.residency.done_with(self._units[slot.flat])
             if self._on_complete is not None:
                 self._on_complete(gradient)
@@ -115,10 +115,10 @@ class Backward:
 
     def add(self, slot: Slot, values: torch.Tensor, scale: float) -> None:
         """Take a gradient of `scale` times the loss. The loss may be another model's, with another scale."""
-        with torch.no_grad():
-            if scale != self._resources.loss_scale:
-                values = values * (self._resources.loss_scale / scale)
-            self.gradients[slot.flat].add(slot, values, hold=self._on_complete is not None or not self.reducing)
+        values = values.detach() if values.requires_grad else values
+        if scale != self._resources.loss_scale:
+            values = values * (self._resources.loss_scale / scale)
+        self.gradients[slot.flat].add(slot, values, hold=self._on_complete is not None or not self.reducing)
         self.arrivals += 1
 
     @torch.compiler.disable

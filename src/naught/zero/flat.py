@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class Slot:
     host: Any = field(default=None, repr=False)  # the engine, which the parameter's guard calls
     lent: int = 0  # how many `naught.gathered` blocks the user holds it in
 
-    @property
+    @cached_property
     def owned(self) -> Span:
         """The part that this rank updates, in the coordinates of the flat buffer."""
         return self.span & self.flat.owned

@@ -12,7 +12,7 @@ The shard holds a sum over ranks at the loss scale. Averaging, unscaling and cli
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -51,10 +51,16 @@ class Tally:
 class _Target(NamedTuple):
     """What a reduction finds in the shard for one parameter, and this rank's own part to add to it."""
 
-    span: Span
     tally: Tally
     rescale: float | None  # None: the shard has no value yet
     part: Part | None
+
+
+class _Piece(NamedTuple):
+    """A span of the shard that is reduced at once, and the parameters in it, each with its span and its place."""
+
+    span: Span
+    members: list[tuple[Slot, Span, slice]]
 
 
 @dataclass
@@ -79,8 +85,8 @@ def _put(target: torch.Tensor, values: torch.Tensor, add: bool) -> None:
 
 
 def _square(values: torch.Tensor) -> torch.Tensor:
-    values = values.to(torch.promote_types(values.dtype, torch.float32))
-    return torch.dot(values, values) if values.device.type == "cpu" else torch.linalg.vector_norm(values).square()
+    values = values if values.itemsize > 2 else values.float()
+    return values.dot(values) if values.is_cpu else torch.linalg.vector_norm(values).square()
 
 
 class Gradient:
@@ -94,6 +100,11 @@ class Gradient:
         self.shard: Stored | None = None
         self.sums: torch.Tensor | None = None
         self._cut = flat.layout.shard(resources.transport.rank)
+        self._own = {slot: own for slot in flat.slots if (own := slot.span & self._cut).size}
+        self._pieces = [
+            _Piece(each, [(slot, at, at.within(each)) for slot, own in self._own.items() if (at := own & each).size])
+            for each in self._cut.pieces(resources.transport.columns)
+        ]
         self._pending: Pending = DONE
         self._holding = False
 
@@ -119,9 +130,9 @@ class Gradient:
         return self.shard
 
     def add(self, slot: Slot, values: torch.Tensor, hold: bool) -> None:
-        """Take a gradient from autograd. `hold` says that no reduction will follow in this pass."""
+        """Take a gradient that has no graph. `hold` says that no reduction will follow in this pass."""
         tally = self.tallies[slot]
-        values = (values.to_dense() if values.layout is not torch.strided else values).detach().contiguous().view(-1)
+        values = (values.to_dense() if values.layout is not torch.strided else values).contiguous().view(-1)
         if tally.fresh is not None:
             values, tally.fresh = tally.fresh + values, None
         tally.used = True
@@ -165,13 +176,13 @@ class Gradient:
         if any(tally.fresh is not None for tally in self.tallies.values()):
             resources.finish_reductions(but=1)  # autograd's tensors stay alive until their reduction ends
         parts: list[Part] = []
-        targets: list[_Target] = []
+        targets: dict[Slot, _Target] = {}
         for slot, tally in self.tallies.items():
             mine = self._take(slot, tally, verb)
             parts += mine
             rescale = self._claim(slot)
-            if (own := slot.span & self._cut).size:
-                targets.append(_Target(own, tally, rescale, next((p for p in mine if (p.span & own).size), None)))
+            if slot in self._own:
+                targets[slot] = _Target(tally, rescale, mine[0] if mine and mine[0].span == slot.span else None)
         narrow = verb is Verb.REDUCE and self.flat.dtype.itemsize < self.dtype.itemsize
         self._holding &= verb is Verb.REDUCE
         loans = []
@@ -192,27 +203,29 @@ class Gradient:
         spans = slot.span.without(self._cut) if self._resources.policy.gradient_in_place else [slot.span]
         return [Part(span, self.sums[span.start : span.stop]) for span in spans]
 
-    def _reduce(self, shard: Stored, parts: Sequence[Part], targets: Sequence[_Target], wire: torch.dtype) -> None:
+    def _reduce(self, shard: Stored, parts: Sequence[Part], targets: Mapping[Slot, _Target], wire: torch.dtype) -> None:
         transport, flat, rounded = self._resources.transport, self.flat, self._resources.policy.rounds_gradients
-        pieces = [(each, [t for t in targets if (t.span & each).size]) for each in self._cut.pieces(transport.columns)]
+        filled = {slot for slot, target in targets.items() if target.rescale is not None}
         stops = (
-            [Access(shard, *each.shifted(-flat.owned.start), any(t.rescale is not None for t in here), write=True)]
-            for each, here in pieces
+            [Access(shard, *each.shifted(-flat.owned.start), any(slot in filled for slot, *_ in members), write=True)]
+            for each, members in self._pieces
         )
-        for target in targets:
+        for target in targets.values():
             target.tally.squares = []
-        for (out,), (each, here) in zip(walk(stops, transport.device), pieces, strict=True):
-            views = [out[(target.span & each).within(each)] for target in here]
-            for (span, _, rescale, part), view in zip(here, views, strict=True):
+        for (out,), (each, members) in zip(walk(stops, transport.device), self._pieces, strict=True):
+            views = [out[place] for _, _, place in members]
+            for (slot, span, _), view in zip(members, views, strict=True):
+                _, rescale, part = targets[slot]
                 if rescale not in (None, 1.0):
                     view.mul_(rescale)
                 if part is not None:
-                    _put(view, part.values[(span & each).within(part.span)], add=rescale is not None)
+                    own = part.values if span == part.span else part.values[span.within(part.span)]
+                    _put(view, own, add=rescale is not None)
                 elif rescale is None:
                     view.zero_()
             transport.reduce(parts, flat.layout, each.shifted(-self._cut.start), out, wire, rounded)
-            for target, view in zip(here, views, strict=True):
-                target.tally.squares.append(_square(view))
+            for (slot, _, _), view in zip(members, views, strict=True):
+                targets[slot].tally.squares.append(_square(view))
         if self.sums is not None and flat.owned != self._cut:
             transport.gather(self.sums)
 

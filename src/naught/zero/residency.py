@@ -119,10 +119,11 @@ class Residency:
     def refer_to(self, tensor: torch.Tensor) -> _SavedWeight | None:
         if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout is not torch.strided:
             return None
-        if (found := self._by_memory.get(tensor.untyped_storage().data_ptr())) is None:
+        offset = int(tensor.storage_offset())
+        # The storage's address, without the cost of an object for it.
+        if (found := self._by_memory.get(tensor.data_ptr() - offset * tensor.itemsize)) is None:
             return None
         unit, flat = found
-        offset = int(tensor.storage_offset())
         element = offset * tensor.dtype.itemsize // flat.dtype.itemsize
         slot = flat.slots[bisect.bisect_right(flat.slots, element, key=lambda slot: slot.span.start) - 1]
         with private.unguarded():
@@ -138,7 +139,8 @@ class Residency:
                     "since. Call backward before optimizer.step(), or run the forward pass again."
                 )
         self._in_backward()
-        self.gather(unit)
+        if self._gathered.get(unit) is not False or next(reversed(self._gathered)) is not unit:
+            self.gather(unit)
         assert slot.flat.whole is not None
         return slot.flat.whole.view(dtype).as_strided(shape, stride, offset)
 

@@ -63,6 +63,8 @@ def train(rank, fields, kind, frozen):
         (4, {"stage": 3, "tensor_parallel": 2, **SENT}, "adamw", None),
         (4, {"stage": 3, "pipeline_parallel": 2, **SENT}, "adamw", None),
         (2, {"stage": 1, "pipeline_parallel": 2}, "adamw", None),
+        (4, {"stage": 2, "replicas": 2, **SENT}, "adamw", None),
+        (2, {"stage": 3, "keep_gathered": 10**7, **SENT}, "adamw", None),
     ],
     ids=str,
 )

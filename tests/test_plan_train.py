@@ -3,11 +3,13 @@
 import functools
 
 import pytest
-from train_cases import prepare, tiny
+from train_cases import assert_matches_plain_run, prepare, run_job, tiny
 
 import naught
+from naught import ConfigError
 from naught.planning.hosts import machine_of
 from naught.planning.language import language_workload
+from naught.planning.memory import fixed_runtime
 from naught.planning.search import Space
 from naught.planning.transformer import transformer_of
 from naught.train.advice import advise, advise_on
@@ -39,3 +41,24 @@ def test_advice_on_a_job_comes_from_its_own_model(tmp_path):
     job = prepare(tiny(tmp_path, layers=8, width=256, sequence=512, batch_size=64, held_out=0, stage=1))
     advice = advise_on(job, host=True)
     assert f"({16 * job.shape.parameters / 1e6:.0f} MB of model states" in advice and "<- try this" in advice
+
+
+def test_auto_trains_as_plain_pytorch_does_and_keeps_the_flags_that_are_given(tmp_path, ranks):
+    job = prepare(given := tiny(tmp_path, auto=True, stage=2), 2)
+    assert job.options.config().stage == 2 and job.options.micro_batch is not None
+    ranks(2).run(lambda rank: run_job(job))
+    assert_matches_plain_run(given, job)
+
+
+def test_auto_saves_memory_only_where_it_must(tmp_path, monkeypatch):
+    def chosen(room, **flags):
+        monkeypatch.setattr("naught.hardware.available_memory", lambda: int(1.1 * fixed_runtime(False) + room))
+        sizes = {"layers": 8, "width": 128, "sequence": 4096, "batch_size": 8, "held_out": 0}
+        options = prepare(tiny(tmp_path, auto=True, overwrite=True, **sizes, **flags)).options
+        return options.micro_batch, bool(options.config().recompute)
+
+    assert chosen(20e9) == (8, False)
+    assert chosen(1e9) == (2, False)
+    assert chosen(1e9, micro_batch=8) == (8, True)
+    with pytest.raises(ConfigError, match=r"no configuration that fits.*It fits on devices of"):
+        chosen(1e6)

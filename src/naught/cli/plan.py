@@ -22,7 +22,16 @@ _SHAPE = ("parameters", "layers", "width", "heads", "vocabulary")
 _FIELDS = (
     *("stage", "precision", "grad_precision", "transport", "recompute", "partition_activations"),
     *("offload_optimizer", "offload_parameters", "offload_activations"),
-    *("tensor_parallel", "pipeline_parallel", "replicas", "schedule", "chunks", "round_size"),
+    *(
+        "tensor_parallel",
+        "pipeline_parallel",
+        "replicas",
+        "schedule",
+        "chunks",
+        "round_size",
+        "keep_gathered",
+        "host_copy",
+    ),
 )
 
 

@@ -56,6 +56,7 @@ _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
             'take sharding, optimizer, schedule and batch from a DeepSpeed config; flags fill "auto"',
         ),
         ("ranks", int, "N", "processes to start (default: one per GPU, or as few as will do)"),
+        ("auto", bool, "", "choose the fastest sharding and micro-batch that fit this machine, as naught plan does"),
         ("steps", int, "N", "optimizer steps (default: one epoch; 300 for the built-in GPT)"),
         ("epochs", float, "N", "passes over the data, in place of --steps"),
         ("batch_size", int, "N", "sequences in a step, over all ranks (default: 8; 16 for the built-in GPT)"),

@@ -16,23 +16,21 @@ from naught.errors import ConfigError
 from naught.planning.hosts import device_kind, machine_of, whole_number
 from naught.planning.machines import Machine
 from naught.planning.result import Plan, plan_of
-from naught.planning.search import Space
+from naught.planning.search import UNSEARCHED, Space
 from naught.planning.workload import Workload
 from naught.zero.policy import DTYPES
 
 MOST_ROWS = 2**24
-_UNPRICED = ("keep_gathered", "host_copy", "quantize")
-_UNSEARCHED = ("precision", "grad_precision", "loss_scale", "units", "elementwise", "transport")
 
 
 def settled(fields: Mapping[str, Any]) -> Config:
     """Check the fields, and return a `Config` with what the trace depends on."""
     known = {field.name for field in dataclasses.fields(Config)}
     configured(None, {name: value for name, value in fields.items() if name not in known})
-    for name in (name for name in _UNPRICED if fields.get(name)):
-        raise ConfigError(f"A plan does not price {name}. Leave it out: it trades memory or accuracy for traffic.")
+    if fields.get("quantize"):
+        raise ConfigError("A plan does not price quantize, which changes the result. Plan without it.")
     split = {"tensor_plan": fields["tensor_plan"], "tensor_parallel": 2} if fields.get("tensor_plan") else {}
-    return configured(None, {name: fields[name] for name in _UNSEARCHED if name in fields} | split)
+    return configured(None, {name: fields[name] for name in UNSEARCHED if name in fields} | split)
 
 
 def calibrated(machine: Machine, kind: str, workload: Workload) -> Machine:

@@ -28,7 +28,8 @@ class Logits:
             memory = {"kept": 4 * tokens * classes, "working": working, "moved": 24 * tokens * classes + matrix * size}
             return {**costs, **memory, "matmul": product, "matmul_backward": product * (1 + learns)}
         chunk = chunk_rows(tokens, classes, device)
-        buffers = chunk * classes * (size + 4 * (size < 4))
+        # In 16 bits there is a copy in fp32, and the head's gradient is added up through a temporary in each dtype.
+        buffers = chunk * classes * size + (size < 4) * (4 * chunk * classes + learns * 6 * min(matrix, 2**22))
         return {
             **costs,
             "kept": tokens * width * size + 4 * matrix * learns,

@@ -121,15 +121,6 @@ class Machine:
     def replace(self, **changes: object) -> Machine:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
-    def collective_seconds(self, nbytes: float, ranks: int, stride: int, speed: float) -> float:
-        """To gather or reduce `nbytes` in all, among `ranks` that lie `stride` apart, at `speed` within a host.
-
-        Between hosts each byte crosses once: a host's ranks each carry a part of it.
-        """
-        near = min(ranks, max(1, self.per_host // stride))
-        hosts = -(-ranks // near)
-        return nbytes * (near - 1) / near / speed + nbytes * (hosts - 1) / hosts / near / self.network
-
     def ring_speed(self, span: int) -> float:
         """Of a ring or a link that reaches over `span` consecutive ranks: that of its slowest hop."""
         return self.speeds.gather if span <= self.per_host else min(self.speeds.gather, self.network)

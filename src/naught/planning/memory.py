@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +16,9 @@ from naught.planning.states import States, model_states, on_device
 
 KINDS = ("parameters", "gradients", "optimizer", "activations", "logits", "buffers", "runtime")
 MARGIN = 0.1  # a run fits if its peak and this much more do
-_PROCESS = 450_000_000  # Python with torch and transformers, after a step
+_PROCESS = 420_000_000  # Python with torch and transformers, after a step
 _CONTEXT = 1_200_000_000  # CUDA's context, NCCL's buffers and the workspaces of cuBLAS
-_GATHERED = 3  # units of one size: the one in use, the one before it and the one that is arriving
+_GATHERED = 2  # units of one size: the one in use, and the one that is arriving
 _HOLES = {"cpu": 0.15, "cuda": 0.05}  # between short-lived tensors, as a part of them
 
 
@@ -57,8 +58,15 @@ def least_peak(setting: Setting) -> float:
     return fixed_runtime(setting.machine.gpu) + on_device(model_states(setting)[0]) + flying
 
 
+def memory_by_rank(setting: Setting) -> Iterator[Memory]:
+    """For each place in the pipeline, beginning at its ends, which are the likeliest to be full."""
+    states = model_states(setting)
+    for rank in dict.fromkeys([0, *reversed(range(len(states)))]):
+        yield _Rank(setting, rank, states[rank]).memory()
+
+
 def peak_memory(setting: Setting) -> Memory:
-    ranks = [_Rank(setting, rank, states).memory() for rank, states in enumerate(model_states(setting))]
+    ranks = list(memory_by_rank(setting))
     fullest = max(ranks, key=lambda memory: memory.peak)
     besides = {tier: max(getattr(memory, tier) for memory in ranks) for tier in ("host", "disk", "most_activations")}
     return Memory(**{kind: getattr(fullest, kind) for kind in KINDS}, **besides)
@@ -111,16 +119,25 @@ class _Rank:
         activations = self._most(kept, but_one=True)[made.chunk] + before + costs.working
         activations += again * (costs.kept + fetched)
         gradients, logits = made.gradients + made.waiting + self._leaving(), np.zeros(len(kept))
+        gradients -= np.minimum(costs.kept + costs.working, made.gradients) / 2  # a block's replace its activations
         if setting.workload.logits is not None:
             logits[-1], gradients[-1] = costs.kept[-1] + costs.working[-1], 0
-        worst = np.argmax((activations + gradients) * self.here)
-        activations -= logits
-        return activations[worst], logits[worst], gradients[worst], activations[self.here].max()
+        total = (activations + gradients)[self.here].max()
+        if not setting.machine.gpu:
+            # The heap keeps the pages of freed activations, and a large gradient cannot use them.
+            heap = activations - logits + np.maximum(0, gradients - made.mapped)
+            total = max(total, heap[self.here].max() + made.mapped[self.here].max())
+        activations = (activations - logits)[self.here].max()
+        # The logits are told in full even if the peak comes later, when other tensors have taken their place.
+        logit_bytes = logits[self.here].max()
+        shown = min(activations, total - logit_bytes)
+        return shown, logit_bytes, total - logit_bytes - shown, activations
 
     def _leaving(self) -> np.ndarray:
         """The gradients of the two units before in backward, whose reductions may be under way."""
         made, leaving = self.made, np.zeros(len(self.made.chunk))
-        if not (self.setting.by_rounds or (self.policy.holds_gradients and self.setting.passes > 1)):
+        held = self.setting.by_rounds or (self.policy.holds_gradients and self.setting.passes > 1)
+        if not held and not (self.policy.shared and self.policy.hosts == 1):  # which is over in a moment
             complete = np.flatnonzero(made.trained)
             sizes = np.concatenate([made.gradients[complete], [0, 0]])
             later = np.searchsorted(complete, np.arange(len(leaving)), "right")
@@ -145,7 +162,7 @@ class _Rank:
                 largest, lent = flat.nbytes, 0
             more = min(count, _GATHERED - lent)
             total, lent = total + more * flat.nbytes, lent + more
-        return total
+        return min(total + self.config.keep_gathered, max(total, made.weights.sum()))
 
     def _window(self, device: torch.device) -> int:
         """The elements that the engine handles at once."""
@@ -155,10 +172,12 @@ class _Rank:
     def _boxes(self) -> float:
         """The transports' buffers, and the update's."""
         policy = self.policy
-        total = 8.0 * self._window(self.device) * (policy.update_device == self.device)
+        total = 4.0 * self._window(self.device) * (policy.update_device == self.device)
         if policy.ranks > 1:
             columns = min(self._window(self.device), piece(self.device) // (policy.ranks - 1))
-            total += 4 * columns * policy.ranks * (1 if self.setting.machine.gpu else 2)
+            total += (
+                4 * columns * (policy.ranks if self.setting.machine.gpu else 2 * policy.ranks - (not policy.shared))
+            )
         if self.config.tensor_parallel > 1:
             total += 2 * (self.setting.costs.summed / np.maximum(1, self.setting.costs.sums)).max()
         wholes = [
@@ -170,6 +189,9 @@ class _Rank:
         """The bytes of the stores' buffers on the device, and on a GPU's host."""
         config, tier, cpu = self.config, self.setting.tier, torch.device("cpu")
         states = {tier(config.offload_optimizer), "device" if self.policy.resident else tier(config.offload_parameters)}
-        stores = len(states - {"device"}) + (tier(config.offload_activations) != "device")
-        near = stores * SLOTS[self.device.type] * 4 * piece(self.device)
+        window, slots = 4 * piece(self.device), SLOTS[self.device.type]
+        # A disk that keeps up leaves about half of a CPU's buffers untouched, and those take no memory.
+        near = len(states - {"device"}) * slots * window // (1 if self.setting.machine.gpu else 2)
+        if tier(config.offload_activations) != "device":
+            near += slots * (window if self.setting.machine.gpu else min(window, int(self.setting.checkpoints.max())))
         return near, near + ("disk" in states) * SLOTS["cpu"] * 4 * piece(cpu)

@@ -41,6 +41,7 @@ def draw(plan: Plan, path: str | os.PathLike[str]) -> None:
         [f"{in_bytes(each.model_states)} of states\n{in_bytes(each.peak)} in all" for each in memories],
         padding=4,
         fontsize=9,
+        backgroundcolor="white",
     )
     if machine.memory:
         axes.axvline(machine.memory / 1e9, color="#c62828", linestyle="--", label=f"device, {in_bytes(machine.memory)}")
@@ -49,6 +50,6 @@ def draw(plan: Plan, path: str | os.PathLike[str]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("GB on each device, predicted")
     size = in_parameters(plan.space.workload.size)
-    axes.set_title(f"{plan.title}: {size} parameters on {machine.devices:,} x {machine.name}", parse_math=False)
+    axes.set_title(f"{size} parameters on {machine.devices:,} x {machine.name}\n{plan.title}", parse_math=False)
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, dpi=150)

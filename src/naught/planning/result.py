@@ -13,7 +13,7 @@ from typing import Any
 from naught.config import Config
 from naught.errors import ConfigError
 from naught.planning.memory import MARGIN, peak_memory
-from naught.planning.search import FOLDER, OFFLOADS, Estimate, Space, estimate
+from naught.planning.search import FOLDER, OFFLOADS, UNSEARCHED, Estimate, Space, estimate
 from naught.planning.sizes import in_bytes
 from naught.planning.states import model_states, on_device
 
@@ -156,7 +156,8 @@ def _as_given(fixed: Mapping[str, Any]) -> dict[str, Any]:
 
 def _at_stage(fields: Mapping[str, Any], stage: int) -> dict[str, Any]:
     """Leave out what only a higher stage can do."""
-    dropped = ["offload_parameters"] * (stage < 3) + ["round_size"] * (stage < 2 and fields.get("round_size") == 1)
+    dropped = ["offload_parameters", "keep_gathered", "host_copy"] * (stage < 3)
+    dropped += ["round_size"] * (stage < 2 and fields.get("round_size") == 1)
     kept = {name: value for name, value in fields.items() if name not in dropped}
     return {**kept, "stage": stage, **({} if "disk" in map(kept.get, OFFLOADS) else {"offload_folder": None})}
 
@@ -174,16 +175,11 @@ def _activations(space: Space, given: Mapping[str, Any]) -> Iterator[tuple[str, 
 def remedies(space: Space) -> Iterator[str]:
     """Changes that would each make some configuration fit."""
     machine, replace = space.machine, dataclasses.replace
-    searched = ("stage", "recompute", "tensor_parallel", "pipeline_parallel", "replicas", *OFFLOADS)
-    free = {
-        name: value
-        for name, value in space.fixed.items()
-        if name in ("precision", "grad_precision", "units", "tensor_plan", "elementwise", "transport")
-    }
+    free = {name: value for name, value in space.fixed.items() if name in UNSEARCHED}
     if (space.micro_batch or 1) > 1 and replace(space, micro_batch=1).any_fit():
         yield "It fits with a smaller micro-batch."
-    elif (names := [name for name in searched if name in space.fixed]) and replace(space, fixed=free).any_fit():
-        yield f"It fits if the search may choose {' and '.join(names)}."
+    elif (names := [name for name in space.fixed if name not in free]) and replace(space, fixed=free).any_fit():
+        yield f"It fits if the search may choose {', '.join(names)}."
     unlimited = machine.replace(host_memory=None, disk=0)
     if machine.gpu and (setting := replace(space, machine=unlimited).any_fit()):
         needed = peak_memory(setting).host * machine.local * (1 + MARGIN)

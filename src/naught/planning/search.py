@@ -11,12 +11,13 @@ from typing import Any
 from naught.config import Config, configured
 from naught.errors import ConfigError
 from naught.planning.machines import Machine
-from naught.planning.memory import MARGIN, Memory, least_peak, peak_memory
+from naught.planning.memory import MARGIN, Memory, least_peak, memory_by_rank, peak_memory
 from naught.planning.setting import Setting
 from naught.planning.timing import Step
 from naught.planning.workload import Workload
 
 OFFLOADS = ("offload_optimizer", "offload_parameters", "offload_activations")
+UNSEARCHED = ("precision", "grad_precision", "loss_scale", "units", "elementwise", "transport")
 FOLDER = "offload"  # stands in for the user's own
 _MOST_ROWS = 256
 _LONGEST_PIPELINE = 32
@@ -48,7 +49,7 @@ def fits(setting: Setting) -> bool:
     limit = setting.machine.memory
     if limit is not None and least_peak(setting) * (1 + MARGIN) > limit:
         return False
-    return _fits(peak_memory(setting), setting.machine)
+    return all(_fits(memory, setting.machine) for memory in memory_by_rank(setting))
 
 
 def estimate(setting: Setting) -> Estimate:
@@ -145,7 +146,7 @@ class Space:
         """The least offload that fits, and the next if it spares recomputation."""
         first = None
         for settings in self._variants(family, rows):
-            found = next(filter(fits, settings), None) if fits(settings[-1]) else None
+            found = next(filter(fits, settings[:-1]), settings[-1]) if fits(settings[-1]) else None
             if first is not None:
                 if found is not None and found.config.recompute < first.config.recompute:
                     yield found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -85,10 +86,14 @@ class Setting:
     @cached_property
     def policy(self) -> Policy:
         config, ranks = self.config, self.data_ranks // self.config.replicas
-        one_host = not self.machine.gpu and ranks * config.tensor_parallel <= self.machine.per_host
-        return Policy(
-            config, ranks, self.workload.device, config.transport != "collective" and (ranks == 1 or one_host)
-        )
+        near = math.gcd(ranks, self.machine.per_host // config.tensor_parallel or 1) if self.spread else ranks
+        shared = config.transport != "collective" and (ranks == 1 or (near > 1 and not self.machine.gpu))
+        return Policy(config, ranks, self.workload.device, shared, ranks // near)
+
+    @property
+    def spread(self) -> bool:
+        """Whether a shard group lies on several hosts."""
+        return self.machine.devices // (self.config.pipeline_parallel * self.config.replicas) > self.machine.per_host
 
     @cached_property
     def arrangement(self) -> Arrangement:

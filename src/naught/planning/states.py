@@ -10,13 +10,14 @@ from naught.planning.workload import FlatShape
 from naught.zero.policy import master_dtype
 
 States = Counter[tuple[str, str]]  # by kind and tier, as in `naught.report`
+_DECISIVE = ("stage", "grad_precision", "host_copy", "offload_optimizer", "offload_parameters")
 
 
 def model_states(setting: Setting) -> list[States]:
     """For the fullest rank at each place in the pipeline."""
     config, policy, known = setting.config, setting.policy, setting.arrangement.known
-    key = policy.ranks, policy.shared, config.stage, config.grad_precision, config.replicas
-    if (key := (*key, config.offload_optimizer, config.offload_parameters)) not in known:  # type: ignore[assignment]
+    key = policy.ranks, policy.hosts, policy.shared, *(getattr(config, name) for name in _DECISIVE)
+    if key not in known:
         distinct = {frozenset(flats.items()): flats for flats in setting.arrangement.flats}
         held = {name: _held(setting, flats) for name, flats in distinct.items()}
         known[key] = [held[frozenset(flats.items())] for flats in setting.arrangement.flats]
@@ -35,8 +36,7 @@ def _held(setting: Setting, flats: Counter[FlatShape]) -> States:
     for flat, count in flats.items():
         layout = Layout(flat.sizes, policy.ranks)
         owned, master = policy.owned(layout, 0), master_dtype(flat.dtype).itemsize
-        copy = layout.whole if policy.resident and not policy.one_copy else owned
-        states["parameters", weights] += count * copy.size * flat.dtype.itemsize
+        states["parameters", weights] += count * policy.kept(layout, 0).size * flat.dtype.itemsize
         if not flat.trainable:
             continue
         gradient = policy.gradient_dtype(flat.dtype).itemsize

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from naught.layout import Layout
+from naught.pipeline.schedule import Do
 from naught.pipeline.simulator import Chunk, Network, simulate
 from naught.planning.machines import Speeds
 from naught.planning.setting import Setting
@@ -64,6 +66,8 @@ class Step:
         self.forward, self.backward = made.by_chunk(forward) + handover, made.by_chunk(backward) + handover
         self.units = np.maximum(1, made.by_chunk(made.weights > 0))
         self.weights = made.by_chunk(made.weights)
+        layout = Layout((1,), self.policy.ranks)
+        self.kept = self.policy.kept(layout, 0).size / layout.whole.size  # the part of the weights that a rank has
         self.trained = made.by_chunk(made.trained)
 
     def _by_rank(self, per_chunk: np.ndarray) -> np.ndarray:
@@ -75,14 +79,22 @@ class Step:
         ahead = np.concatenate([[0], np.cumsum(each)])[: self.config.pipeline_parallel]
         return float((self._by_rank(each) * self.setting.passes + ahead).max()) + self._after()[0]
 
-    def _transfer(self, nbytes: float, count: float, reduction: bool = False) -> float:
-        """The seconds of `count` gathers or reductions in the shard group, of `nbytes` in all."""
+    def _transfer(self, nbytes: float, count: float, reduction: bool = False, levels: str = "both") -> float:
+        """The seconds of `count` gathers or reductions in the shard group, of `nbytes` in all.
+
+        Each byte crosses between two hosts once, and a host's ranks each carry a part of it.
+        """
         speeds, policy = self.speeds, self.policy
         if policy.ranks == 1 or not nbytes:
             return 0
         speed = (speeds.shared_reduce if policy.shared else speeds.reduce) if reduction else speeds.gather
-        seconds = self.machine.collective_seconds(nbytes, policy.ranks, self.config.tensor_parallel, speed)
-        return seconds + count * speeds.latency * (not (reduction and policy.shared))
+        near = policy.ranks // policy.hosts
+        within = nbytes * (near - 1) / near / speed * (levels != "between")
+        between = nbytes * (policy.hosts - 1) / policy.ranks / self.machine.network * (levels != "within")
+        return within + between + count * speeds.latency * (not (reduction and policy.shared))
+
+    def _gather(self, nbytes: float, count: float) -> float:
+        return self._transfer(nbytes, count, levels="within" if self.config.host_copy else "both")
 
     def _offloaded(self, asked: str | None, nbytes: float) -> float:
         tier = self.setting.tier(asked)
@@ -100,9 +112,14 @@ class Step:
         if self.setting.tier(config.offload_optimizer) == "disk":
             seconds += (2 * walked - whole / owners) / self.speeds.disk
         seconds += trained / owners / self.speeds.host * (policy.update_device != policy.device)
-        published = whole if config.stage == 0 else trained * (config.stage < 3 and not policy.one_copy)
-        seconds += self._transfer(published, self._by_rank(self.units)[0])
-        sent = published * (policy.ranks - 1) / policy.ranks
+        if config.stage == 0:
+            published, sent = whole, whole * (policy.ranks - 1) / policy.ranks
+        else:
+            sent = trained * (self.kept - 1 / policy.ranks)
+            published = trained * (self.kept > 1 / policy.ranks)
+        seconds += self._transfer(
+            published, self._by_rank(self.units)[0], levels="both" if self.kept == 1 else "between"
+        )
         if any(kept and kept.whole is not None for flat in self.made.flats[0] for kept in flat.states):
             # Gradients and masters go to each tensor's owner, and the masters come back.
             travelling = 3 * 4 * self._by_rank(self.trained)[0] / owners * (config.stage > 0)
@@ -121,7 +138,7 @@ class Step:
         seconds += self._offloaded(config.offload_optimizer, (2 * reduced - min(whole, reduced)) / policy.ranks)
         checkpoints = self._by_rank(self.made.by_chunk(setting.checkpoints)).max()
         seconds += self._offloaded(config.offload_activations, 2 * setting.passes * checkpoints)
-        sent += (gathered + reduced) * (policy.ranks - 1) / policy.ranks + between
+        sent += gathered * (1 - self.kept) + reduced * (policy.ranks - 1) / policy.ranks + between
         sent += setting.passes * self._by_rank(self.made.by_chunk(self.tensor_sent)).max()
         return Timing(float(seconds), round(sent), bubble)
 
@@ -139,16 +156,17 @@ class Step:
         # Backward finds the last unit still gathered, and needs no weights of a table.
         needed = made.weights[(self.setting.costs.matmul > 0) | self.setting.recomputed]
         back = needed[:-1].sum() * (not self.policy.resident)
+        # What stays gathered serves every pass but the first forward one.
+        spared = min(self.config.keep_gathered, ahead)
+        ahead, back = ahead - spared * (passes - 1) / passes, max(0, back - spared)
         reductions = 1 if self.policy.holds_gradients else passes
         wire = self._wire(held=reductions < passes)[0]
 
         def beside(compute: float, transfer: float) -> float:
             return max(compute, transfer) + min(compute, transfer) / units if self.machine.gpu else compute + transfer
 
-        seconds = passes * beside(self.forward[0], self._transfer(ahead, units))
-        seconds += reductions * beside(
-            self.backward[0], self._transfer(back, units) + self._transfer(wire, units, True)
-        )
+        seconds = passes * beside(self.forward[0], self._gather(ahead, units))
+        seconds += reductions * beside(self.backward[0], self._gather(back, units) + self._transfer(wire, units, True))
         seconds += (passes - reductions) * self.backward[0]
         return seconds, passes * (ahead + back), reductions * wire, 0, 0
 
@@ -183,12 +201,12 @@ class Step:
             for rank, (usage, timeline) in enumerate(zip(setting.usage(passes), price.ranks, strict=True)):
                 own = slice(rank, None, ranks)
                 gathered, reduced = usage.gathers @ weights[own], usage.reductions @ wire[own]
-                serial = self._transfer(gathered, usage.gathers @ self.units[own])
+                serial = self._gather(gathered, usage.gathers @ self.units[own])
                 serial += self._transfer(reduced, usage.reductions @ self.units[own], True)
                 rows.append([serial * (not machine.gpu), gathered, reduced, timeline.pipeline_sent, timeline.busy])
             serial, *moved, busy = np.max(rows, 0)
             # The simulator ends with the gathers that `_after` counts.
-            end = max(e.stop for rank in price.ranks for e in rank.events if e.action.do.value != "gather")
+            end = max(e.stop for rank in price.ranks for e in rank.events if e.action.do is not Do.GATHER)
             return np.array([end + serial, *moved, end - busy])
 
         return tuple(self._extended(totals))  # type: ignore[return-value]

@@ -32,6 +32,7 @@ from naught.zero.policy import is_real
 
 ROWS, SPLIT = 1, 2  # the marks
 _LARGEST_REAL = 2**26  # bytes
+_ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _LOOKUPS = ("embedding", "index", "index_select", "gather")
 
 
@@ -64,7 +65,10 @@ class _Storage:
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in private.tree_leaves(values) if isinstance(leaf, Tensor) and leaf.layout is torch.strided]
+    """Those among an operator's arguments or results."""
+    if isinstance(values, tuple | list):
+        return [tensor for each in values for tensor in _tensors(each)]
+    return [values] if isinstance(values, Tensor) and values.layout is torch.strided else []
 
 
 class _OnGpu(torch.overrides.TorchFunctionMode):
@@ -73,12 +77,8 @@ class _OnGpu(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention:
-            return func(
-                *args[:4],
-                *[0.0] * (len(args) > 4),
-                *args[5:],
-                **{**kwargs, **({"dropout_p": 0.0} if len(args) < 5 else {})},
-            )
+            given = dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)) | kwargs
+            return func(**given | {"dropout_p": 0.0})
         if func is functional.dropout and kwargs.get("training") and kwargs.get("p"):
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
         return func(*args, **kwargs)
@@ -121,7 +121,7 @@ class _Tracer:
     def operate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.namespace == "prim":
             return func(*args, **kwargs)
-        inputs = _tensors((args, kwargs))
+        inputs = _tensors([*args, *kwargs.values()])
         result = self._run(func, args, kwargs, inputs)
         segment, marks, outputs = self.segments[-1], 0, _tensors(result)
         for tensor in inputs:
@@ -168,7 +168,7 @@ class _Tracer:
         self._depth += 1
         if self._depth == 1:
             self.begin(module)
-            for storage in map(self._of, _tensors((args, kwargs))):
+            for storage in map(self._of, _tensors(private.tree_leaves((args, kwargs)))):
                 self.segments[-1].inputs[storage.marks] += storage.nbytes * (not storage.checkpointed)
                 storage.checkpointed = True
 

@@ -15,6 +15,7 @@ from naught.errors import ConfigError
 VOCABULARY = 50_257
 MOST_LAYERS = 1024
 _ASPECT = 128  # of width to layers, about as in GPT-3 and Llama
+_DEEPEST = 128  # layers, unless more are asked for
 
 
 class Layer(nn.Module):
@@ -67,7 +68,8 @@ def transformer_of(
     """Return one without weights. What is not given gets a usual value, and the MLP's size makes up the count."""
     if parameters is not None and width is None:
         width = round(math.sqrt(parameters / 12 / layers) if layers else (parameters * _ASPECT / 12) ** (1 / 3))
-        width = min(width, max(8, math.isqrt(parameters // 24))) if layers is None else width
+        if layers is None:
+            width = max(math.isqrt(parameters // 12 // _DEEPEST), min(width, math.isqrt(parameters // 24)))
         if vocabulary:
             width = min(width, parameters // vocabulary // 2)
         step = heads or min(128, 2 ** max(0, width.bit_length() - 3))

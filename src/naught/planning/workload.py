@@ -27,6 +27,7 @@ from naught.zero.partition import find_scopes
 from naught.zero.policy import Policy
 
 _AMOUNTS = [each.name for each in dataclasses.fields(Segment)][1:]
+_MAPPED = 2**25  # bytes
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -51,7 +52,8 @@ class Arrangement:
     weights: np.ndarray  # bytes that it gathers
     trained: np.ndarray  # elements that it gives a gradient for
     gradients: np.ndarray  # their bytes, as autograd makes them
-    waiting: np.ndarray  # bytes of tied weights' gradients that wait meanwhile for their other part
+    waiting: np.ndarray  # bytes of tied weights' gradients that wait meanwhile for their other part, and of the sum
+    mapped: np.ndarray  # the part of those two that glibc maps apart from its heap
     tied: int  # trained elements that several pipeline ranks hold
     known: dict[Any, Any] = field(default_factory=dict)  # results that hold for several configurations
 
@@ -182,7 +184,7 @@ class Workload:
 
     def _arrange(self, plan: Plan | None, cut: Cut | None, holders: dict[int, tuple[int, ...]]) -> Arrangement:
         count, ranks, splits = len(self.segments), cut.ranks if cut else 1, plan.splits if plan else {}
-        made = Arrangement(cut, [Counter() for _ in range(ranks)], np.zeros(count, int), *np.zeros((4, count)), 0)
+        made = Arrangement(cut, [Counter() for _ in range(ranks)], np.zeros(count, int), *np.zeros((5, count)), 0)
         calls: dict[nn.Module | None, list[int]] = {}
         for index, segment in enumerate(self.segments):
             calls.setdefault(segment.module, []).append(index)
@@ -202,5 +204,10 @@ class Workload:
             if trainable:
                 made.gradients[uses] += flat.nbytes
                 made.trained[list({made.chunk[index]: index for index in reversed(uses)}.values())] += sum(sizes)
-                made.waiting[uses[0] : uses[-1]] += flat.nbytes * (made.chunk[uses[0]] == made.chunk[uses[-1]])
+                copies = np.bincount(uses, minlength=count)
+                if len(uses) > 1 and made.chunk[uses[0]] == made.chunk[uses[-1]]:
+                    waiting = np.bincount([uses[0], *range(uses[0], uses[-1])], minlength=count)
+                    made.waiting += waiting * flat.nbytes
+                    copies += waiting
+                made.mapped += copies * sum(n for size in sizes if (n := size * dtype.itemsize) >= _MAPPED)
         return made

@@ -70,6 +70,7 @@ class Options:
     clip: float = 1.0
     seed: int = 0
     ranks: int | None = None
+    auto: bool = False
     max_restarts: int = 0
 
     output: str | None = None

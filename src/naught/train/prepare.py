@@ -17,6 +17,7 @@ from naught.errors import CheckpointError, ConfigError
 from naught.mesh import Mesh
 from naught.pipeline.cut import cut_model
 from naught.tensor.plan import make_plan
+from naught.train.auto import planned
 from naught.train.corpus import READING_FLAGS, Corpus, corpus_for
 from naught.train.data.tokens import Tokens
 from naught.train.deepspeed_file import DeepSpeedFile
@@ -133,7 +134,7 @@ def _settle(
         optimizer=optimizer,
         scheduler=scheduler,
     )
-    return job, corpus, model
+    return planned(job, model, progress) if options.auto else job, corpus, model
 
 
 def _resumed_step(given: Mapping[str, Any], output: Output, record: object, progress: Progress) -> int:

@@ -128,3 +128,25 @@ def test_a_unit_with_unused_parameters_is_reduced_without_waiting_for_the_end_of
         return reduced
 
     assert ranks(2).run(task)[0] == ["last", *(f"blocks.{index}" for index in (3, 2, 1, 0)), "first"]
+
+
+def test_neither_a_final_norm_nor_the_heads_reduction_holds_up_a_gather(ranks):
+    def task(rank):
+        model, events = llama(vocab_size=400), []
+        naught.shard(model, adamw(model), transport="collective")
+        model.model.layers[2].mlp.register_forward_hook(lambda *_: events.append("last block"))
+        gather, reduce = Unit.start, Gradient.start
+        with (
+            mock.patch.object(Unit, "start", lambda self, verb: events.append(self.name) or gather(self, verb)),
+            mock.patch.object(Gradient, "start", lambda self, verb: events.append("reduce") or reduce(self, verb)),
+        ):
+            for step in range(2):
+                events.clear()
+                language(model, draw(rank, step)).backward()
+        return events
+
+    events = ranks(2).run(task)[0]
+    assert events[events.index("model.norm") : events.index("reduce")] == [
+        *("model.norm", "lm_head", "last block"),
+        *("model.norm", "model.layers.2"),
+    ]

@@ -10,6 +10,7 @@ a new round. In a steady loop the itineraries are right, so a whole pass costs o
 from __future__ import annotations
 
 import enum
+import itertools
 import struct
 import weakref
 from collections import deque
@@ -21,6 +22,8 @@ from naught.comm.control import Control, name_ranks
 from naught.comm.itinerary import LONGEST, Forecast, merge
 from naught.errors import RankError
 from naught.trace import Trace
+
+_SIGHT = 8  # operations of the plan in which to look for a gather
 
 
 class Verb(enum.IntEnum):
@@ -40,6 +43,7 @@ class Subject(Protocol):
 
     name: str
     number: int
+    slight: bool  # too small for its compute to hide the next gather
 
     def start(self, verb: Verb) -> Delivery | None:
         """Start this rank's part, without waiting for other ranks to do theirs."""
@@ -183,13 +187,21 @@ class Conductor:
         return [distinct[data] for data in received]
 
     def _advance(self) -> _Entry:
-        """Start the next operation. A gather also starts the gather after it: that is the prefetch."""
+        """Start the next operation and the gather after it, which goes ahead of a reduction: compute waits for it."""
         entry = self._plan[0]  # it stays if there is no memory for it, so that a rank which goes on skips nothing
+        if entry.verb in (Verb.GATHER, Verb.HOLD):
+            entry.start()
+        if entry.verb is not Verb.HOLD:
+            self._prefetch()
         entry.start()
-        later = (each for each in self._plan if each.verb is Verb.GATHER and each is not entry)
-        if entry.verb is Verb.GATHER and (ahead := next(later, None)):
-            ahead.start()
         return self._plan.popleft()
+
+    def _prefetch(self) -> None:
+        near = itertools.islice(self._plan, 1, _SIGHT)
+        for ahead in (each for each in near if each.verb is Verb.GATHER):
+            ahead.start()
+            if not ahead.subject.slight:
+                break
 
     def _mismatch(self, messages: list[_Message]) -> RankError:
         by_call: dict[str, list[int]] = {}

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import itertools
 import os
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,18 +18,6 @@ from naught.comm.control import Control
 from naught.errors import ConfigError
 from naught.mesh import Mesh
 from naught.trace import Trace
-
-
-def _threads() -> set[Path]:
-    return set(Path("/proc/self/task").glob("*"))
-
-
-def _calm(threads: set[Path]) -> None:
-    """Keep gloo's threads from preempting others. One that preempts the holder of its lock spins for a time slice."""
-    for thread in threads:
-        with contextlib.suppress(OSError):
-            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
-                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 class Group:
@@ -70,12 +56,9 @@ class Group:
         nccl = device.type == "cuda" and self.world is not None and "nccl" in dist.get_backend_config()
         backend = "nccl" if nccl else "gloo"
         if backend + lane not in self._groups:
-            before = _threads()
             group = self._groups[backend + lane] = self._new_group(backend)
             if group is not None and not nccl:
                 self.control.lines.append(group)
-                if os.environ.get("CALM"):
-                    _calm(_threads() - before)
         return self._groups[backend + lane]
 
     def side_line(self) -> Control:

@@ -20,6 +20,7 @@ from naught.zero.resources import Resources
 from naught.zero.unit import Unit
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_SLIGHT = 1 / 256  # of the largest unit: a final norm, say
 
 
 def lay_out(order: Order, resources: Resources) -> list[Unit]:
@@ -47,6 +48,10 @@ def lay_out(order: Order, resources: Resources) -> list[Unit]:
             for (dtype, _), named in kinds.items()
         ]
         units.append(Unit(name, flats, resources))
+    sizes = [sum(slot.span.size for slot in unit.slots) for unit in units]
+    largest = max(sizes)
+    for unit, size in zip(units, sizes, strict=True):
+        unit.slight = size < _SLIGHT * largest
     return units
 
 

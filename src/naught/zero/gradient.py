@@ -91,6 +91,7 @@ def _square(values: torch.Tensor) -> torch.Tensor:
 
 class Gradient:
     number: int
+    slight = False
 
     def __init__(self, flat: Flat) -> None:
         self.flat, self.name = flat, flat.name

@@ -46,6 +46,7 @@ class Unit:
     """One flat buffer as a rule; several where its parameters differ in dtype, or some are frozen."""
 
     number: int
+    slight = False
 
     def __init__(self, name: str, flats: list[Flat], resources: Resources) -> None:
         self.name, self.flats = name, flats

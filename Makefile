@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test gpu-check
+.PHONY: demo test bench faults install-check gpu-check
 
 demo: $(VENV)/.ready
 	$(BIN)/naught train
@@ -14,6 +14,17 @@ test: $(VENV)/.ready
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
+bench: $(VENV)/.peers
+	$(BIN)/python benchmarks/peers/suite.py --json runs/bench-$$(git rev-parse --short HEAD).json --chart runs/peers.svg
+	$(BIN)/python benchmarks/peers/link.py
+	$(BIN)/python benchmarks/scaling.py
+
+faults: $(VENV)/.ready
+	$(BIN)/python benchmarks/faults/run.py
+
+install-check:
+	$(PYTHON) tests/install_check.py --torch $(TORCH)
+
 # Installs nothing, so that it runs with no network: it takes the project's environment if there is one.
 gpu-check:
 	PYTHONPATH=src $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON)) tests/gpu_check.py
@@ -22,4 +33,9 @@ $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q $(TORCH)
 	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.ready
+	$(BIN)/pip install -q ninja py-cpuinfo setuptools wheel
+	$(BIN)/pip install -q --no-build-isolation $(TORCH) deepspeed fairscale
 	touch $@

@@ -6,18 +6,21 @@ One rank really makes its NCCL calls, and two ranks share the GPU over gloo. A f
 """
 
 import argparse
+import json
+import os
 import statistics
 import sys
 import tempfile
 import time
 import traceback
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from harness import meshes
 from harness.models import Stack, adamw, classification, convnet, regression, sgd
-from harness.oracle import assert_same, draw, training
+from harness.oracle import OneRank, assert_same, draw, play, training
 from harness.pipelines import pipeline_trains_like_one_process, points, squared_error
 from harness.ranks import Ranks
 from safetensors.torch import load_file
@@ -171,6 +174,28 @@ def pipelines(job, device):
     for stage in 1, 3:
         fields = {"device": device, "pipeline_parallel": job.size, "stage": stage}
         pipeline_trains_like_one_process(job, Stack, squared_error, points, **fields)
+
+
+@case
+def ways_to_send_less(job, device):
+    like_the_oracle(job, device, Stack, sgd, regression, micro_batches=2, keep_gathered=1500)
+    meshes.trains_like_one_process(job, Stack, sgd, regression, device=device, replicas=job.size)
+    like_the_oracle(job, device, Stack, sgd, regression, steps=1, quantize=True, tolerance=0.05)
+
+
+@case
+def the_trace(job, device):
+    def task(rank, path):
+        with mock.patch.dict(os.environ, NAUGHT_TRACE=path):
+            play(
+                training(Stack, sgd, regression), OneRank(rank, job.size, {"device": device, "transport": "collective"})
+            )
+
+    with tempfile.NamedTemporaryFile() as file:
+        job.run(task, file.name)
+        spans = [event for event in json.load(file) if event["ph"] == "X"]
+    assert {span["cat"] for span in spans} >= {"gather", "reduce", "wait", "step"}
+    assert all(span["dur"] >= 0 for span in spans)
 
 
 def measure(rank, system, device, depth, width):

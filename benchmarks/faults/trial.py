@@ -92,7 +92,7 @@ class Trial:
     def _start(self, host, command):
         def setup():
             if self.hosts:
-                enter_host(self.hosts._holders[host].pid, ADDRESSES[host])
+                enter_host(self.hosts.holders[host].pid, ADDRESSES[host])
             # Through a pipe, since a limit on the size of files must not silence the log.
             for descriptor in 1, 2:
                 os.dup2(self.scribe.stdin.fileno(), descriptor)

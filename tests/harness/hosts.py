@@ -27,11 +27,11 @@ class Unavailable(RuntimeError):
 
 class Hosts:
     def __init__(self, holders):
-        self._holders = holders
+        self.holders = holders  # a process in each host's namespaces
 
     def on(self, host, *command):
         """The command line that runs `command` on a host, 0 or 1."""
-        return ["nsenter", f"--target={self._holders[host].pid}", "-U", "-n", "--preserve-credentials", *command]
+        return ["nsenter", f"--target={self.holders[host].pid}", "-U", "-n", "--preserve-credentials", *command]
 
     def torchrun(self, host, python, ranks_each, *arguments, port=29500):
         """The command line that starts one host's ranks of a job on both."""

@@ -18,6 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import naught
 from naught.comm import choice
 from naught.comm.control import Control
+from naught.comm.peers import Group
 from naught.comm.transport import Transport
 
 
@@ -38,6 +39,7 @@ def measure(layers, ranks):
     dist.new_group = lambda *args, **kwargs: new_group(*args, **kwargs | {"backend": "fake"})
     Control.swap = lambda control, message: [message] * control.size
     choice.Pairwise = Idle
+    Group.set_timeout = lambda group, seconds: None
 
     def build(layers):
         model = nn.Sequential(*(nn.Sequential(nn.Linear(96, 96), nn.LayerNorm(96)) for _ in range(layers)))

@@ -32,14 +32,14 @@ def made_real(objects: Sequence[Any], source: deepspeed.Source | None, accelerat
         warmup = max(1, scheduler.warmup_num_steps)
         auto = dataclasses.replace(auto, lr=lr, warmup_steps=warmup, total_steps=total and -(-total // ranks))
     settings = deepspeed.read(source, auto)  # where they differ, the file wins
-    build = scheduler and scheduler.lr_scheduler_callable
+    build: Any = scheduler and scheduler.lr_scheduler_callable
     _check(settings, "optimizer", "DummyOptim", dummy)
     _check(settings, "scheduler", "DummyScheduler", scheduler is not None and not build)
     made = {id(optimizer): optimizer if settings.optimizer is None else settings.optimizer.build(optimizer.params)}
     if scheduler is not None:
         real = (build if settings.scheduler is None else settings.scheduler.build)(made[id(optimizer)])
-        made[id(scheduler)] = accelerator.prepare_scheduler(real)
-        made[id(scheduler)].split_batches = True  # or it would take a step for each rank
+        made[id(scheduler)] = prepared = accelerator.prepare_scheduler(real)
+        prepared.split_batches = True  # or it would take a step for each rank
     return [made.get(id(each), each) for each in objects]
 
 

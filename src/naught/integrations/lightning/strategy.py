@@ -170,6 +170,9 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
         """Where `configure_optimizers` gives none, Lightning makes one up without groups."""
         return [optimizer for optimizer in self.optimizers if optimizer.param_groups]
 
+    def on_exception(self, exception: BaseException) -> None:
+        self._sharded = []  # a rank that has failed must not wait for the others
+
     def teardown(self) -> None:
         """The model stays sharded, on its device."""
         stepwise.catch_up(self._sharded)

@@ -37,6 +37,7 @@ class TrainerMixin(checkpoints.Checkpoints):
     is_in_train: bool
     optimizer_cls_and_kwargs: Any
     ref_model: Any
+    _operations_per_token: int | None = None
 
     def __init_subclass__(cls) -> None:
         order = cls.__mro__
@@ -110,6 +111,7 @@ class TrainerMixin(checkpoints.Checkpoints):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = checkpoints.last_finished(self.args.output_dir) or True
+        self._operations_per_token = None
         result = self._stock.train(resume_from_checkpoint, *args, **kwargs)
         self.accelerator.catch_up()
         return result
@@ -119,6 +121,15 @@ class TrainerMixin(checkpoints.Checkpoints):
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: torch.Tensor | None = None) -> torch.Tensor:
         return api.clip_grad_norm_(model, math.inf) if grad_norm is None else grad_norm
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        """The Trainer would count the parameters again for every micro-batch, and sharded ones answer slowly."""
+        name, count = getattr(self.model, "main_input_name", "input_ids"), self._stock.floating_point_ops
+        if name not in inputs or count.__func__ is not transformers.Trainer.floating_point_ops:
+            return count(inputs)
+        if self._operations_per_token is None:
+            self._operations_per_token = count({name: torch.empty(1)})
+        return self._operations_per_token and self._operations_per_token * inputs[name].numel()
 
     def get_tp_size(self) -> int:
         return self.accelerator.naught_config.tensor_parallel

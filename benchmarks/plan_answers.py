@@ -10,13 +10,13 @@ import inspect
 
 import torch
 import torch.distributed as dist
-from plan_jobs import measure, on_ranks
+from plan_jobs import measure, on_ranks, race
 
 import naught
 from naught.train.gpt import GPT
 
 SENT = {"transport": "collective"}
-MODEL = "llama", 6, 512, 4096
+MODEL = "llama", 4, 512, 4096
 STEPS, ROWS, LENGTH = 150, 8, 64
 LEARNERS = {
     "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=5e-3),
@@ -60,11 +60,12 @@ def accuracy():
 
 def speed():
     """Every run takes the same step of 8 sequences, with all the cores."""
-    runs = [{"ranks": 1, "system": "plain"}, {"ranks": 1, "stage": 3}, {"ranks": 2, "system": "ddp"}]
-    runs += [{"ranks": 2, "stage": stage, **how} for how in ({}, SENT) for stage in (1, 3)]
-    for run in runs:
-        found = measure(model=MODEL, sequence=128, batch_size=8, rows=2, steps=5, **run)
-        print(f"{found['seconds']:.2f} s, peak {found['peak'] / 1e6:.0f} MB on each rank  {run}", flush=True)
+    alone = [{"system": "plain"}, {"stage": 3}]
+    together = [{"system": "ddp"}, *({"stage": stage, **how} for how in ({}, SENT) for stage in (1, 3))]
+    for ranks, runs in (1, alone), (2, together):
+        seconds = on_ranks(race, ranks=ranks, runs=runs, rounds=7, model=MODEL, sequence=96, batch_size=8, rows=2)
+        for run, each in zip(runs, seconds.values(), strict=True):
+            print(f"{each:.2f} s on {ranks} ranks  {run}", flush=True)
 
 
 def optimizers():

@@ -9,9 +9,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
-import statistics
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -24,6 +22,7 @@ import naught
 from naught import hardware
 from naught.planning.hosts import machine_of
 from naught.planning.language import head_of, language_workload
+from naught.planning.probes import least_seconds
 from naught.planning.search import Space
 from naught.planning.transformer import Transformer
 
@@ -77,15 +76,12 @@ def _libraries():
     return 1024 * kernel_count("status", "RssFile")
 
 
-def train(
-    model, sequence, ranks, batch_size, rows, steps=3, optimizer="adamw", chunked=True, system="naught", **fields
-):
-    """One rank's part. `system` may also be "ddp", or "plain" for one process that accumulates gradients."""
+def prepare(model, sequence, ranks, batch_size, rows, optimizer="adamw", chunked=True, system="naught", **fields):
+    """Return this rank's step. `system` may also be "ddp", or "plain" for one process by itself."""
     torch.manual_seed(0)
-    idle = resident("VmRSS") - _libraries()
     with naught.deferred() if system == "naught" else contextlib.nullcontext():
-        module = build(*model)
-    stepper, run = OPTIMIZERS[optimizer](module.parameters()), module.train()
+        module = build(*model).train()
+    stepper = OPTIMIZERS[optimizer](module.parameters())
     share = batch_size // ranks * fields.get("tensor_parallel", 1) * fields.get("pipeline_parallel", 1)
     batches = list(torch.randint(model[3], (share, sequence)).split(rows))
     if system == "naught":
@@ -94,10 +90,8 @@ def train(
         stepper.param_groups[0]["fused"] = True
         run = _Loss(module, chunked)
         run = torch.nn.parallel.DistributedDataParallel(run, gradient_as_bucket_view=True) if system == "ddp" else run
-    seconds = []
-    for _ in range(steps):
-        dist.barrier()
-        start = time.perf_counter()
+
+    def step():
         if system == "naught":
             naught.forward_backward(module, lambda each, tokens: loss_of(each, tokens, chunked), batches)
             naught.clip_grad_norm_(module, 1.0)
@@ -108,18 +102,31 @@ def train(
             torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         stepper.step()
         stepper.zero_grad()
-        dist.barrier()
-        seconds.append(time.perf_counter() - start)
-    found = {
-        "seconds": statistics.median(seconds[len(seconds) // 3 or -1 :]),
-        "grown": resident() - _libraries() - idle,
-    }
-    if system == "naught":
-        report = naught.report(module)
+        return naught.report(module) if system == "naught" else None  # which waits for all that is being sent
+
+    return step
+
+
+def train(steps=3, **job):
+    """One rank's memory after a few steps."""
+    idle = resident("VmRSS") - _libraries()
+    step = prepare(**job)
+    report = [step() for _ in range(steps)][-1]
+    dist.barrier()
+    found = {"grown": resident() - _libraries() - idle, "peak": resident(), "libraries": _libraries()}
+    if report is not None:
         found["states"] = sum(report.tiers[kind].get("device", 0) for kind in ("parameters", "gradients", "optimizer"))
         found["buffers"] = report.buffers
     dist.barrier()
-    return found | {"peak": resident(), "libraries": _libraries()}
+    return found
+
+
+def race(runs, rounds, **job):
+    """The least time of a step for each of `runs`, which add to `job`, by its index. They take turns."""
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        folders = [{"offload_folder": folder} if "disk" in run.values() else {} for run in runs]
+        steps = [prepare(**job, **run, **more) for run, more in zip(runs, folders, strict=True)]
+        return dict(enumerate(least_seconds(steps, torch.device("cpu"), rounds)))
 
 
 class _Loss(torch.nn.Module):
@@ -133,6 +140,7 @@ class _Loss(torch.nn.Module):
 
 def _rank(rank, ranks, folder, results, function, job):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(ranks))
+    transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore", naught.NaughtWarning)  # that bf16 is slow here
     torch.set_num_threads(hardware.share_of_cores())
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
@@ -166,6 +174,6 @@ def fresh_libraries():
 
 
 def measure(**job):
-    """The step time and the memory of `train(**job)`."""
+    """The memory of `train(**job)`."""
     found = on_ranks(train, **job)
     return found | {"peak": found["peak"] - found["libraries"] + fresh_libraries()}

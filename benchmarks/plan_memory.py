@@ -3,7 +3,7 @@
     python benchmarks/plan_memory.py peaks [--only 0 5] [--json FILE]
     python benchmarks/plan_memory.py largest [--memory 800MB]
 
-`peaks` trains 24 configurations. `largest` finds the deepest model that each stage trains on 4 ranks in a fixed peak,
+`peaks` trains 25 configurations. `largest` finds the deepest model that each stage trains on 4 ranks in a fixed peak,
 beside DDP's. plan_jobs.py says how a peak is measured.
 """
 
@@ -41,6 +41,7 @@ CASES = [
     (GPT2, 2, 256, 2, 1, {"stage": 3, "recompute": 0.5}),
     (GPT2, 2, 256, 1, 1, {"stage": 2, **DISK}),
     (GPT2, 2, 256, 2, 1, {"stage": 1, "tensor_parallel": 2, "recompute": True, "partition_activations": True}),
+    (("gpt2", 4, 384, 4096), 2, 256, 4, 1, {"stage": 3, "recompute": True}),
     (GPT2, 2, 128, 1, 4, {"stage": 1, "pipeline_parallel": 2}),
     (DECODER, 1, 256, 2, 1, {"stage": 0}),
     (DECODER, 2, 256, 1, 1, {"stage": 1, "optimizer": "sgd-momentum"}),

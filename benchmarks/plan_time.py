@@ -2,7 +2,7 @@
 
     python benchmarks/plan_time.py [--only llama gpt2] [--json FILE]
 
-It runs 2 CPU ranks, and needs an idle machine.
+It runs 2 CPU ranks, and needs an idle machine. The configurations take turns, and each counts with its fastest step.
 """
 
 import argparse
@@ -11,18 +11,18 @@ import json
 import time
 from pathlib import Path
 
-from plan_jobs import measure, space_of
+from plan_jobs import on_ranks, race, space_of
 
 from naught.planning.calibration import calibrate
 from naught.planning.hosts import machine_of
 from naught.planning.result import changed_fields
 from naught.planning.search import estimate
 
-RANKS, SENT = 2, {"transport": "collective"}
+RANKS, ROUNDS, SENT = 2, 6, {"transport": "collective"}
 # The job, each rank's memory, and the micro-batches and fields to try beside the top pick.
 SCENARIOS = {
     "llama": (
-        {"model": ("llama", 6, 512, 4096), "sequence": 128, "batch_size": 8},
+        {"model": ("llama", 3, 512, 4096), "sequence": 96, "batch_size": 8},
         "4GB",
         [
             (4, {"stage": 0}),
@@ -39,8 +39,8 @@ SCENARIOS = {
         ],
     ),
     "gpt2": (
-        {"model": ("gpt2", 4, 384, 4096), "sequence": 256, "batch_size": 8},
-        "750MB",
+        {"model": ("gpt2", 2, 384, 4096), "sequence": 192, "batch_size": 8},
+        "650MB",
         [
             (1, {"stage": 0}),
             (1, {"stage": 1}),
@@ -62,19 +62,18 @@ def compare(name, speeds, record):
     space = space_of(ranks=RANKS, machine=machine, **job)
     [best] = space.fastest(1)
     pick = best.micro_batch, changed_fields(best.config)
+    cases = [pick, *(case for case in cases if case != pick)]
+    measured = on_ranks(
+        race, ranks=RANKS, runs=[{"rows": rows, **fields} for rows, fields in cases], rounds=ROUNDS, **job
+    )
     errors, fitting = [], []
-    for rows, fields in [pick, *(case for case in cases if case != pick)]:
+    for (rows, fields), seconds in zip(cases, measured.values(), strict=True):
         predicted = estimate(space.setting(fields, rows))
-        measured = measure(ranks=RANKS, rows=rows, steps=4, **job, **fields)
-        record.append({"scenario": name, "rows": rows, "fields": fields, **measured})
-        errors.append(predicted.seconds / measured["seconds"] - 1)
-        fits = measured["peak"] <= machine.memory
-        fitting += [measured["seconds"]] * (fits or not fitting)
-        print(
-            f"{name}: {predicted.seconds:5.2f} s predicted, {measured['seconds']:5.2f} measured, {errors[-1]:+6.1%}; "
-            f"said to fit: {predicted.fits}, fits: {fits}; micro-batch {rows}, {fields}",
-            flush=True,
-        )
+        record.append({"scenario": name, "rows": rows, "fields": fields, "seconds": seconds})
+        errors.append(predicted.seconds / seconds - 1)
+        fitting += [seconds] * predicted.fits
+        times = f"{predicted.seconds:5.2f} s predicted, {seconds:5.2f} measured, {errors[-1]:+6.1%}"
+        print(f"{name}: {times}; fits: {predicted.fits}; micro-batch {rows}, {fields}", flush=True)
     print(f"{name}: errors from {min(errors):+.1%} to {max(errors):+.1%}")
     print(f"{name}: the top pick takes {fitting[0] / min(fitting):.3f} times the fastest that fits in {memory}")
 

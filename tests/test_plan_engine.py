@@ -138,7 +138,7 @@ def test_a_calibration_recovers_the_speeds_behind_its_times():
     )
     predictor = Predictor(machine, "fp32")
     seconds = {name: predictor.seconds(probe, true) for name, probe in probes.items()}
-    update = 16 * predictor.setting(probes["memory"], true).workload.size / 2 / true.update
-    found = fitted(machine, "fp32", probes, {"seconds": seconds, "update": update, "attention": true.attention})
+    update = 16 * predictor.setting(probes["accumulate"], true).workload.size / 2 / true.update
+    found = fitted(machine, "fp32", probes, {"seconds": seconds, "update": update, "speeds": {}})
     assert {name: predictor.seconds(probe, found) for name, probe in probes.items()} == pytest.approx(seconds, rel=0.03)
     assert (found.matmul, found.gather, found.disk) == pytest.approx((true.matmul, true.gather, true.disk), rel=0.1)

@@ -17,7 +17,7 @@ from naught.config import Config, Precision
 from naught.errors import ConfigError, NaughtError
 from naught.planning.language import language_workload
 from naught.planning.machines import Machine, Speeds
-from naught.planning.probes import Probe, probes_for
+from naught.planning.probes import Probe, probes_for, update_probe
 from naught.planning.setting import Setting
 from naught.planning.timing import Step, compute_seconds, update_bytes
 from naught.planning.workload import Workload
@@ -59,8 +59,9 @@ class Predictor:
             with torch.device("meta"):
                 model = probe.shape.build()
             self._workloads[probe.shape] = language_workload(model, probe.shape.sequence, "adamw", config, machine.gpu)
-        rows = probe.passes * machine.devices // (config.tensor_parallel * config.pipeline_parallel)
-        return Setting(self._workloads[probe.shape], machine.replace(speeds=speeds), config, rows, 1)
+        rows, readers = probe.shape.rows, machine.devices // (config.tensor_parallel * config.pipeline_parallel)
+        batch_size = rows * probe.passes * readers
+        return Setting(self._workloads[probe.shape], machine.replace(speeds=speeds), config, batch_size, rows)
 
     def seconds(self, probe: Probe, speeds: Speeds) -> float:
         setting = self.setting(probe, speeds)
@@ -72,8 +73,8 @@ class Predictor:
 def fitted(machine: Machine, precision: Precision, probes: Mapping[str, Probe], measured: Mapping[str, Any]) -> Speeds:
     """Set each speed in turn so that its probe comes out right, and repeat, since a probe feels the others too."""
     predictor, speeds = Predictor(machine, precision), machine.speeds
-    walked = update_bytes(predictor.setting(Probe(probes["memory"].shape, {"stage": 3}), speeds))
-    speeds = dataclasses.replace(speeds, update=walked / measured["update"], attention=measured["attention"])
+    walked = update_bytes(predictor.setting(update_probe(machine.gpu), speeds))
+    speeds = dataclasses.replace(speeds, update=walked / measured["update"], **measured["speeds"])
     for name, probe in list(probes.items()) * _SWEEPS:
         assumed, target = getattr(machine.speeds, name), measured["seconds"][name]
         slow, fast = assumed / _REACH, assumed * _REACH

@@ -25,7 +25,7 @@ class Logits:
         if not self.chunked:
             # The log-probabilities in fp32, and in backward their gradient and that of the logits.
             working = max((8 if tensor == 1 else 12) * tokens * classes, matrix * size * learns)
-            memory = {"kept": 4 * tokens * classes, "working": working, "moved": 24 * tokens * classes + matrix * size}
+            memory = {"kept": 4 * tokens * classes, "working": working, "moved": 12 * tokens * classes}
             return {**costs, **memory, "matmul": product, "matmul_backward": product * (1 + learns)}
         chunk = chunk_rows(tokens, classes, device)
         # In 16 bits there is a copy in fp32, and the head's gradient is added up through a temporary in each dtype.
@@ -34,6 +34,6 @@ class Logits:
             **costs,
             "kept": tokens * width * size + 4 * matrix * learns,
             "working": max(buffers, matrix * size * learns * (size < 4)),
-            "moved": 16 * tokens * classes + -(-tokens // chunk) * matrix * size,
+            "moved": 12 * tokens * classes,
             "matmul": product * (2 + learns),
         }

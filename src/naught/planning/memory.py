@@ -20,6 +20,7 @@ _PROCESS = 420_000_000  # Python with torch and transformers, after a step
 _CONTEXT = 1_200_000_000  # CUDA's context, NCCL's buffers and the workspaces of cuBLAS
 _GATHERED = 2  # units of one size: the one in use, and the one that is arriving
 _HOLES = {"cpu": 0.15, "cuda": 0.05}  # between short-lived tensors, as a part of them
+_RECOMPUTED_HOLES = 0.25  # the part of what recomputation frees that glibc's heap fails to use again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +99,7 @@ class _Rank:
         activations, logits, gradients, most = self._short_lived()
         staging, host_staging = self._staging()
         holes = _HOLES[self.device.type] * (activations + logits + gradients)
+        holes += _RECOMPUTED_HOLES * self._most(setting.costs.kept * setting.recomputed).max() * (not gpu)
         return Memory(
             **{kind: self.states[kind, "device"] for kind in KINDS[:3]},
             activations=round(activations + checkpoints * (kept_in == "device")),

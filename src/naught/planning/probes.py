@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
-import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from naught import api, hardware
 from naught.planning.transformer import Transformer
 from naught.zero.policy import DTYPES
 
-_REPEATS = 5
+_ROUNDS = 8
 _VOCABULARY = 256
 
 
@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     layers: int
     width: int
     sequence: int
+    rows: int = 1
 
     def build(self) -> Transformer:
         return Transformer(self.layers, self.width, _VOCABULARY, 4 * self.width)
@@ -44,12 +45,11 @@ class Probe(NamedTuple):
 
 def probes_for(gpu: bool, ranks: int, disk: bool) -> dict[str, Probe]:
     """By the speed that each tells. A thin model is all overhead, and a wide one with few tokens all traffic."""
-    width, tokens = (4096, 4096) if gpu else (512, 512)
-    thin, wide, sent = Shape(16, 128, 4), Shape(3, width, 4), {"transport": "collective"}
+    width, tokens = (2048, 16384) if gpu else (512, 512)
+    thin, wide, sent = Shape(8, 128, 4), Shape(2, width, 16), {"transport": "collective"}
     probes = {
         "operator": Probe(thin),
-        "matmul": Probe(Shape(2, width, tokens)),
-        "memory": Probe(wide),
+        "matmul": Probe(Shape(1, width, tokens // 4, 4), {"stage": 1}),
         "unit": Probe(thin, {"stage": 1}, 3),
         "accumulate": Probe(wide, {"stage": 1}, 4),
     }
@@ -69,57 +69,68 @@ def probes_for(gpu: bool, ranks: int, disk: bool) -> dict[str, Probe]:
     return probes
 
 
-def _timed(work: Callable[[], object], device: torch.device, before: Callable[[], object] = tuple) -> float:
-    """The median time until the last rank is done. The first run warms up."""
-    seconds = []
-    for _ in range(1 + _REPEATS):
-        before()
-        marks = []
-        for action in tuple, work:
-            action()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            dist.barrier()
-            marks.append(time.perf_counter())
-        seconds.append(marks[1] - marks[0])
-    return statistics.median(seconds[1:])
+def update_probe(gpu: bool) -> Probe:
+    """At stage 3 the optimizer's step sends nothing, so it can be timed by itself."""
+    return Probe(probes_for(gpu, 1, False)["accumulate"].shape, {"stage": 3})
 
 
-def _measure(probe: Probe, precision: Any, device: torch.device) -> dict[str, float]:
+def least_seconds(works: Sequence[Callable[[], object]], device: torch.device, rounds: int) -> list[float]:
+    """The least time of each, until the last rank is done. They take turns, so a busy spell does not fall on one."""
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        dist.barrier()
+        return time.perf_counter()
+
+    least = [math.inf] * len(works)
+    for _ in range(rounds):
+        for index, work in enumerate(works):
+            start = now()
+            work()
+            least[index] = min(least[index], now() - start)
+    return least
+
+
+def _parts_of(probe: Probe, precision: Any, device: torch.device) -> list[Callable[[], object]]:
+    """The passes of a step, and its update."""
     with device:
-        model, tokens = probe.shape.build(), torch.ones(1, probe.shape.sequence, dtype=torch.long)
+        model, tokens = probe.shape.build(), torch.ones(probe.shape.rows, probe.shape.sequence, dtype=torch.long)
 
     def loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
         return api.chunked_cross_entropy(model(tokens), model.head, tokens)
 
     if probe.fields is None:
         model.to(DTYPES[precision])
-        return {"step": _timed(lambda: loss(model, tokens).backward(), device, model.zero_grad)}
+        return [lambda: loss(model, tokens).backward(), model.zero_grad]
     # Without a scale of 1, fp16 would skip its first steps.
     optimizer, scale = torch.optim.AdamW(model.parameters(), lr=0), {"loss_scale": 1.0} if precision == "fp16" else {}
     api.shard(model, optimizer, None, precision=precision, device=device, **scale, **probe.fields)
-    updates = []
 
-    def step() -> None:
+    def passes() -> None:
         api.forward_backward(model, loss, [tokens] * probe.passes)
         api.clip_grad_norm_(model, 1.0)
-        start = time.perf_counter()
+
+    def update() -> None:
         optimizer.step()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        updates.append(time.perf_counter() - start)
         optimizer.zero_grad()
+        api.report(model)  # which waits for the weights that are still on their way
 
-    seconds = _timed(step, device)
-    api.close(model)
-    return {"step": seconds, "update": statistics.median(updates[1:])}
+    return [passes, update]
 
 
-def _attention_speed(precision: str, device: torch.device) -> float:
-    heads, length, size = (32, 4096, 128) if device.type == "cuda" else (8, 512, 64)
+def _measure(gpu: bool, ranks: int, disk: bool, precision: str, device: torch.device) -> dict[str, Any]:
+    probes = {**probes_for(gpu, ranks, disk), "update": update_probe(gpu)}
+    works = [part for probe in probes.values() for part in _parts_of(probe, precision, device)]
+    heads, length, size = (32, 4096, 128) if gpu else (8, 256, 64)
     q = torch.randn(1, heads, length, size, dtype=DTYPES[precision], device=device, requires_grad=True)
-    seconds = _timed(lambda: functional.scaled_dot_product_attention(q, q, q, is_causal=True).backward(q), device)
-    return 3.5 * 2 * q.numel() * length / seconds
+    works.append(lambda: functional.scaled_dot_product_attention(q, q, q, is_causal=True).backward(q.detach()))
+    x = torch.randn(2**26 if gpu else 2**19, dtype=q.dtype, device=device)
+    works.append(lambda: all((functional.silu(x) * x + x).numel() for _ in range(10)))  # 8 tensors read or written
+    *parts, attention, memory = least_seconds(works, device, _ROUNDS)
+    seconds = {name: sum(parts[2 * index : 2 * index + 2]) for index, name in enumerate(probes)}
+    speeds = {"attention": 3.5 * 2 * q.numel() * length / attention, "memory": 80 * x.nbytes / memory}
+    return {"seconds": seconds, "update": parts[-1], "speeds": speeds}
 
 
 def _rank(rank: int, folder: str, gpu: bool, ranks: int, disk: bool, precision: str) -> None:
@@ -130,10 +141,7 @@ def _rank(rank: int, folder: str, gpu: bool, ranks: int, disk: bool, precision: 
     elif "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(hardware.share_of_cores())
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
-    found = {name: _measure(probe, precision, device) for name, probe in probes_for(gpu, ranks, disk).items()}
-    update = _measure(Probe(probes_for(gpu, ranks, disk)["memory"].shape, {"stage": 3}), precision, device)["update"]
-    times = {name: each["step"] for name, each in found.items()}
-    result = {"seconds": times, "update": update, "attention": _attention_speed(precision, device)}
+    result = _measure(gpu, ranks, disk, precision, device)
     if rank == 0:
         print(json.dumps(result), flush=True)
     dist.barrier()

@@ -50,7 +50,7 @@ class Segment:
     matmul: np.ndarray = field(default_factory=_nothing)  # operations
     matmul_backward: np.ndarray = field(default_factory=_nothing)
     attention: np.ndarray = field(default_factory=_nothing)
-    moved: np.ndarray = field(default_factory=_nothing)  # bytes read and written
+    moved: np.ndarray = field(default_factory=_nothing)  # bytes that the other operators read and write
     operators: np.ndarray = field(default_factory=_nothing)
     summed: np.ndarray = field(default_factory=_nothing)  # bytes that tensor ranks add up
     sums: np.ndarray = field(default_factory=_nothing)
@@ -130,9 +130,6 @@ class _Tracer:
             self.note(tensor, marks, segment)
         segment.operators[0] += 1
         name = private.operator_name(func)
-        if not func.is_view and "empty" not in name and name != "_unsafe_view":
-            for tensor in outputs if name in _LOOKUPS else inputs + outputs:
-                segment.moved[self._of(tensor).marks] += min(tensor.nbytes, self._of(tensor).nbytes)
         if "scaled_dot_product" in name:
             causal = kwargs.get("is_causal") or any(each is True for each in args)
             segment.attention[marks] += args[0].numel() * args[1].shape[-2] * (2 if causal else 4)
@@ -144,6 +141,9 @@ class _Tracer:
             learning = sum(each.requires_grad and each.ndim > 1 for each in inputs) * torch.is_grad_enabled()
             segment.matmul[marks] += operations
             segment.matmul_backward[marks] += operations * min(2, learning)
+        elif not func.is_view and "empty" not in name and name != "_unsafe_view":
+            for tensor in outputs if name in _LOOKUPS else inputs + outputs:
+                segment.moved[self._of(tensor).marks] += min(tensor.nbytes, self._of(tensor).nbytes)
         return result
 
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:

@@ -184,7 +184,8 @@ def in_fabric(fields, folder, resume=False):
     if resume:
         with without_unpickling():
             assert fabric.load(folder, state) == {"note": "kept"}
-    batches = list(fabric.setup_dataloaders(DataLoader(loader(64).dataset, batch_size=8 // size())))
+    rows = 8 // (naught.data_size(model) if fields else 1)
+    batches = list(fabric.setup_dataloaders(DataLoader(loader(64).dataset, batch_size=rows)))
     for step in range(state["step"], 4):
         for index, (x, y) in enumerate(batches[2 * step : 2 * step + 2]):
             with fabric.no_backward_sync(model, enabled=index == 0):
@@ -201,7 +202,8 @@ def in_fabric(fields, folder, resume=False):
 def test_fabric_accumulates_clips_and_resumes_like_one_process(ranks, tmp_path):
     expected = alone(in_fabric, None, tmp_path / "stock")
     assert expected["norm"] > 0.5
-    for fields, resume in (COLLECTIVE, False), ({"stage": 2}, True):
+    split = {"tensor_parallel": 2, "tensor_plan": {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}}
+    for fields, resume in (COLLECTIVE, False), ({"stage": 2}, True), (split, True):
         for seen in on(ranks(2), in_fabric, fields, tmp_path / "ours", resume):
             same(seen, expected)
 

@@ -153,10 +153,11 @@ def test_early_stopping_ends_with_the_best_model_and_the_allowed_checkpoints(ran
 def evaluated_first(folder, config, base):
     load = transformers.AutoModelForCausalLM.from_pretrained if config is None else naught.from_pretrained
     trainer = trainer_of(folder, config, load(base), **ADAM)
-    before = trainer.evaluate()["eval_loss"]
+    figures = {"before": trainer.evaluate()["eval_loss"]}
     trainer.train()
     trainer.train()
-    return outcome(trainer) | {"before": before, "logits": trainer.predict(records(4, 2)).predictions[:, :3]}
+    figures["operations"] = trainer.floating_point_ops(collate(records(3)))
+    return outcome(trainer) | figures | {"logits": trainer.predict(records(4, 2)).predictions[:, :3]}
 
 
 def test_a_deferred_model_evaluates_trains_twice_and_predicts(ranks, tmp_path):
@@ -372,7 +373,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, config, changes, m
         trainer_of(tmp_path, config, **changes)
 
 
-def test_a_second_optimizer_and_a_misplaced_mixin_are_refused(tmp_path):
+def test_a_second_optimizer_a_partitioned_model_and_a_misplaced_mixin_are_refused(tmp_path):
     model = model_of()
     with (
         launched(),
@@ -380,6 +381,9 @@ def test_a_second_optimizer_and_a_misplaced_mixin_are_refused(tmp_path):
         pytest.warns(naught.NaughtWarning),
     ):
         Trainer(model, arguments(tmp_path), optimizers=(torch.optim.SGD(model.parameters()), None), naught=AUTO)
+    model.lm_head.weight.ds_id = 0  # DeepSpeed's mark
+    with pytest.raises(naught.ConfigError, match="Import TrainingArguments from naught"):
+        Trainer(model)
     with pytest.raises(naught.ConfigError, match="Name it before the trainer"):
         type("Wrong", (transformers.Trainer, TrainerMixin), {})
 

@@ -10,6 +10,7 @@ from harness import every_stage
 from harness.models import Stack, adamw, language, llama, regression
 from harness.oracle import draw
 from harness.ranks import transport_of
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import naught
 from naught.comm import transport
@@ -150,3 +151,18 @@ def test_neither_a_final_norm_nor_the_heads_reduction_holds_up_a_gather(ranks):
         *("model.norm", "lm_head", "last block"),
         *("model.norm", "model.layers.2"),
     ]
+
+
+def test_one_process_can_play_a_rank_of_1024_on_the_fake_process_group():
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1024)
+    try:
+        model = torch.nn.Linear(1024, 64, bias=False)
+        optimizer = adamw(model)
+        naught.shard(model, optimizer)
+        model(torch.ones(1, 1024)).sum().backward()
+        optimizer.step()
+        report = naught.report(model)
+        naught.close(model)
+    finally:
+        dist.destroy_process_group()
+    assert (report.parameters, report.optimizer, report.sent) == (4 * 64, 8 * 64, 2 * 4 * 64 * 1023)

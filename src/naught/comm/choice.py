@@ -34,7 +34,7 @@ def open_transport(asked: str, peers: Peers, device: torch.device) -> tuple[Tran
     near = peers if levels is None else levels[0]
     transport = open_collective(near, device)  # even if it is not used: all ranks must make the same process groups
     if asked != "collective":
-        possible = peers.size == 1 or (device.type == "cpu" and each > 1)
+        possible = peers.size == 1 or (device.type == "cpu" and each > 1 and not peers.fake)
         shared: Shared | None = open_shared(near, device) if possible else None
         if all(peers.control.share(shared is not None)) and shared is not None:
             transport = shared
@@ -49,4 +49,4 @@ def open_transport(asked: str, peers: Peers, device: torch.device) -> tuple[Tran
 
 
 def open_collective(group: Group, device: torch.device) -> Transport:
-    return Pairwise(group, device) if device.type == "cpu" else Transport(group, device)
+    return Pairwise(group, device) if device.type == "cpu" and not group.fake else Transport(group, device)

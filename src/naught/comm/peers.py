@@ -29,6 +29,8 @@ class Group:
     def __init__(self, timeout: timedelta, parts: list[list[int]] | None = None, job: Group | None = None) -> None:
         """All ranks or, given `parts`, the part that has this rank. Every rank makes it at the same point."""
         self.world = dist.group.WORLD if dist.is_initialized() else None
+        # On torch's fake process group one process plays a rank of any number, to measure. Nothing is sent.
+        self.fake = self.world is not None and dist.get_backend() == "fake"
         self._timeout, self._parts = timeout, parts
         self.control: Control = Control(self._new_group("gloo"), job.control if job else None)
         self.trace: Trace = job.trace if job else Trace()
@@ -39,6 +41,7 @@ class Group:
         self._streams: dict[torch.device, streams.Stream] = {}
 
     def _new_group(self, backend: str) -> Any:
+        backend = "fake" if self.fake else backend
         if self._parts is None:
             return None if self.world is None else dist.new_group(backend=backend, timeout=self._timeout)
         if len(self._parts[0]) == 1:
@@ -48,7 +51,7 @@ class Group:
     def set_timeout(self, seconds: float) -> None:
         self._timeout, self.control.timeout = timedelta(seconds=seconds), seconds
         for group in [self.control.group, *self._groups.values()]:
-            if group is not None:
+            if group is not None and not self.fake:
                 group.set_timeout(self._timeout)
 
     def data_group(self, device: torch.device, lane: str = "") -> dist.ProcessGroup | None:

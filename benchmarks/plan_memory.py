@@ -3,7 +3,7 @@
     python benchmarks/plan_memory.py peaks [--only 0 5] [--json FILE]
     python benchmarks/plan_memory.py largest [--memory 800MB]
 
-`peaks` trains 25 configurations. `largest` finds the deepest model that each stage trains on 4 ranks in a fixed peak,
+`peaks` trains 45 configurations. `largest` finds the deepest model that each stage trains on 4 ranks in a fixed peak,
 beside DDP's. plan_jobs.py says how a peak is measured.
 """
 
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from plan_jobs import measure, space_of
 
-from naught.planning.memory import MARGIN, peak_memory
+from naught.planning.memory import needed, peak_memory
 from naught.planning.sizes import byte_count, in_parameters
 from naught.planning.states import model_states, on_device
 
@@ -51,6 +51,34 @@ CASES = [
     (DECODER, 4, 128, 1, 1, {"stage": 3, "tensor_parallel": 2, **SENT}),
     (DECODER, 2, 128, 1, 4, {"stage": 2, "pipeline_parallel": 2, "recompute": True}),
 ]
+# The allowances for the heap were set by the cases above, and not by these.
+CASES += [
+    *(
+        (("llama", 6, 512, 4096), 2, 128, rows, passes, fields)
+        for rows, passes, fields in [
+            *((4, 1, {"stage": stage}) for stage in range(4)),
+            (1, 4, {"stage": 1, **SENT}),
+            (1, 4, {"stage": 2, **SENT}),
+            (1, 4, {"stage": 3}),
+            (2, 2, {"stage": 3, **SENT}),
+            (4, 1, {"stage": 3, "recompute": True}),
+            (4, 1, {"stage": 3, **DISK}),
+            (8, 1, {"stage": 3, "tensor_parallel": 2}),
+            (2, 4, {"stage": 3, "pipeline_parallel": 2}),
+        ]
+    ),
+    *(
+        (("gpt2", 4, 384, 4096), 2, 256, rows, passes, fields)
+        for rows, passes, fields in [
+            *((1, 4, {"stage": stage}) for stage in (0, 1, 3)),
+            (2, 2, {"stage": 2}),
+            (4, 1, {"stage": 3}),
+            (1, 4, {"stage": 3, **SENT}),
+            (2, 4, {"stage": 3, "tensor_parallel": 2}),
+            (1, 8, {"stage": 1, "pipeline_parallel": 2}),
+        ]
+    ),
+]
 
 
 def job_of(model, ranks, sequence, rows, passes, fields):
@@ -71,15 +99,15 @@ def setting_of(job):
 
 
 def described(job):
-    fields = {key: value for key, value in job.items() if key not in ("model", "sequence", "rows", "batch_size")}
-    return f"{job['model'][0]}: " + " ".join(f"{key}={value}" for key, value in fields.items())
+    fields = " ".join(f"{key}={value}" for key, value in job.items() if key not in ("model", "sequence", "batch_size"))
+    return "{} {}x{}: ".format(*job["model"]) + fields
 
 
 def peaks(only, file):
     """With `file`, measurements that it holds are used again, and new ones are added to it."""
     kept = json.loads(file.read_text()) if file and file.exists() else {}
     print("peak MB: predicted, measured, error; as a part of what training added to the process; of model states")
-    errors = []
+    errors, wrong = [], 0
     for index in only or range(len(CASES)):
         job = job_of(*CASES[index])
         if described(job) not in kept:
@@ -90,13 +118,12 @@ def peaks(only, file):
         peak, states = peak_memory(setting).peak, max(map(on_device, model_states(setting)))
         grown = (peak - measured["peak"]) / measured["grown"]
         errors.append((peak / measured["peak"] - 1, grown, (states or 1) / (measured["states"] or 1) - 1))
+        wrong += needed(peak) < measured["peak"]
         shown = " ".join(f"{error:+7.1%}" for error in errors[-1])
         print(f"{index:2} {peak / 1e6:6.0f} {measured['peak'] / 1e6:6.0f} {shown}  {described(job)}", flush=True)
     for name, column in zip(("peak", "of what training added", "model states"), zip(*errors, strict=True), strict=True):
         mean = sum(map(abs, column)) / len(column)
         print(f"{name}: from {min(column):+.2%} to {max(column):+.2%}, {mean:.2%} on average")
-    # The least memory of which a plan says "fits" is the predicted peak and the margin.
-    wrong = sum((1 + error) * (1 + MARGIN) < 1 for error, _, _ in errors)
     print(f"Said to fit, at any size of memory, though it does not: {wrong} of {len(errors)}")
 
 
@@ -127,8 +154,8 @@ def largest(memory, systems):
         stage = 0 if name == "ddp" else int(name)
         fields = {"system": "ddp"} if name == "ddp" else {"stage": stage, **SENT}
         fits, predicted = (
-            deepest(lambda layers, s=stage, m=margin: peak_memory(planned(layers, s)).peak * (1 + m) <= memory, 8)
-            for margin in (MARGIN, 0)
+            deepest(lambda layers, s=stage, room=room: room(peak_memory(planned(layers, s)).peak) <= memory, 8)
+            for room in (needed, float)
         )
         measured = deepest(lambda n, f=fields: measure(steps=2, **job(n, f))["peak"] <= memory, predicted or 1)
         told = "" if name == "ddp" else f", predicted {size(predicted)}, said to fit {size(fits)}"

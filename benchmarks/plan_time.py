@@ -31,6 +31,7 @@ SCENARIOS = {
             (4, {"stage": 2}),
             (1, {"stage": 2, **SENT}),
             (1, {"stage": 3}),
+            (4, {"stage": 3}),
             (2, {"stage": 3, **SENT}),
             (4, {"stage": 3, "recompute": True}),
             (4, {"stage": 3, "offload_optimizer": "disk"}),
@@ -40,7 +41,7 @@ SCENARIOS = {
     ),
     "gpt2": (
         {"model": ("gpt2", 2, 384, 4096), "sequence": 192, "batch_size": 8},
-        "650MB",
+        "750MB",
         [
             (1, {"stage": 0}),
             (1, {"stage": 1}),

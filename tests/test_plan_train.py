@@ -9,7 +9,7 @@ import naught
 from naught import ConfigError
 from naught.planning.hosts import machine_of
 from naught.planning.language import language_workload
-from naught.planning.memory import fixed_runtime
+from naught.planning.memory import fixed_runtime, needed
 from naught.planning.search import Space
 from naught.planning.transformer import transformer_of
 from naught.train.advice import advise, advise_on
@@ -52,7 +52,7 @@ def test_auto_trains_as_plain_pytorch_does_and_keeps_the_flags_that_are_given(tm
 
 def test_auto_saves_memory_only_where_it_must(tmp_path, monkeypatch):
     def chosen(room, **flags):
-        monkeypatch.setattr("naught.hardware.available_memory", lambda: int(1.1 * fixed_runtime(False) + room))
+        monkeypatch.setattr("naught.hardware.available_memory", lambda: int(needed(fixed_runtime(False)) + room))
         sizes = {"layers": 8, "width": 128, "sequence": 4096, "batch_size": 8, "held_out": 0}
         options = prepare(tiny(tmp_path, auto=True, overwrite=True, **sizes, **flags)).options
         return options.micro_batch, bool(options.config().recompute)

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from naught.planning.memory import KINDS, MARGIN, Memory
+from naught.planning.memory import KINDS, MARGIN, SLACK, Memory
 from naught.planning.search import Estimate
 from naught.planning.sizes import in_bytes, in_parameters, in_seconds
 
@@ -113,7 +113,8 @@ def render(plan: Plan, blocks: bool = True) -> str:
     devices += f", host memory {in_bytes(machine.host_memory)}" if machine.host_memory and machine.gpu else ""
     tokens = f" x {space.workload.logits.sequence:,} tokens" if space.workload.logits else " rows"
     speeds = "speeds that were calibrated here" if machine.calibrated else "assumed speeds"
-    note = f"Times are simulated from {speeds}. A run fits if its peak and {MARGIN:.0%} more do."
+    note = f"Times are simulated from {speeds}. "
+    note += f"A run fits if there is room for its peak, {MARGIN:.0%} more and {in_bytes(SLACK)}."
     return "\n".join(
         [
             f"Model    {plan.title}, {in_parameters(space.workload.size)} parameters"

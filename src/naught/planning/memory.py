@@ -15,7 +15,7 @@ from naught.planning.setting import Setting
 from naught.planning.states import States, model_states, on_device
 
 KINDS = ("parameters", "gradients", "optimizer", "activations", "logits", "buffers", "runtime")
-MARGIN = 0.1  # a run fits if its peak and this much more do
+MARGIN, SLACK = 0.1, 100_000_000  # a part of the peak, and bytes: where a heap has its holes is partly chance
 _PROCESS = 420_000_000  # Python with torch and transformers, after a step
 _CONTEXT = 1_200_000_000  # CUDA's context, NCCL's buffers and the workspaces of cuBLAS
 _GATHERED = 2  # units of one size: the one in use, and the one that is arriving
@@ -45,6 +45,11 @@ class Memory:
     @property
     def peak(self) -> int:
         return sum(getattr(self, kind) for kind in KINDS)
+
+
+def needed(peak: float) -> float:
+    """The least memory in which a run with this predicted peak is said to fit."""
+    return peak * (1 + MARGIN) + SLACK
 
 
 def fixed_runtime(gpu: bool) -> int:

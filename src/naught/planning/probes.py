@@ -21,7 +21,7 @@ from naught import api, hardware
 from naught.planning.transformer import Transformer
 from naught.zero.policy import DTYPES
 
-_ROUNDS = 8
+_ROUNDS = 7
 _VOCABULARY = 256
 
 
@@ -49,7 +49,7 @@ def probes_for(gpu: bool, ranks: int, disk: bool) -> dict[str, Probe]:
     thin, wide, sent = Shape(8, 128, 4), Shape(2, width, 16), {"transport": "collective"}
     probes = {
         "operator": Probe(thin),
-        "matmul": Probe(Shape(1, width, tokens // 4, 4), {"stage": 1}),
+        "matmul": Probe(Shape(2, width, tokens // 4, 4), {"stage": 1}),
         "unit": Probe(thin, {"stage": 1}, 3),
         "accumulate": Probe(wide, {"stage": 1}, 4),
     }
@@ -127,7 +127,10 @@ def _measure(gpu: bool, ranks: int, disk: bool, precision: str, device: torch.de
     works.append(lambda: functional.scaled_dot_product_attention(q, q, q, is_causal=True).backward(q.detach()))
     x = torch.randn(2**26 if gpu else 2**19, dtype=q.dtype, device=device)
     works.append(lambda: all((functional.silu(x) * x + x).numel() for _ in range(10)))  # 8 tensors read or written
-    *parts, attention, memory = least_seconds(works, device, _ROUNDS)
+    # Matrix products are most of a real step, so their probe takes a second turn in each round.
+    at = 2 * list(probes).index("matmul")
+    *parts, attention, memory, passes, update = least_seconds(works + works[at : at + 2], device, _ROUNDS)
+    parts[at : at + 2] = min(parts[at], passes), min(parts[at + 1], update)
     seconds = {name: sum(parts[2 * index : 2 * index + 2]) for index, name in enumerate(probes)}
     speeds = {"attention": 3.5 * 2 * q.numel() * length / attention, "memory": 80 * x.nbytes / memory}
     return {"seconds": seconds, "update": parts[-1], "speeds": speeds}

@@ -12,7 +12,7 @@ from typing import Any
 
 from naught.config import Config
 from naught.errors import ConfigError
-from naught.planning.memory import MARGIN, peak_memory
+from naught.planning.memory import needed, peak_memory
 from naught.planning.search import FOLDER, OFFLOADS, UNSEARCHED, Estimate, Space, estimate
 from naught.planning.sizes import in_bytes
 from naught.planning.states import model_states, on_device
@@ -95,6 +95,7 @@ class Plan:
     def _entry(self, each: Estimate) -> dict[str, Any]:
         fields = json.loads(json.dumps(changed_fields(each.config), default=str))
         sizes = {"model_states": each.memory.model_states, **dataclasses.asdict(each.memory), "peak": each.memory.peak}
+        sizes["needed"] = round(needed(each.memory.peak))
         step = {name: getattr(each, name) for name in ("fits", "sent", "seconds", "bubble")}
         return {"config": fields, "micro_batch": each.micro_batch, "micro_batches": each.micro_batches, **sizes, **step}
 
@@ -111,7 +112,6 @@ class Plan:
             "model": {"name": self.title, "parameters": workload.size, "trainable": workload.trained},
             "machine": dataclasses.asdict(self.space.machine),
             "batch_size": self.space.batch_size,
-            "margin": MARGIN,
             "stages": stages,
             "activations": dict(self.activations),
             "fastest": fastest,
@@ -182,11 +182,11 @@ def remedies(space: Space) -> Iterator[str]:
         yield f"It fits if the search may choose {', '.join(names)}."
     unlimited = machine.replace(host_memory=None, disk=0)
     if machine.gpu and (setting := replace(space, machine=unlimited).any_fit()):
-        needed = peak_memory(setting).host * machine.local * (1 + MARGIN)
-        yield f"It fits with {in_bytes(needed * _UP)} of memory on each host, for offload."
+        room = needed(peak_memory(setting).host) * machine.local
+        yield f"It fits with {in_bytes(room * _UP)} of memory on each host, for offload."
     if setting := replace(space, machine=machine.replace(disk=None)).any_fit():
-        needed = peak_memory(setting).disk * machine.local
-        yield f"It fits with {in_bytes(needed * _UP)} of disk on each host, for offload."
+        room = peak_memory(setting).disk * machine.local
+        yield f"It fits with {in_bytes(room * _UP)} of disk on each host, for offload."
     for doubling in range(1, _DOUBLINGS):
         devices = machine.devices * 2**doubling
         per_host = machine.per_host if devices <= machine.per_host or devices % machine.per_host == 0 else machine.local

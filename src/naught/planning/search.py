@@ -11,7 +11,7 @@ from typing import Any
 from naught.config import Config, configured
 from naught.errors import ConfigError
 from naught.planning.machines import Machine
-from naught.planning.memory import MARGIN, Memory, least_peak, memory_by_rank, peak_memory
+from naught.planning.memory import Memory, least_peak, memory_by_rank, needed, peak_memory
 from naught.planning.setting import Setting
 from naught.planning.timing import Step
 from naught.planning.workload import Workload
@@ -39,15 +39,17 @@ class Estimate:
 
 def _fits(memory: Memory, machine: Machine) -> bool:
     return (
-        (machine.memory is None or memory.peak * (1 + MARGIN) <= machine.memory)
-        and (machine.host_memory is None or memory.host * machine.local * (1 + MARGIN) <= machine.host_memory)
+        (machine.memory is None or needed(memory.peak) <= machine.memory)
+        and (
+            not machine.gpu or machine.host_memory is None or needed(memory.host) * machine.local <= machine.host_memory
+        )
         and (machine.disk is None or memory.disk * machine.local <= machine.disk)
     )
 
 
 def fits(setting: Setting) -> bool:
     limit = setting.machine.memory
-    if limit is not None and least_peak(setting) * (1 + MARGIN) > limit:
+    if limit is not None and needed(least_peak(setting)) > limit:
         return False
     return all(_fits(memory, setting.machine) for memory in memory_by_rank(setting))
 
@@ -197,4 +199,4 @@ class Space:
                 break
             if _fits(memory := peak_memory(setting), unlimited):
                 least = min(memory.peak, least or memory.peak)
-        return None if least is None else int(least * (1 + MARGIN)) + 1
+        return None if least is None else int(needed(least)) + 1

@@ -15,8 +15,8 @@ from pathlib import Path
 from plan_jobs import measure, space_of
 
 from naught.planning.memory import needed, peak_memory
-from naught.planning.sizes import byte_count, in_parameters
 from naught.planning.states import model_states, on_device
+from naught.sizes import byte_count, in_parameters
 
 # The architecture, layers, width and vocabulary.
 LLAMA, GPT2, DECODER = ("llama", 8, 512, 8192), ("gpt2", 6, 512, 32768), ("decoder", 4, 1024, 4096)

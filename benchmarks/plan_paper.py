@@ -9,8 +9,8 @@ import naught
 from naught.planning.hosts import machine_of
 from naught.planning.language import language_workload
 from naught.planning.search import Space, estimate, fits
-from naught.planning.sizes import in_parameters
 from naught.planning.transformer import transformer_of
+from naught.sizes import in_parameters
 
 MODELS = (48, 1600), (72, 3072), (88, 6144), (100, 8192), (125, 8192)  # layers and width
 PAPER = {"precision": "fp16", "grad_precision": "fp16", "recompute": True}

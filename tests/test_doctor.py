@@ -83,7 +83,7 @@ def test_what_is_wrong_on_one_host_is_named(ranks, tmp_path):
 
     versions, memory, disk, saving = ranks(2).run(task)[0]
     assert re.match("FAILED .* differ in their version of naught", versions)
-    assert re.search("warning +memory +second: `ulimit -f` .* 1.0 GB", memory)
+    assert re.search("warning +memory +second: `ulimit -f` .* 1 GB", memory)
     assert re.search("FAILED +disk +second: .*missing is not a folder", disk)
     assert "Not every rank can write" in saving and not any(tmp_path.iterdir())
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import naught
 
 ORDER = [
-    *("errors", "textfile", "deepspeed", "config", "private", "layout", "mesh", "hardware", "trace", "streams"),
-    *("memory", "comm", "weights", "activations", "zero", "optim", "tensor", "engine", "pipeline", "checkpoint"),
-    *("api", "planning", "integrations", "train", "doctor", "cli", "__main__"),
+    *("errors", "sizes", "textfile", "deepspeed", "config", "private", "layout", "mesh", "hardware", "trace"),
+    *("streams", "memory", "comm", "weights", "activations", "zero", "optim", "tensor", "engine", "pipeline"),
+    *("checkpoint", "api", "planning", "integrations", "train", "doctor", "cli", "__main__"),
 ]
 
 
@@ -29,3 +29,8 @@ def test_each_package_imports_only_from_those_before_it():
             if top == "naught" and other in ORDER and ORDER.index(other) > ORDER.index(package):
                 wrong.append(f"{path.relative_to(root)} imports {name}")
     assert not wrong
+
+
+def test_every_package_has_its_place():
+    root = Path(naught.__file__).parent
+    assert {path.relative_to(root).parts[0].removesuffix(".py") for path in root.rglob("*.py")} == {*ORDER, "__init__"}

@@ -148,4 +148,4 @@ def test_a_report_prints_as_a_table():
     model = nn.Linear(1000, 1000, bias=False)
     lines = str(naught.report(naught.shard(model, adamw(model), precision="bf16")[0])).splitlines()
     assert lines[1].split() == ["device", "cpu", "disk", "total"]
-    assert lines[2].split() == ["parameters", "2.0", "MB", "-", "-", "2.0", "MB"]
+    assert lines[2].split() == ["parameters", "2", "MB", "-", "-", "2", "MB"]

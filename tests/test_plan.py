@@ -18,9 +18,9 @@ from naught.planning.language import language_workload
 from naught.planning.machines import known_as
 from naught.planning.result import Plan
 from naught.planning.search import Space, estimate
-from naught.planning.sizes import byte_count, byte_rate, parameter_count
 from naught.planning.states import model_states, on_device
 from naught.planning.transformer import transformer_of
+from naught.sizes import byte_count, byte_rate, parameter_count
 
 PAPER = {"precision": "bf16", "grad_precision": "bf16"}
 # Rajbhandari et al., ZeRO, Table 1: GB at stages 1 to 3, for 1, 4, 16, 64, 256 and 1024 devices.

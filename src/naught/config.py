@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from naught import deepspeed
-from naught.errors import ConfigError
+from naught.errors import ConfigError, suggestion
 
 if TYPE_CHECKING:
     import torch
@@ -40,8 +39,7 @@ def _is_number(value: object) -> bool:
 
 
 def _suggestion(word: object, known: Sequence[object]) -> str:
-    close = difflib.get_close_matches(str(word).lower(), [each for each in known if isinstance(each, str)], n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    return suggestion(str(word), [each for each in known if isinstance(each, str)], shown=repr)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,8 @@
-"""The exceptions and the warning that naught raises."""
+"""The exceptions and the warning that naught raises, and the advice that many of them give."""
 
+import difflib
 import importlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -26,6 +28,16 @@ class CheckpointError(NaughtError):
 
 class NaughtWarning(UserWarning):
     """Something that the user should know, such as a skipped step."""
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    lowered = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(word[:100].lower(), lowered, n=1, cutoff=cutoff)
+    return lowered[close[0]] if close else None
+
+
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6, shown: Callable[[str], str] = str) -> str:
+    return f" Did you mean {shown(close)}?" if (close := nearest(word, known, cutoff)) else ""
 
 
 def require(module: str, extra: str, purpose: str) -> Any:

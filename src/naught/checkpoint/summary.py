@@ -13,7 +13,7 @@ import torch
 
 from naught.checkpoint import folder, values
 from naught.checkpoint.reader import Checkpoint
-from naught.engine.report import readable
+from naught.sizes import bytes_cell
 
 _LONGEST_EXTRA = 200  # characters
 
@@ -51,7 +51,7 @@ class Summary:
             sizes.update({tensor.kind: tensor.nbytes, "optimizer": tensor.optimizer_bytes})
             counts[tensor.kind] += tensor.nbytes // tensor.dtype.itemsize
         names = {"parameter": "trained weights", "frozen": "frozen weights", "buffer": "buffers"}
-        parts = ", ".join(f"{names.get(kind, kind)} {readable(size)}" for kind, size in sizes.items() if size)
+        parts = ", ".join(f"{names.get(kind, kind)} {bytes_cell(size)}" for kind, size in sizes.items() if size)
         writer = ", ".join(f"{name} {version}" for name, version in self.writer.items())
         parameters = f"{counts['parameter'] + counts['frozen']:,} parameters"
         facts = {
@@ -64,13 +64,13 @@ class Summary:
             "Optimizer": ", ".join(self.optimizers) or "none",
             "Loss scale": self.loss_scale and f"{self.loss_scale:g}",
             "Extra": self.extra,
-            "Size": f"{readable(self.nbytes)} in {self.files} file{'s' * (self.files > 1)}: {parts}",
+            "Size": f"{bytes_cell(self.nbytes)} in {self.files} file{'s' * (self.files > 1)}: {parts}",
             "Checksums": "all match" if self.verified else "not verified",
         }
         rows = [("tensor", "kind", "shape", "dtype", "size", "optimizer")]
         for name, kind, shape, dtype, nbytes, state in self.tensors:
             sides = " x ".join(map(str, shape)) or "scalar"
-            rows.append((name, kind, sides, str(dtype).removeprefix("torch."), readable(nbytes), readable(state)))
+            rows.append((name, kind, sides, str(dtype).removeprefix("torch."), bytes_cell(nbytes), bytes_cell(state)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, "<<<<>>", widths, strict=True)) for row in rows]
         # The facts come last, where a long table leaves them in sight.

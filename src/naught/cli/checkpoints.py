@@ -8,7 +8,8 @@ from typing import Any
 
 from naught.config import CHOICES
 from naught.errors import ConfigError
-from naught.train.progress import Progress, counted, size
+from naught.sizes import in_bytes
+from naught.train.progress import Progress, counted
 
 _CHECKPOINT_HELP = "a folder that naught.save wrote, or the output of naught train for its last checkpoint"
 
@@ -50,7 +51,7 @@ def export(given: dict[str, Any]) -> int:
         files = export_checkpoint(checkpoint, given["folder"], given["precision"], meter.update)
     files += [Path(shutil.copy(file, folder)) for file in sorted((checkpoint / COMPANIONS).glob("*")) if file.is_file()]
     total = sum(file.stat().st_size for file in files)
-    progress.say(f"Exported {checkpoint} to {folder}: {size(total)} in {counted(len(files), 'file')}")
+    progress.say(f"Exported {checkpoint} to {folder}: {in_bytes(total)} in {counted(len(files), 'file')}")
     return 0
 
 

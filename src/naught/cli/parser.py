@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from naught import errors
 from naught.errors import ConfigError
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """People cut flags short, so a beginning counts as the whole."""
     word, known = word.lower().replace("_", "-"), list(known)
-    close = [each for each in known if each.startswith(word)] or difflib.get_close_matches(word, known, 1, 0.7)
-    return f" Did you mean {close[0]}?" if close else ""
+    begun = [each for each in known if each.startswith(word)]
+    return errors.suggestion(begun[0] if begun else word, known, cutoff=0.7)
 
 
 class Parser(argparse.ArgumentParser):

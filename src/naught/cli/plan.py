@@ -15,7 +15,7 @@ from naught.cli.train import _config_flag as config_flag
 from naught.config import Config
 from naught.errors import ConfigError
 from naught.planning.machines import KNOWN
-from naught.planning.sizes import byte_count, byte_rate, parameter_count
+from naught.sizes import byte_count, byte_rate, parameter_count
 from naught.train.options import flag
 
 _SHAPE = ("parameters", "layers", "width", "heads", "vocabulary")

@@ -12,7 +12,7 @@ from typing import Any
 from naught.cli.parser import suggestion
 from naught.config import CHOICES, Config
 from naught.errors import ConfigError
-from naught.planning.sizes import byte_count
+from naught.sizes import byte_count
 from naught.train.data import files
 from naught.train.options import DATA_FORMATS, LR_SCHEDULES, Options, flag
 

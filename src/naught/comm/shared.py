@@ -15,6 +15,7 @@ from naught.comm.peers import Group
 from naught.comm.transport import Pairwise, add_into
 from naught.errors import ConfigError
 from naught.memory.arena import zeroed
+from naught.sizes import in_bytes
 
 
 def _shared_zeros(control: Control, nbytes: int) -> torch.Tensor | None:
@@ -59,7 +60,7 @@ class Shared(Pairwise):
         """Return zero bytes that all ranks see. Every rank asks at the same point."""
         block = zeroed(nbytes, self.device) if self.size == 1 or not nbytes else _shared_zeros(self._control, nbytes)
         if block is None:
-            raise ConfigError(f'The ranks cannot map {nbytes / 1e9:.2f} GB together. Set transport="collective".')
+            raise ConfigError(f'The ranks cannot map {in_bytes(nbytes)} together. Set transport="collective".')
         return block
 
     def make_boxes(self, row_bytes: int) -> None:

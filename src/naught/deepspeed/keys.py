@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from naught.deepspeed.syntax import DEEPEST, is_comment
-from naught.deepspeed.values import AUTO, Kind, checked, flag, nearest, number, one_of, plain, suggestion, text, whole
-from naught.errors import ConfigError
+from naught.deepspeed.values import AUTO, Kind, checked, flag, number, one_of, plain, text, whole
+from naught.errors import ConfigError, nearest, suggestion
 
 ZERO = "zero_optimization."
 MOST_KEYS = 1000  # in one section; the search for a suggestion is slow

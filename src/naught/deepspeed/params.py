@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from naught.deepspeed.keys import members
-from naught.deepspeed.values import AUTO, Kind, checked, plain, suggestion
-from naught.errors import ConfigError
+from naught.deepspeed.values import AUTO, Kind, checked, plain
+from naught.errors import ConfigError, suggestion
 
 
 def typed(section: str, name: str, known: Iterable[str]) -> str:

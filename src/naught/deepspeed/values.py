@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import numbers
 import os
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from naught.deepspeed.syntax import literal
@@ -29,16 +28,6 @@ def checked(key: str, kind: Kind, value: Any) -> Any:
         return kind(value)
     except _Expected as expected:
         raise ConfigError(f"{key} must be {expected}, not {reprlib.repr(value)}.") from None
-
-
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    lowered = {each.lower(): each for each in known}
-    close = difflib.get_close_matches(word[:100].lower(), lowered, n=1, cutoff=cutoff)
-    return lowered[close[0]] if close else None
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    return f" Did you mean {close}?" if (close := nearest(word, known)) else ""
 
 
 def plain(value: Any) -> Any:

@@ -18,7 +18,8 @@ import naught
 from naught import hardware
 from naught.doctor.findings import Finding
 from naught.doctor.site import Site
-from naught.train.progress import counted, size
+from naught.sizes import in_bytes
+from naught.train.progress import counted
 
 _OLDEST_TORCH = (2, 11)
 _PACKAGES = ("safetensors", "numpy", "transformers", "accelerate", "peft", "lightning")
@@ -52,7 +53,7 @@ def devices(site: Site) -> Iterator[Finding]:
         yield Finding("FAILED", "Some ranks compute on a GPU and others on a CPU. Check each host's driver.")
     if site.device.type == "cuda":
         gpu = torch.cuda.get_device_properties(site.device)
-        yield Finding("ok", f"{gpu.name} with {size(gpu.total_memory)}")
+        yield Finding("ok", f"{gpu.name} with {in_bytes(gpu.total_memory)}")
         if [used[rank] for rank in site.neighbours].count(str(site.device)) > 1:
             yield Finding("warning", "Ranks share a GPU, so they cannot use NCCL. Start one rank for each GPU.")
     elif not torch.cuda.is_available() and any(Path("/dev").glob("nvidia[0-9]*")):
@@ -79,20 +80,24 @@ def bf16(site: Site) -> Iterator[Finding]:
 
 def memory(site: Site) -> Iterator[Finding]:
     installed, usable = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), hardware.host_memory()
-    limit = f", of which the control group allows {size(usable)}" if usable < installed else ""
+    limit = f", of which the control group allows {in_bytes(usable)}" if usable < installed else ""
     free = site.once_per_host(hardware.available_memory)
-    yield Finding("ok", f"{size(installed)} of RAM{limit}; {size(free)} free")
+    yield Finding("ok", f"{in_bytes(installed)} of RAM{limit}; {in_bytes(free)} free")
     if site.device.type == "cuda":
         free, total = torch.cuda.mem_get_info(site.device)
         if free < 0.8 * total:
-            yield Finding("warning", f"Only {size(free)} of the GPU's {size(total)} is free. Another program uses it.")
+            yield Finding(
+                "warning", f"Only {in_bytes(free)} of the GPU's {in_bytes(total)} is free. Another program uses it."
+            )
         if len(set(site.hosts)) > 1 and (locked := _limit(resource.RLIMIT_MEMLOCK)) is not None:
-            yield Finding("warning", f"`ulimit -l` is {size(locked)}, and NCCL over InfiniBand needs it unlimited.")
+            yield Finding("warning", f"`ulimit -l` is {in_bytes(locked)}, and NCCL over InfiniBand needs it unlimited.")
     for flag, kind, what in ("-v", resource.RLIMIT_AS, "address space"), ("-d", resource.RLIMIT_DATA, "data"):
         if (most := _limit(kind)) is not None:
-            yield Finding("warning", f"`ulimit {flag}` allows each rank {size(most)} of {what}.")
+            yield Finding("warning", f"`ulimit {flag}` allows each rank {in_bytes(most)} of {what}.")
     if (most := _limit(resource.RLIMIT_FSIZE)) is not None:
-        yield Finding("warning", f"`ulimit -f` limits shared memory, offload files and checkpoints to {size(most)}.")
+        yield Finding(
+            "warning", f"`ulimit -f` limits shared memory, offload files and checkpoints to {in_bytes(most)}."
+        )
     if (most := _limit(resource.RLIMIT_NOFILE)) is not None and most < (needed := _FILES_PER_PEER * len(site.hosts)):
         yield Finding("warning", f"`ulimit -n` is {most}, and a job of this size may open {needed} files. Raise it.")
 

@@ -20,7 +20,7 @@ from naught.doctor.site import Site
 from naught.errors import NaughtError
 from naught.memory.disk import DiskStore
 from naught.memory.staging import on_page
-from naught.train.progress import size
+from naught.sizes import in_bytes
 
 _SECONDS = 0.2  # A measurement is long enough once it takes this long.
 _LARGEST = 2**26  # bytes in one message
@@ -68,7 +68,9 @@ def link(site: Site) -> Iterator[Finding]:
     for crossing, where in (False, "within a host"), (True, "between hosts"):
         rates = {to: nbytes / seconds[to] for to in range(control.size) if (hosts[to - 1] != hosts[to]) == crossing}
         if rates:
-            yield Finding("ok", f"{_spread([*rates.values()], lambda rate: f'{size(rate)}/s')} {where}, by {backend}")
+            yield Finding(
+                "ok", f"{_spread([*rates.values()], lambda rate: f'{in_bytes(rate)}/s')} {where}, by {backend}"
+            )
         if crossing and rank in rates and rates[rank] < statistics.median(rates.values()) / 2:
             yield Finding("warning", f"The link from {hosts[rank - 1]} is less than half as fast as most.")
     rounds = [_timed(lambda: control.swap(b"."), torch.device("cpu")) for _ in range(15)]
@@ -122,9 +124,9 @@ def _disk(folder: Path) -> Iterator[Finding]:
     except NaughtError as error:
         yield Finding("FAILED", str(error).replace("offload_folder", "--folder"))
         return
-    rates = f"writes {size(blocks * _BLOCK / writing)}/s and reads {size(blocks * _BLOCK / reading)}/s"
+    rates = f"writes {in_bytes(blocks * _BLOCK / writing)}/s and reads {in_bytes(blocks * _BLOCK / reading)}/s"
     cached = "" if store.direct else ", through the page cache, which may be far faster than the disk"
-    yield Finding("ok", f"{folder} has {size(free)} free, {rates}{cached}")
+    yield Finding("ok", f"{folder} has {in_bytes(free)} free, {rates}{cached}")
     yield from (Finding("warning", str(each.message).replace("offload_folder", "--folder")) for each in caught)
     if not torch.equal(written, read):
         yield Finding("FAILED", f"What was written to {folder} came back altered.")

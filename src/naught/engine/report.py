@@ -8,16 +8,10 @@ from dataclasses import dataclass
 
 from naught.engine.core import Engine
 from naught.memory.store import Store, Stored
+from naught.sizes import bytes_cell
 
 KINDS = ("parameters", "gradients", "optimizer", "activations", "buffers")
 TIERS = ("device", "cpu", "disk")
-
-
-def readable(nbytes: int) -> str:
-    for unit, size in ("GB", 10**9), ("MB", 10**6), ("kB", 10**3):
-        if nbytes >= size:
-            return f"{nbytes / size:.1f} {unit}"
-    return f"{nbytes} B" if nbytes else "-"
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,8 +37,10 @@ class Report:
         rows = {kind: [self.tiers[kind].get(tier, 0) for tier in TIERS] for kind in KINDS}
         rows["used"] = [sum(column) for column in zip(*rows.values(), strict=True)]
         lines = [self.title, " " * 12 + "".join(f"{head:>11}" for head in (*TIERS, "total"))]
-        lines += [f"{kind:12}" + "".join(f"{readable(n):>11}" for n in (*row, sum(row))) for kind, row in rows.items()]
-        lines += [f"{'reserved':12}{readable(self.reserved):>44}", f"{'sent':12}{readable(self.sent):>44}"]
+        lines += [
+            f"{kind:12}" + "".join(f"{bytes_cell(n):>11}" for n in (*row, sum(row))) for kind, row in rows.items()
+        ]
+        lines += [f"{'reserved':12}{bytes_cell(self.reserved):>44}", f"{'sent':12}{bytes_cell(self.sent):>44}"]
         return "\n".join([*lines, f"{'skipped steps':13}{self.skipped:>43}"])
 
 

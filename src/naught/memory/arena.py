@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+from naught.sizes import in_bytes
+
 ALIGNMENT = 64
 
 
@@ -25,7 +27,7 @@ def zeroed(nbytes: int, device: torch.device) -> torch.Tensor:
         try:
             pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
-            raise torch.OutOfMemoryError(f"The CPU is out of memory for {nbytes / 1e9:.2f} GB more.") from error
+            raise torch.OutOfMemoryError(f"The CPU is out of memory for {in_bytes(nbytes)} more.") from error
         with contextlib.suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(pages, dtype=torch.uint8)

@@ -17,6 +17,7 @@ import torch
 from naught.errors import ConfigError, NaughtError, NaughtWarning
 from naught.memory.staging import BLOCK, Staged, Staging, ceil_block, floor_block, on_page
 from naught.memory.store import Stored
+from naught.sizes import in_bytes
 
 SPARE = 2**28  # bytes left free, so that the logs of this job and of others can still be written
 
@@ -52,7 +53,7 @@ class DiskStore:
         if needed > free:
             whose = f"the {ranks} ranks of this host need" if ranks > 1 else "this rank needs"
             raise ConfigError(
-                f"offload_folder {self._folder} has {free / 1e9:.3g} GB free, but {whose} {needed / 1e9:.3g} GB more "
+                f"offload_folder {self._folder} has {in_bytes(free)} free, but {whose} {in_bytes(needed)} more "
                 "there. Free some space, choose a larger disk, or offload less."
             )
 
@@ -72,7 +73,7 @@ class DiskStore:
             with contextlib.suppress(OSError):
                 self._file.truncate(self._size)
             raise ConfigError(
-                f"offload_folder {self._folder} cannot take {more / 1e9:.3g} GB more: {error.strerror}. "
+                f"offload_folder {self._folder} cannot take {in_bytes(more)} more: {error.strerror}. "
                 "Free some space, choose a larger disk, or offload less."
             ) from error
         self._size = size

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from naught.planning.memory import KINDS, MARGIN, SLACK, Memory
 from naught.planning.search import Estimate
-from naught.planning.sizes import in_bytes, in_parameters, in_seconds
+from naught.sizes import bytes_cell, in_parameters, in_seconds
 
 if TYPE_CHECKING:
     from naught.planning.result import Plan
@@ -35,7 +35,7 @@ def _stages(plan: Plan) -> list[str]:
     stages = list(plan.stages.values())
 
     def sizes(name: str, label: str = "") -> list[str]:
-        return [label or name, *(in_bytes(getattr(each.memory, name)) for each in stages)]
+        return [label or name, *(bytes_cell(getattr(each.memory, name)) for each in stages)]
 
     rows = [["Per device", *(f"stage {stage}" for stage in plan.stages)]]
     rows += [sizes(kind, f"  {kind}") for kind in KINDS[:3]] + [sizes("model_states", "model states")]
@@ -45,7 +45,7 @@ def _stages(plan: Plan) -> list[str]:
         most = map(plan.max_parameters, plan.stages)
         rows.append(["states fit up to", *(in_parameters(each) if each else "any" for each in most)])
     rows += [sizes("host", "host memory")] * plan.space.machine.gpu + [sizes("disk")]
-    rows.append(["sent a step", *(in_bytes(each.sent) for each in stages)])
+    rows.append(["sent a step", *(bytes_cell(each.sent) for each in stages)])
     return _table([*rows, ["step", *(in_seconds(each.seconds) for each in stages)]])
 
 
@@ -61,10 +61,10 @@ def _bars(plan: Plan, marks: dict[str, str]) -> list[str]:
     limit = plan.space.machine.memory
     scale = max(limit or 0, *(each.memory.peak for each in plan.stages.values())) / _BAR
     rows = [
-        [f"stage {stage}", _bar(each.memory, scale, marks), in_bytes(each.memory.peak)]
+        [f"stage {stage}", _bar(each.memory, scale, marks), bytes_cell(each.memory.peak)]
         for stage, each in plan.stages.items()
     ]
-    rows += [["device", "=" * max(1, round(limit / scale)), in_bytes(limit)]] if limit else []
+    rows += [["device", "=" * max(1, round(limit / scale)), bytes_cell(limit)]] if limit else []
     legend = (f"{mark} {', '.join(kinds)}" for mark, kinds in itertools.groupby(KINDS, marks.__getitem__))
     return [*_table(rows, left=(0, 1)), "  ".join(legend)]
 
@@ -90,14 +90,14 @@ def _fastest(plan: Plan) -> Iterator[str]:
     rows = [["stage", "tensor", "pipeline", "replicas", "micro-batch", "peak", "sent", "step", "savings"]]
     for each in plan.fastest:
         degrees = each.config.stage, each.config.tensor_parallel, each.config.pipeline_parallel, each.config.replicas
-        costs = in_bytes(each.memory.peak), in_bytes(each.sent), in_seconds(each.seconds)
+        costs = bytes_cell(each.memory.peak), bytes_cell(each.sent), in_seconds(each.seconds)
         rows.append([*map(str, degrees), f"{each.micro_batches} x {each.micro_batch}", *costs, _savings(each)])
     yield from _table(rows, left=(8,))
     yield from ["", plan.command(plan.best), plan.call(plan.best)]
     memory, local = plan.best.memory, plan.space.machine.local
     if any(getattr(plan.config, f"offload_{name}") for name in ("optimizer", "parameters", "activations")):
         needs = [
-            f"{in_bytes(n * local)} of {what}" for n, what in ((memory.host, "memory"), (memory.disk, "disk")) if n
+            f"{bytes_cell(n * local)} of {what}" for n, what in ((memory.host, "memory"), (memory.disk, "disk")) if n
         ]
         yield f"Each host needs {' and '.join(needs)}."
     if plan.config.pipeline_parallel > 1:
@@ -108,13 +108,15 @@ def render(plan: Plan, blocks: bool = True) -> str:
     """Without `blocks` the text is ASCII."""
     space, machine, first = plan.space, plan.space.machine, plan.stages[3]
     trained = space.workload.trained
-    devices = f"{machine.devices:,} x {machine.name}" + (f" with {in_bytes(machine.memory)}" if machine.memory else "")
+    devices = f"{machine.devices:,} x {machine.name}" + (
+        f" with {bytes_cell(machine.memory)}" if machine.memory else ""
+    )
     devices += f", {machine.per_host} on each host" * (machine.devices > machine.per_host)
-    devices += f", host memory {in_bytes(machine.host_memory)}" if machine.host_memory and machine.gpu else ""
+    devices += f", host memory {bytes_cell(machine.host_memory)}" if machine.host_memory and machine.gpu else ""
     tokens = f" x {space.workload.logits.sequence:,} tokens" if space.workload.logits else " rows"
     speeds = "speeds that were calibrated here" if machine.calibrated else "assumed speeds"
     note = f"Times are simulated from {speeds}. "
-    note += f"A run fits if there is room for its peak, {MARGIN:.0%} more and {in_bytes(SLACK)}."
+    note += f"A run fits if there is room for its peak, {MARGIN:.0%} more and {bytes_cell(SLACK)}."
     return "\n".join(
         [
             f"Model    {plan.title}, {in_parameters(space.workload.size)} parameters"
@@ -127,7 +129,7 @@ def render(plan: Plan, blocks: bool = True) -> str:
             *_bars(plan, _BLOCKS if blocks else _MARKS),
             "",
             f"Activations at micro-batch {first.micro_batch}: "
-            + ", ".join(f"{in_bytes(nbytes)} {way}" for way, nbytes in plan.activations.items()),
+            + ", ".join(f"{bytes_cell(nbytes)} {way}" for way, nbytes in plan.activations.items()),
             "",
             *_fastest(plan),
             "",

@@ -10,7 +10,7 @@ import torch
 from naught import hardware
 from naught.errors import ConfigError
 from naught.planning.machines import ASSUMED, KNOWN, Machine, cpu_speeds, known_as
-from naught.planning.sizes import byte_count, byte_rate
+from naught.sizes import byte_count, byte_rate
 
 MOST_DEVICES = 2**20
 _HOST_MEMORY = 2  # times that of its GPUs, for a host that is not this one

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from naught.errors import ConfigError, require
 from naught.planning.memory import KINDS
-from naught.planning.sizes import in_bytes, in_parameters
+from naught.sizes import in_bytes, in_parameters
 
 if TYPE_CHECKING:
     from naught.planning.result import Plan

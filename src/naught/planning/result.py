@@ -14,8 +14,8 @@ from naught.config import Config
 from naught.errors import ConfigError
 from naught.planning.memory import needed, peak_memory
 from naught.planning.search import FOLDER, OFFLOADS, UNSEARCHED, Estimate, Space, estimate
-from naught.planning.sizes import in_bytes
 from naught.planning.states import model_states, on_device
+from naught.sizes import in_bytes
 
 FASTEST = 5
 _UP = 1.005  # so that a size which is printed in three digits is still enough

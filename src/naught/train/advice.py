@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from naught import hardware
-from naught.train.progress import size
+from naught.sizes import in_bytes
 
 if TYPE_CHECKING:
     from naught.planning.search import Space
@@ -76,9 +76,10 @@ def advise(space: Space, capacity: float) -> str:
 
     machine, memory = space.machine, peak_memory(space.setting(space.fixed))
     where, ranks = ("each GPU", 1) if machine.gpu else ("this host", machine.local)
+    most, states, kept = (in_bytes(n * ranks) for n in (memory.peak, memory.model_states, memory.most_activations))
     lines = [
-        f"By its plan the run needs {size(memory.peak * ranks)} on {where} ({size(memory.model_states * ranks)} of "
-        f"model states and {size(memory.most_activations * ranks)} of activations), where it may use {size(capacity)}."
+        f"By its plan the run needs {most} on {where} ({states} of model states and {kept} of activations), "
+        f"where it may use {in_bytes(capacity)}."
     ]
     if memory.peak * ranks < capacity / 2:
         lines.append("That should fit, so check what else is using the memory.")
@@ -89,7 +90,7 @@ def advise(space: Space, capacity: float) -> str:
     if remedies:
         lines.append("These flags train to the same result in less:")
     for index, (flags, peak) in enumerate(remedies[: None if enough is None else enough + 3]):
-        lines.append(f"  {size(peak * ranks):>8}  {flags}{'   <- try this' if index == enough else ''}")
+        lines.append(f"  {in_bytes(peak * ranks):>8}  {flags}{'   <- try this' if index == enough else ''}")
     if enough is None:
         more = "more GPUs" if machine.gpu else "more hosts"
         lines.append(f"To go lower, use a shorter --sequence, {more} or a smaller model.")
@@ -101,7 +102,7 @@ def advise_on(job: Job, host: bool) -> str:
     memory = hardware.host_memory()
     if host and job.gpu:
         return (
-            f"It was the host's {size(memory)} that ran out, not a GPU's memory. Offload to disk in place of "
+            f"It was the host's {in_bytes(memory)} that ran out, not a GPU's memory. Offload to disk in place of "
             "cpu (--offload-optimizer disk, and the same for parameters and activations), or use more hosts."
         )
     if (per_process := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:

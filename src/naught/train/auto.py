@@ -17,7 +17,7 @@ from naught.planning.language import language_workload
 from naught.planning.memory import fixed_runtime
 from naught.planning.result import as_flags, changed_fields, remedies
 from naught.planning.search import Space
-from naught.planning.sizes import in_bytes
+from naught.sizes import in_bytes
 from naught.train.job import Job
 from naught.train.models import LanguageModel
 from naught.train.progress import Progress

@@ -21,13 +21,14 @@ import naught
 from naught import hardware
 from naught.engine.finding import engine_of
 from naught.errors import CheckpointError
+from naught.sizes import in_bytes
 from naught.train.data.batches import IGNORED, Batch, Order, Sequences
 from naught.train.data.chat import Chats
 from naught.train.job import Job
 from naught.train.metrics import Metrics
 from naught.train.models import open_model, sampled
 from naught.train.output import COMPANIONS, Output, bytes_under
-from naught.train.progress import Meter, Progress, duration, harmless, size
+from naught.train.progress import Meter, Progress, duration, harmless
 from naught.train.updates import Updates
 
 _PROMPT_TOKENS = 16
@@ -167,7 +168,7 @@ class Run:
         steps = self.job.steps
         details = (
             f"loss {metrics['loss']:.4f}  {positions / seconds:,.0f} tokens/s  "
-            f"{size(metrics['memory'])}  {duration((steps - self.step) * seconds)} left"
+            f"{in_bytes(metrics['memory'])}  {duration((steps - self.step) * seconds)} left"
         )
         self.progress.status(f"step {self.step:>{len(str(steps))}}/{steps}", self.step / steps, details, force)
 

@@ -13,17 +13,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
+from naught.sizes import in_bytes
+
 REDRAW_SECONDS = 0.1
 LINE_SECONDS = 5.0
 _BAR_WIDTH = 20
-
-
-def size(count: float) -> str:
-    """Return bytes as people read them."""
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.{1 if count < 100 * scale else 0}f} {unit}"
-    return f"{count:.0f} B"
 
 
 def duration(seconds: float) -> str:
@@ -102,7 +96,11 @@ class Progress:
         def tick() -> None:
             while not finished.wait(3 * REDRAW_SECONDS if self._terminal else LINE_SECONDS):
                 done, total = meter.read(), meter.total
-                amount = f"{size(done)} of {size(max(done, total))}  " if total else f"{size(done)}  " * (done > 0)
+                amount = (
+                    f"{in_bytes(done)} of {in_bytes(max(done, total))}  "
+                    if total
+                    else f"{in_bytes(done)}  " * (done > 0)
+                )
                 self.status(label, done / total if total else None, amount + duration(time.monotonic() - start), True)
 
         ticker = threading.Thread(target=tick, daemon=True)

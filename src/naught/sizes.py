@@ -59,7 +59,12 @@ def _scaled(value: float, units: tuple[str, ...]) -> str:
 
 
 def in_bytes(value: float) -> str:
-    return _scaled(value, (" B", " kB", " MB", " GB", " TB")) if value else "-"
+    return _scaled(value, (" B", " kB", " MB", " GB", " TB"))
+
+
+def bytes_cell(value: float) -> str:
+    """For a table, where a dash is easier to pass over than a zero."""
+    return in_bytes(value) if value else "-"
 
 
 def in_parameters(value: float) -> str:

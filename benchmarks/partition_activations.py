@@ -14,7 +14,7 @@ import torch.distributed as dist
 from recompute import allocated
 
 import naught
-from naught.train.gpt import GPT, VOCABULARY
+from naught.train.models.gpt import GPT, VOCABULARY
 
 LAYERS, WIDTH, BATCH = 24, 128, (8, 128)
 CASES = {

@@ -26,7 +26,7 @@ from naught.memory.pool import Pool
 from naught.pipeline.drawing import draw
 from naught.pipeline.schedule import make_schedule
 from naught.pipeline.simulator import Chunk, Network, simulate
-from naught.train.gpt import GPT, HEAD_SIZE, VOCABULARY
+from naught.train.models.gpt import GPT, HEAD_SIZE, VOCABULARY
 
 RANKS, LAYERS, BATCH = 8, 48, 32  # micro-batches in all: 16 for each of 2 data ranks
 

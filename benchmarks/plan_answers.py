@@ -13,7 +13,7 @@ import torch.distributed as dist
 from plan_jobs import measure, on_ranks, race
 
 import naught
-from naught.train.gpt import GPT
+from naught.train.models.gpt import GPT
 
 SENT = {"transport": "collective"}
 MODEL = "llama", 4, 512, 4096

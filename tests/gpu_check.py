@@ -26,7 +26,7 @@ from harness.ranks import Ranks
 from safetensors.torch import load_file
 
 import naught
-from naught.train.gpt import GPT
+from naught.train.models.gpt import GPT
 
 CASES = []
 

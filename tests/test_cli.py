@@ -33,7 +33,7 @@ for line in "--help", "train --help", "plan --help", "export --help", "doctor --
         naught.cli.main(line.split())
 print(sorted({"torch", "numpy", "safetensors"} & sys.modules.keys()))
 from naught import *
-import naught.train.launch, naught.train.rank
+import naught.train.ranks.launch, naught.train.ranks.rank
 optional = "transformers accelerate lightning peft trl pyarrow tensorboard matplotlib deepspeed huggingface_hub"
 print(sorted(set(optional.split()) & sys.modules.keys()))
 """

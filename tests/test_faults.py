@@ -15,12 +15,12 @@ from train_cases import prepare, run_job, tiny
 
 from naught import ConfigError, RankError
 from naught.comm import rendezvous
-from naught.train import restarts
-from naught.train.board import Failure
-from naught.train.launch import diagnose
 from naught.train.progress import Progress
-from naught.train.rank import prepared_or_restarted
-from naught.train.restarts import Fault, Restarts
+from naught.train.ranks import restarts
+from naught.train.ranks.board import Failure
+from naught.train.ranks.launch import diagnose
+from naught.train.ranks.rank import prepared_or_restarted
+from naught.train.ranks.restarts import Fault, Restarts
 
 FAULT_RUN = Path(__file__).parents[1] / "benchmarks/faults/run.py"
 QUICK = "quick-shared", "quick-collective", "quick-hosts"

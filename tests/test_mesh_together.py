@@ -14,7 +14,7 @@ from torch import nn
 from train_cases import assert_matches_plain_run, prepare, run_job, tiny
 
 import naught
-from naught.train.gpt import GPT
+from naught.train.models.gpt import GPT
 
 BOTH = {"tensor_parallel": 2, "pipeline_parallel": 2}
 

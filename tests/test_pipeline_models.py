@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import naught
-from naught.train.gpt import GPT
+from naught.train.models.gpt import GPT
 
 Result = collections.namedtuple("Result", "hidden penalty")
 

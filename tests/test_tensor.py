@@ -11,7 +11,7 @@ from harness.oracle import assert_same, draw, training
 from torch import nn
 
 import naught
-from naught.train.gpt import GPT
+from naught.train.models.gpt import GPT
 
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 SIZES = {

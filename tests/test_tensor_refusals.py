@@ -8,7 +8,7 @@ from torch import nn
 
 import naught
 from naught.tensor.plan import make_plan
-from naught.train.gpt import GPT
+from naught.train.models.gpt import GPT
 
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 

@@ -8,8 +8,8 @@ from train_cases import deepspeed_file, metrics, prepare, run_job, tiny, train
 
 from naught import Config, ConfigError, LossScale
 from naught.train.data.batches import Order, Sequences
-from naught.train.gpt import GPT
 from naught.train.job import Job
+from naught.train.models.gpt import GPT
 
 MICRO, ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 ALL_AUTO = {

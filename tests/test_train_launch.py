@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from train_cases import as_arguments, assert_matches_plain_run, metrics, prepare, tiny
 
-from naught.train.processes import loopback_store, rank_environment
+from naught.train.ranks.processes import loopback_store, rank_environment
 
 NAUGHT = [sys.executable, "-m", "naught", "train"]
 ENDLESS = 10**6

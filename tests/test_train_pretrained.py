@@ -11,7 +11,7 @@ import naught
 from naught.train.data.batches import IGNORED, Batch, Order, Sequences
 from naught.train.data.chat import Chats
 from naught.train.data.records import BadRecord, Schema
-from naught.train.pretrained import Pretrained, PretrainedTokenizer
+from naught.train.models.pretrained import Pretrained, PretrainedTokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The loss of .* needs all the logits")
 

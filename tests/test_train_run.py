@@ -24,9 +24,9 @@ import naught
 from naught import CheckpointError, ConfigError
 from naught.train.advice import exhausted
 from naught.train.data.batches import Order
-from naught.train.gpt import GPT
 from naught.train.job import Job
 from naught.train.loop import Run
+from naught.train.models.gpt import GPT
 from naught.train.output import Output
 from naught.train.prepare import prepared
 from naught.train.progress import Progress

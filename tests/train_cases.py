@@ -8,8 +8,8 @@ import torch
 
 import naught
 from naught.train.data.batches import Order, Sequences
-from naught.train.gpt import GPT
 from naught.train.loop import Run
+from naught.train.models.gpt import GPT
 from naught.train.prepare import prepared
 from naught.train.progress import Progress
 

@@ -17,9 +17,9 @@ import torch
 
 from naught.checkpoint.files import Sink
 from naught.optim.sharded import ShardedOptimizer
-from naught.train.board import Board
-from naught.train.gpt import Block
 from naught.train.loop import Run
+from naught.train.models.gpt import Block
+from naught.train.ranks.board import Board
 
 
 class Events:

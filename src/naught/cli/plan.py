@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from naught.cli.train import _config_flag as config_flag
+from naught.cli.fields import config_flag
 from naught.config import Config
 from naught.errors import ConfigError
 from naught.planning.machines import KNOWN

@@ -18,7 +18,7 @@ from naught.doctor.findings import Finding
 from naught.doctor.site import Site
 from naught.engine.finding import engine_of
 from naught.errors import CheckpointError
-from naught.train.gpt import GPT, VOCABULARY
+from naught.train.models.gpt import GPT, VOCABULARY
 
 TOLERANCE = 1e-5  # The steps move weights by a thousand times as much.
 _STEPS, _TOKENS, _CLIP = 2, 16, 1.0

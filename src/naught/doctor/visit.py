@@ -22,8 +22,8 @@ from naught.doctor.findings import Line, merged
 from naught.doctor.site import Site
 from naught.errors import ConfigError, RankError
 from naught.train.messages import explain
-from naught.train.processes import Signals, end_with_launcher, loopback_store, run_ranks, take_share_of_cores
 from naught.train.progress import Progress, counted
+from naught.train.ranks.processes import Signals, end_with_launcher, loopback_store, run_ranks, take_share_of_cores
 
 CHECKS = {
     "versions": machine.versions,

@@ -19,7 +19,7 @@ from naught.planning.result import as_flags, changed_fields, remedies
 from naught.planning.search import Space
 from naught.sizes import in_bytes
 from naught.train.job import Job
-from naught.train.models import LanguageModel
+from naught.train.models.language import LanguageModel
 from naught.train.progress import Progress
 
 

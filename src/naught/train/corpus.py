@@ -10,7 +10,7 @@ from typing import Any
 from naught.errors import ConfigError
 from naught.train.data import files, reading
 from naught.train.data.tokens import Tokens
-from naught.train.models import LanguageModel
+from naught.train.models.language import LanguageModel
 from naught.train.options import Options
 from naught.train.output import Output
 from naught.train.progress import Meter, Progress, counted

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from naught.deepspeed import Optimizer, Scheduler
 from naught.train.data.tokens import Tokens
-from naught.train.models import Shape
+from naught.train.models.language import Shape
 from naught.train.options import FINAL_LR, Options
 
 

@@ -26,7 +26,7 @@ from naught.train.data.batches import IGNORED, Batch, Order, Sequences
 from naught.train.data.chat import Chats
 from naught.train.job import Job
 from naught.train.metrics import Metrics
-from naught.train.models import open_model, sampled
+from naught.train.models.language import open_model, sampled
 from naught.train.output import COMPANIONS, Output, bytes_under
 from naught.train.progress import Meter, Progress, duration, harmless
 from naught.train.updates import Updates

@@ -24,7 +24,7 @@ from naught.train.deepspeed_file import DeepSpeedFile
 from naught.train.introduction import introduce, show_first
 from naught.train.job import Job
 from naught.train.metrics import summary_writer
-from naught.train.models import LanguageModel, open_model
+from naught.train.models.language import LanguageModel, open_model
 from naught.train.options import Options, flag
 from naught.train.output import Output, unused_folder
 from naught.train.progress import Progress, counted

@@ -13,7 +13,7 @@ from torch import nn
 import naught
 from naught.train.data.batches import Batch
 from naught.train.data.tokenizer import Bytes, Tokenizer
-from naught.train.gpt import GPT, VOCABULARY
+from naught.train.models.gpt import GPT, VOCABULARY
 from naught.train.options import Options
 
 TEMPERATURE = 0.7
@@ -94,6 +94,6 @@ def open_model(options: Options) -> LanguageModel:
     torch.manual_seed(options.seed % 2**64)
     if options.model is None:
         return BuiltIn(options)
-    from naught.train.pretrained import Pretrained
+    from naught.train.models.pretrained import Pretrained
 
     return Pretrained(options.model, options)

@@ -21,13 +21,13 @@ from naught.comm.choice import this_host
 from naught.comm.control import ADVICE, SILENT
 from naught.errors import ConfigError, NaughtError, RankError, UsageError
 from naught.train.advice import advise_on, exhausted
-from naught.train.board import Board, Failure
 from naught.train.job import Job
 from naught.train.loop import Run
 from naught.train.messages import explain, show_warnings
 from naught.train.prepare import prepared
-from naught.train.processes import STOP_SIGNALS, end_with_launcher, take_share_of_cores
 from naught.train.progress import Progress
+from naught.train.ranks.board import Board, Failure
+from naught.train.ranks.processes import STOP_SIGNALS, end_with_launcher, take_share_of_cores
 
 _ECHO_SECONDS = 1  # A rank that hears of another's failure lets that rank tell it first.
 _POSTING_SECONDS = 2

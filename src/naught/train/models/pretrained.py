@@ -19,8 +19,8 @@ from naught.errors import ConfigError, NaughtWarning, require
 from naught.train.data.batches import IGNORED, Batch
 from naught.train.data.records import Message
 from naught.train.data.tokenizer import Example, Marked, Template, mark_by_offsets, mark_by_parts
-from naught.train.head import find_head
-from naught.train.models import TEMPERATURE, TOP_K, Shape
+from naught.train.models.head import find_head
+from naught.train.models.language import TEMPERATURE, TOP_K, Shape
 from naught.train.options import Options
 
 transformers = require("transformers", "transformers", "--model")

@@ -12,14 +12,14 @@ from typing import Any
 from naught.comm.control import name_ranks
 from naught.errors import RankError
 from naught.train.advice import advise_on
-from naught.train.board import Board, Failure
 from naught.train.job import Job
 from naught.train.messages import show_warnings
 from naught.train.output import Output
 from naught.train.prepare import prepared
-from naught.train.processes import Signals, Statuses, failed, loopback_store, run_ranks
 from naught.train.progress import Progress, counted
-from naught.train.restarts import Fault, Restarts
+from naught.train.ranks.board import Board, Failure
+from naught.train.ranks.processes import Signals, Statuses, failed, loopback_store, run_ranks
+from naught.train.ranks.restarts import Fault, Restarts
 
 
 def supervise(given: Mapping[str, Any]) -> int:
@@ -63,7 +63,7 @@ def _run(job: Job, environment: Mapping[str, str], signals: Signals, progress: P
     def on_stop() -> None:
         progress.say("Stopping after this step, with a checkpoint. Press Ctrl-C again to stop at once.")
 
-    statuses = run_ranks(["naught.train.rank"], job.ranks, store, signals, on_stop, environment)
+    statuses = run_ranks(["naught.train.ranks.rank"], job.ranks, store, signals, on_stop, environment)
     progress.clear()
     if 0 in statuses:  # No rank ends well before all have exported the model.
         return 0

@@ -59,6 +59,6 @@ def test_auto_saves_memory_only_where_it_must(tmp_path, monkeypatch):
 
     assert chosen(20e9) == (8, False)
     assert chosen(1e9) == (2, False)
-    assert chosen(1e9, micro_batch=8) == (8, True)
+    assert chosen(1e9, micro_batch=4) == (4, True)
     with pytest.raises(ConfigError, match=r"no configuration that fits.*It fits on devices of"):
         chosen(1e6)

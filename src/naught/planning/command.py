@@ -27,7 +27,7 @@ def plan_for(given: Mapping[str, Any]) -> Plan:
     fields = {"precision": usual_precision(kind), **{key: value for key, value in given.items() if key in known}}
     config = settled(fields)
     machine = machine_of(kind, config.precision != "fp32", **{key: given.get(key) for key in _MACHINE})
-    model = skeleton_of(name) if name else transformer_of(*map(given.get, _SHAPE))
+    model: Any = skeleton_of(name) if name else transformer_of(*map(given.get, _SHAPE))
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) if name else None
     context = context if context and context > 0 else None
     sequence = given.get("sequence") or min(_SEQUENCE, context or _SEQUENCE)

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -31,8 +32,8 @@ class Usage:
 
 
 @lru_cache(256)
-def _usage(*arguments: object) -> list[Usage]:
-    schedule, found = make_schedule(*arguments), []  # type: ignore[arg-type]
+def _usage(*arguments: Any) -> list[Usage]:
+    schedule, found = make_schedule(*arguments), []
     for rank, actions in enumerate(schedule.actions):
         flying, moments, gathered, most = [0] * schedule.chunks, set(), 0, 0
         for do, chunk, _ in actions:
@@ -45,8 +46,8 @@ def _usage(*arguments: object) -> list[Usage]:
             Counter(action[:2] for action in actions),
             range(rank, schedule.ranks * schedule.chunks, schedule.ranks),
         )
-        transfers = (np.array([counts[do, chunk] for chunk in own]) for do in (Do.GATHER, Do.REDUCE))
-        found.append(Usage(np.array(list(moments)), *transfers, most))  # type: ignore[call-arg]
+        gathers, reductions = (np.array([counts[do, chunk] for chunk in own]) for do in (Do.GATHER, Do.REDUCE))
+        found.append(Usage(np.array(list(moments)), gathers, reductions, most))
     return found
 
 

@@ -209,7 +209,7 @@ class Step:
             end = max(e.stop for rank in price.ranks for e in rank.events if e.action.do is not Do.GATHER)
             return np.array([end + serial, *moved, end - busy])
 
-        return tuple(self._extended(totals))  # type: ignore[return-value]
+        return tuple(self._extended(totals))
 
     def _extended(self, totals: Callable[[int], np.ndarray]) -> np.ndarray:
         """Each further round adds what the last one did."""

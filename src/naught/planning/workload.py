@@ -54,7 +54,7 @@ class Arrangement:
     gradients: np.ndarray  # their bytes, as autograd makes them
     waiting: np.ndarray  # bytes of tied weights' gradients that wait meanwhile for their other part, and of the sum
     mapped: np.ndarray  # the part of those two that glibc maps apart from its heap
-    tied: int  # trained elements that several pipeline ranks hold
+    tied: int = 0  # trained elements that several pipeline ranks hold
     known: dict[Any, Any] = field(default_factory=dict)  # results that hold for several configurations
 
     @property
@@ -184,7 +184,7 @@ class Workload:
 
     def _arrange(self, plan: Plan | None, cut: Cut | None, holders: dict[int, tuple[int, ...]]) -> Arrangement:
         count, ranks, splits = len(self.segments), cut.ranks if cut else 1, plan.splits if plan else {}
-        made = Arrangement(cut, [Counter() for _ in range(ranks)], np.zeros(count, int), *np.zeros((5, count)), 0)
+        made = Arrangement(cut, [Counter() for _ in range(ranks)], np.zeros(count, int), *np.zeros((5, count)))
         calls: dict[nn.Module | None, list[int]] = {}
         for index, segment in enumerate(self.segments):
             calls.setdefault(segment.module, []).append(index)

@@ -141,6 +141,8 @@ def test_a_folder_is_planned_from_its_config_alone(command, tmp_path):
         hidden_size=256, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4
     )
     config.save_pretrained(tmp_path / "my model")
+    file = tmp_path / "my model/config.json"
+    file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")  # as Notepad saves it
     folder = shlex.quote(str(tmp_path / "my model"))
     with torch.device("meta"):
         size = sum(parameter.numel() for parameter in transformers.LlamaForCausalLM(config).parameters())

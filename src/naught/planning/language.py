@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,14 +15,27 @@ from naught.errors import ConfigError, require
 from naught.planning.logits import Logits
 from naught.planning.transformer import MOST_LAYERS
 from naught.planning.workload import Workload
+from naught.textfile import read_text
 from naught.weights.pretrained import _config as read_config
+
+_LONGEST_CONFIG = 10**7
+
+
+def _config_of(name: str) -> Any:
+    """transformers takes plain UTF-8 alone, but an editor may have saved the file in another form."""
+    file = Path(name, "config.json")
+    if file.is_file() and (text := read_text(file, _LONGEST_CONFIG)).encode()[:2] != file.read_bytes()[:2]:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, file.name).write_text(text, encoding="utf-8")
+            return read_config(folder, {}, False, {})
+    return read_config(name, {}, False, {})
 
 
 def skeleton_of(name: str) -> Any:
     """The causal language model of a folder or a hub name, on the meta device. Only its config is read."""
     transformers = require("transformers", "transformers", "A model's name")
     try:
-        config = read_config(name, {}, False, {})
+        config = _config_of(name)
         if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ConfigError(
                 f"{name} is a {config.model_type} model, not a causal language model. "

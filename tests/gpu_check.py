@@ -185,14 +185,12 @@ def ways_to_send_less(job, device):
 
 @case
 def the_trace(job, device):
-    def task(rank, path):
+    def task(rank, size, path):
         with mock.patch.dict(os.environ, NAUGHT_TRACE=path):
-            play(
-                training(Stack, sgd, regression), OneRank(rank, job.size, {"device": device, "transport": "collective"})
-            )
+            play(training(Stack, sgd, regression), OneRank(rank, size, {"device": device, "transport": "collective"}))
 
     with tempfile.NamedTemporaryFile() as file:
-        job.run(task, file.name)
+        job.run(task, job.size, file.name)
         spans = [event for event in json.load(file) if event["ph"] == "X"]
     assert {span["cat"] for span in spans} >= {"gather", "reduce", "wait", "step"}
     assert all(span["dur"] >= 0 for span in spans)

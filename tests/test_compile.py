@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from harness import every_backend, sharding_stages
 from harness.models import Stack, language, llama, regression, sgd
 from harness.oracle import OneRank, draw
 
@@ -45,8 +44,9 @@ def compiling(build, loss, how, graphs_check, backend_name="aot_eager"):
 HOWS = ["blocks before shard", "blocks after shard", "the model"]
 
 
-@every_backend
-@sharding_stages
+@pytest.mark.parametrize(  # the compiler sees only whether the weights are resident
+    ("stage", "backend"), [(1, "collective"), (2, "shared"), (3, "shared"), (3, "collective"), (3, "late")]
+)
 @pytest.mark.parametrize("how", HOWS)
 def test_compiled_training_equals_the_oracle_with_one_graph_for_a_block(ranks, stage, backend, how):
     loop = compiling(Stack, regression, how, lambda graphs: graphs.count(2) == 1)  # a block has two linear layers

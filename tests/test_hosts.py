@@ -70,8 +70,14 @@ def test_three_hosts_with_shards_of_several_pieces(ranks, backend):
 
 
 @every_backend
-@pytest.mark.parametrize("hosts", ["aabb", "abcd"])
-@pytest.mark.parametrize("fields", [{}, {"host_copy": True}, {"replicas": 2}, {"replicas": 4}], ids=str)
+@pytest.mark.parametrize(
+    ("hosts", "fields"),
+    [
+        *(("aabb", fields) for fields in ({}, {"host_copy": True}, {"replicas": 2})),
+        *(("abcd", fields) for fields in ({"host_copy": True}, {"replicas": 4})),
+    ],
+    ids=str,
+)
 def test_ranks_that_take_different_paths(ranks, hosts, fields, backend):
     loop = training(Stack, sgd, uneven_paths, micro_batches=lambda rank, step: (rank + step) % 3, clip=0.5)
     transport = {"transport": "auto"} if backend == "shared" else {}

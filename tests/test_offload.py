@@ -275,7 +275,7 @@ def test_space_for_one_rank_but_not_for_both_is_refused_on_both_with_the_model_u
         free = SimpleNamespace(free=16 * sum(parameter.numel() for parameter in model.parameters()) * 1.2)
         with (
             mock.patch.object(shutil, "disk_usage", lambda _: free),
-            pytest.raises(naught.ConfigError, match="GB free, but the 2 ranks of this host need"),
+            pytest.raises(naught.ConfigError, match="MB free, but the 2 ranks of this host need"),
         ):
             sharded(model, **EVERYTHING, **folder)
         return all(type(parameter) is nn.Parameter for parameter in model.parameters())

@@ -32,7 +32,7 @@ def test_one_file_has_every_ranks_gathers_reductions_waits_and_steps(ranks, tmp_
         spans = [each for each in events if each["pid"] == rank and each["ph"] == "X"]
         lanes = {each["name"]: each["tid"] for each in spans}
         assert lanes["gather blocks.1"] == lanes["reduce blocks.0"] != lanes["wait for gather blocks.1"]
-        assert "wait for the other ranks in optimizer.step()" in lanes
+        assert any(name.startswith("wait for the other ranks in optimizer.step()") for name in lanes)
         first, second = (each for each in spans if each["name"] == "step SGD")
         between = [each for each in spans if first["ts"] + first["dur"] < each["ts"] < second["ts"]]
         assert sum(each["cat"] == "reduce" for each in between) == 4

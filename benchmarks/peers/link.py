@@ -1,6 +1,6 @@
 """Two hosts of one rank each, on a link so slow that a step's traffic takes as long as its compute.
 
-    python link.py --model llama:8x512
+    python link.py [SYSTEM ...]
 
 The hosts are network namespaces. For each stage the link is limited to the paper's traffic (2Ψ, or 3Ψ at stage 3, of
 which half crosses in each direction) divided by the time of `compute_only`. Every system of that stage gets that link.
@@ -25,9 +25,9 @@ FRAMING = 1.045  # TCP's headers count against the limit
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("systems", nargs="*", default=SYSTEMS)
-    parser.add_argument("--model", default="llama:8x512")
-    parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--model", default="llama:16x256")
+    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
     job = {"model": args.model, "tokens": args.tokens, "steps": args.steps, "precision": native_precision()}
     job |= {"accumulate": 1, "lora": 0, "warmup": 2}

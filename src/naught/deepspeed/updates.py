@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 
 
-class _ByParameter(torch.optim.Optimizer):
+class _ByParameter(torch.optim.Optimizer, abc.ABC):
+    @abc.abstractmethod
     def _update(self, weight: torch.Tensor, grad: torch.Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
-        raise NotImplementedError
+        """Update one weight in place."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test bench faults install-check gpu-check
+.PHONY: demo test test-all bench faults install-check gpu-check
 
 demo: $(VENV)/.ready
 	$(BIN)/naught train
@@ -12,7 +12,11 @@ test: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -q -n 3 --dist loadfile $(CASES)
+
+test-all: CASES := --every-case
+test-all: test
 
 bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/peers/suite.py --json runs/bench-$$(git rev-parse --short HEAD).json --chart runs/peers.svg

@@ -1,13 +1,28 @@
+import gc
 import os
 
 import pytest
 import torch
+from harness import sampling
 from harness.ranks import Ranks
 
 torch.set_num_threads(1)
 if hasattr(os, "SCHED_BATCH"):
     # With more ranks than cores, a gloo thread that preempts the holder of its lock spins for a whole time slice.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="run all cases of the tests marked `sampled`")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--every-case"):
+        dropped = set(sampling.left_out(items))
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
+    gc.freeze()  # collections need not walk all that the imports have made
 
 
 @pytest.fixture(scope="session")

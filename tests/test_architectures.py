@@ -130,6 +130,7 @@ def lora(reentrant, layers=3, **sizes):
     return peft.get_peft_model(model, config)
 
 
+@pytest.mark.sampled
 @every_backend
 @sharding_stages
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -94,7 +94,8 @@ def tensors_alive():
 def test_memory_is_flat_over_200_steps_of_each_kind_of_loop(ranks, name):
     # Stage 3 with real gathers holds the most that could leak. One rank makes the same gathers, and quickly.
     def task(rank):
-        gc.freeze()  # so that counting need not walk all that the imports have made
+        gc.collect()
+        gc.freeze()  # so that counting need not walk what earlier tests have imported
         run, model = OneRank(0, 1, {"transport": "collective"}), Net()
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-5, momentum=0.9)
         run.shard(model, optimizer)
@@ -104,7 +105,6 @@ def test_memory_is_flat_over_200_steps_of_each_kind_of_loop(ranks, name):
             run.seen.clear()
             if step in (19, 199):
                 held.append((naught.report(model).reserved, tensors_alive(), len(gc.get_objects())))
-        gc.unfreeze()
         return held
 
     [((reserved, tensors, objects), (later_reserved, later_tensors, later_objects))] = ranks(1).run(task)

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -32,6 +33,7 @@ class RankFailed(AssertionError):
 
 
 def _serve(rank, size, folder, pipe, group_backend):
+    gc.freeze()  # a collection would walk, and so copy, all that the server has imported
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False  # it would round convolutions to 10 bits

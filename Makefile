@@ -13,7 +13,7 @@ test: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -q -n 3 --dist loadfile $(CASES)
+	$(BIN)/pytest -q -n 2 --dist loadfile $(CASES)
 
 test-all: CASES := --every-case
 test-all: test
@@ -35,8 +35,9 @@ gpu-check:
 
 $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q $(TORCH)
-	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
+	$(BIN)/pip install -q --no-compile $(TORCH)
+	$(BIN)/pip install -q --no-compile $(TORCH) -e ".[dev]"
+	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true  # on all cores; some packages ship files for other Pythons
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.ready

@@ -13,7 +13,7 @@ if hasattr(os, "SCHED_BATCH"):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-case", action="store_true", help="run all cases of the tests marked `sampled`")
+    parser.addoption("--every-case", action="store_true", help="run whole tables of cases, and the tests marked slow")
 
 
 @pytest.hookimpl(tryfirst=True)

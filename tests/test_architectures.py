@@ -101,7 +101,9 @@ ARCHITECTURES = {
 }
 
 
-@every_backend
+@pytest.mark.parametrize(
+    "backend", [*(pytest.param(each, marks=pytest.mark.slow) for each in ("shared", "collective")), "late"]
+)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_two_steps_equal_the_oracle(ranks, name, backend):
     settings, inputs = ARCHITECTURES[name]
@@ -130,7 +132,6 @@ def lora(reentrant, layers=3, **sizes):
     return peft.get_peft_model(model, config)
 
 
-@pytest.mark.sampled
 @every_backend
 @sharding_stages
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -53,6 +53,7 @@ def test_compiled_training_equals_the_oracle_with_one_graph_for_a_block(ranks, s
     ranks(2).runs_like_one_process(loop, stage=stage, backend=backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", HOWS[1:])
 def test_a_compiled_llama_equals_the_oracle(ranks, how):
     loop = compiling(lambda: llama(tie_word_embeddings=True), language, how, lambda graphs: graphs.count(7) == 1)

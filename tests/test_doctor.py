@@ -31,6 +31,7 @@ def test_a_sound_machine_passes_every_check_and_is_left_as_it_was(tmp_path):
     assert sum("match plain PyTorch" in each["text"] for each in report["findings"]) == 1 + (sys.platform == "linux")
 
 
+@pytest.mark.slow
 def test_a_job_on_two_hosts_shows_its_slow_link_and_a_folder_that_is_not_shared(tmp_path):
     rate, job = 20e6, {"WORLD_SIZE": "2", "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500"}
     job |= {"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": "1"}

@@ -9,7 +9,6 @@ from harness.models import FAMILIES, Stack, adamw, mlp, regression, sgd
 from harness.oracle import draw, training
 
 
-@pytest.mark.sampled
 @every_backend
 @every_stage
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
@@ -19,7 +18,6 @@ def test_training_with_accumulation_and_clipping_equals_the_oracle(ranks, family
     ranks(size).trains_like_one_process(build, sgd, loss, micro_batches=2, clip=0.5, stage=stage, backend=backend)
 
 
-@pytest.mark.sampled
 @every_backend
 @every_stage
 @pytest.mark.parametrize("family", FAMILIES)

@@ -16,13 +16,11 @@ from torch.utils.checkpoint import checkpoint
 pytestmark = [every_backend, sharding_stages]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_kind_of_loop_equals_the_oracle(ranks, stage, backend, name):
     ranks(2).runs_like_one_process(looping(LOOPS[name], steps=4), stage=stage, backend=backend)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_transformers_gradient_checkpointing(ranks, stage, backend, reentrant):
     def build():

@@ -90,8 +90,9 @@ def tensors_alive():
     return sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
 
 
+@pytest.mark.parametrize("steps", [50, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", LOOPS)
-def test_memory_is_flat_over_200_steps_of_each_kind_of_loop(ranks, name):
+def test_memory_is_flat_over_the_steps_of_each_kind_of_loop(ranks, name, steps):
     # Stage 3 with real gathers holds the most that could leak. One rank makes the same gathers, and quickly.
     def task(rank):
         gc.collect()
@@ -100,16 +101,16 @@ def test_memory_is_flat_over_200_steps_of_each_kind_of_loop(ranks, name):
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-5, momentum=0.9)
         run.shard(model, optimizer)
         held = []
-        for step in range(200):
+        for step in range(steps):
             LOOPS[name](run, model, optimizer, step)
             run.seen.clear()
-            if step in (19, 199):
+            if step in (19, steps - 1):
                 held.append((naught.report(model).reserved, tensors_alive(), len(gc.get_objects())))
         return held
 
     [((reserved, tensors, objects), (later_reserved, later_tensors, later_objects))] = ranks(1).run(task)
     assert (later_reserved, later_tensors) == (reserved, tensors)
-    assert later_objects < objects + 90  # half an object a step
+    assert later_objects < objects + (steps - 20) / 2  # half an object a step
 
 
 def resident_bytes():

@@ -45,7 +45,6 @@ def sharded(model, **fields):
     return naught.shard(model, adamw(model), device="cpu", **fields)
 
 
-@pytest.mark.sampled
 @every_backend
 @every_stage
 @pytest.mark.parametrize(("family", "size", "optimizer"), [("gpt2", 2, adamw), ("convnet", 3, sgd)])

@@ -79,7 +79,6 @@ def sometimes(model, generator, rank, step):
     return model(torch.randn(5, 7, generator=generator), [0, 1 + (step + rank) % 2 * (step > 0)]).square().mean()
 
 
-@pytest.mark.sampled
 @every_backend
 @every_stage
 @pytest.mark.parametrize(

@@ -46,7 +46,6 @@ class Experts(nn.Module):
         return self.last(x)
 
 
-@pytest.mark.sampled
 @every_stage
 @pytest.mark.parametrize("units", [None, Block], ids=["a layer is a unit", "an expert is a unit"])
 @pytest.mark.parametrize("optimizer", [sgd, adamw])
@@ -68,14 +67,12 @@ ROUTES = {
 }
 
 
-@pytest.mark.sampled
 @sharding_stages
 @pytest.mark.parametrize("route", ROUTES)
 def test_ranks_may_call_modules_in_any_order_and_number(ranks, stage, backend, route):
     ranks(3).trains_like_one_process(Stack, sgd, routed(ROUTES[route]), steps=4, stage=stage, backend=backend)
 
 
-@pytest.mark.sampled
 @every_stage
 @pytest.mark.parametrize("seed", range(2))
 def test_random_paths_and_random_numbers_of_micro_batches(ranks, stage, backend, seed):

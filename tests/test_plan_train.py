@@ -50,6 +50,7 @@ def test_auto_trains_as_plain_pytorch_does_and_keeps_the_flags_that_are_given(tm
     assert_matches_plain_run(given, job)
 
 
+@pytest.mark.slow
 def test_auto_saves_memory_only_where_it_must(tmp_path, monkeypatch):
     def chosen(room, **flags):
         monkeypatch.setattr("naught.hardware.available_memory", lambda: int(needed(fixed_runtime(False)) + room))

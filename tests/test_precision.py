@@ -36,7 +36,6 @@ def with_masters(dtype, size, steps, scale):
     return torch.stack(losses).detach().view(steps, size), masters.state_dict()
 
 
-@pytest.mark.sampled
 @every_backend
 @every_stage
 @pytest.mark.parametrize(("precision", "grad_precision"), [("bf16", "fp32"), ("fp16", "fp32"), ("bf16", "bf16")])

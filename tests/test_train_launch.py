@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 from train_cases import as_arguments, assert_matches_plain_run, metrics, prepare, tiny
 
 from naught.train.ranks.processes import loopback_store, rank_environment
@@ -75,6 +76,7 @@ def test_ctrl_c_saves_and_another_launcher_resumes_on_fewer_ranks_to_the_plain_r
     assert_matches_plain_run(given, prepare(tiny(tmp_path, steps=steps, output=str(tmp_path / "plain"), **flags)))
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_job_with_advice_on_memory(tmp_path):
     with training(tiny(tmp_path, ranks=2, steps=ENDLESS)) as (process, ranks):
         ranks[1].kill()
@@ -93,6 +95,7 @@ def test_even_a_frozen_rank_does_not_outlive_a_killed_launcher(tmp_path):
         assert not any(map(alive, ranks))
 
 
+@pytest.mark.slow
 def test_an_error_on_every_rank_is_printed_once(tmp_path):
     (tmp_path / "file").touch()
     given = tiny(tmp_path, ranks=2, offload_optimizer="disk", offload_folder=tmp_path / "file/offload")
@@ -100,6 +103,7 @@ def test_an_error_on_every_rank_is_printed_once(tmp_path):
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and "file/offload" in result.stderr
 
 
+@pytest.mark.slow
 def test_under_another_launcher_bad_data_is_reported_once(tmp_path):
     statuses, _, errors = join(tiny(tmp_path, data=[tmp_path / "missing.txt"]), ranks=2)
     assert all(statuses) and errors.count("\n") == 1 and "missing.txt does not exist" in errors

@@ -1,4 +1,4 @@
-"""Thins the largest tables of cases, so that the default run stays short. `--every-case` runs them whole."""
+"""Thins the tests that take real processes, so that the default run stays short. `--every-case` runs them all."""
 
 import itertools
 import math
@@ -6,16 +6,22 @@ from collections import defaultdict
 
 
 def kept(sizes):
-    """For each case of a product, whether it runs. Of n axes, any values of n - 1 meet in a case that does."""
-    return [sum(case) % min(sizes) == 0 for case in itertools.product(*map(range, sizes))]
+    """For each case of a table, whether it runs. Of n axes, any values of n - 1 meet in a case that does.
+
+    So does the last case, which is the hardest: stage 3 on the late backend.
+    """
+    cases = itertools.product(*(reversed(range(size)) for size in sizes))
+    return [sum(case) % min(sizes) == 0 for case in cases]
 
 
 def left_out(items):
     tables = defaultdict(list)
     for item in items:
-        if item.get_closest_marker("sampled"):
+        if item.get_closest_marker("slow"):
+            yield item
+        elif {"ranks", "fresh_ranks"} & set(item.fixturenames):
             tables[item.function].append(item)
     for cases in tables.values():
         sizes = [len(mark.args[1]) for mark in cases[0].iter_markers("parametrize")]
-        if len(cases) == math.prod(sizes):  # otherwise these cases were asked for by name
+        if len(sizes) > 1 and len(cases) == math.prod(sizes):  # with fewer, these cases were asked for by name
             yield from (case for case, runs in zip(cases, kept(sizes), strict=True) if not runs)

@@ -108,6 +108,7 @@ def relay(ranks, folder, make_optimizer, layouts, tolerance=1e-5):
             )
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("optimizer", [models.sgd, models.adamw])
 def test_a_run_goes_on_under_any_ranks_stage_transport_and_offload_and_in_a_plain_process(ranks, tmp_path, optimizer):
     disk = {"offload_optimizer": "disk", "offload_folder": tmp_path / "offload"}
@@ -126,6 +127,7 @@ def test_a_run_goes_on_under_any_ranks_stage_transport_and_offload_and_in_a_plai
     relay(ranks, tmp_path / "checkpoint", optimizer, layouts)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -219,6 +221,7 @@ def noisy_run(rank, folder, fields, resume, background):
     return seen, own_buffers, naught.report(model).skipped, final(model, fields)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("backend", "fields"),
     [

@@ -46,6 +46,7 @@ def plain_losses(config):
     return losses
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("stage", "optimizer", "scheduler", "clip", "transport"),
     [

@@ -98,6 +98,7 @@ def fitted(fields, model, resume=None, **changes):
 CLIPPED = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("fields", "build", "changes"),
     [

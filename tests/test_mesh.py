@@ -107,6 +107,7 @@ def tower_loss(tower, data_rank, step):
     return tower(torch.randn(4, 7, generator=torch.Generator().manual_seed(10 * step + data_rank))).sin().sum()
 
 
+@pytest.mark.halved
 @every_stage
 def test_parameters_on_other_pipeline_ranks_train_and_read_like_one_process(ranks, stage):
     def train(rank):

@@ -52,6 +52,7 @@ def assert_same_weights(model, oracle, tolerance=1e-5):
     torch.testing.assert_close(naught.full_state_dict(model), oracle.state_dict(), rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.halved
 @every_stage
 def test_two_by_two_by_two_ranks_train_like_one_process(ranks, stage):
     backend = ["collective", "shared", "collective", "late"][stage]

@@ -30,6 +30,7 @@ def test_two_pipelines_of_an_unmodified_model_equal_the_oracle(ranks, family, st
     pipeline_trains_like_one_process(ranks(4), *FAMILIES[family], micro_batches=5, stage=stage)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("stage", "backend"), [(0, "late"), (1, "shared"), (2, "late"), (3, "shared"), (3, "late")])
 def test_tied_embeddings_get_their_summed_gradient_over_several_calls(ranks, stage, backend):
     pipeline_trains_like_one_process(

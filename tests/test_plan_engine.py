@@ -48,6 +48,7 @@ def train(rank, fields, kind, frozen):
     return held, report.sent - before
 
 
+@pytest.mark.halved
 @pytest.mark.filterwarnings("ignore::naught.NaughtWarning")
 @pytest.mark.parametrize(
     ("size", "fields", "kind", "frozen"),

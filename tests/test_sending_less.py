@@ -17,6 +17,7 @@ wired = pytest.mark.parametrize("backend", ["collective", "late"])
 BLOCK_BYTES = 4 * 4304  # of a `Stack` of width 32, with its padding
 
 
+@pytest.mark.halved
 @wired
 def test_kept_units_are_never_stale(ranks, backend):
     for one_step in LOOPS.values() if backend == "collective" else list(LOOPS.values())[:4]:

@@ -44,6 +44,7 @@ def chunked(model, generator, *_):
     return naught.chunked_cross_entropy(model.model(input_ids=ids)[0], model.lm_head, labels)
 
 
+@pytest.mark.halved
 @every_stage
 def test_llama_on_two_by_two_ranks_trains_like_one_process(ranks, stage):
     backend, optimizer = ["collective", "shared", "late", "late"][stage], [sgd, adamw][stage % 2]

@@ -85,6 +85,7 @@ def test_a_killed_rank_ends_the_job_with_advice_on_memory(tmp_path):
     assert errors.startswith("error: Rank 1 was killed") and "--recompute" in errors and "Traceback" not in errors
 
 
+@pytest.mark.slow
 def test_even_a_frozen_rank_does_not_outlive_a_killed_launcher(tmp_path):
     with training(tiny(tmp_path, ranks=1, steps=ENDLESS)) as (process, ranks):
         if sys.platform == "linux":

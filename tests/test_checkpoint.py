@@ -108,7 +108,6 @@ def relay(ranks, folder, make_optimizer, layouts, tolerance=1e-5):
             )
 
 
-@pytest.mark.halved
 @pytest.mark.parametrize("optimizer", [models.sgd, models.adamw])
 def test_a_run_goes_on_under_any_ranks_stage_transport_and_offload_and_in_a_plain_process(ranks, tmp_path, optimizer):
     disk = {"offload_optimizer": "disk", "offload_folder": tmp_path / "offload"}

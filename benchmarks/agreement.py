@@ -14,11 +14,11 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 import naught
-from naught.comm.conductor import Conductor, _Entry
-from naught.engine.finding import engine_of
+from naught.comm.scheduler import CollectiveScheduler, _Entry
+from naught.engine.lookup import engine_of
 from naught.hardware import has_native_bf16
 
-spent = {"conductor": 0.0, "transfers": 0.0}
+spent = {"scheduler": 0.0, "transfers": 0.0}
 
 
 def charge(owner, name, account):
@@ -34,29 +34,29 @@ def charge(owner, name, account):
     setattr(owner, name, timed)
 
 
-charge(Conductor, "need", "conductor")
-charge(Conductor, "_wait", "conductor")
+charge(CollectiveScheduler, "request", "scheduler")
+charge(CollectiveScheduler, "_wait", "scheduler")
 charge(_Entry, "start", "transfers")
 
 model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", use_cache=False).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 naught.shard(model, optimizer, stage=3, transport="collective", precision="bf16" if has_native_bf16("cpu") else "fp32")
-conductor, steps = engine_of(model).peers.conductor, []
+scheduler, steps = engine_of(model).groups.scheduler, []
 for _ in range(5):
     ids = torch.randint(512, (1, 256))
-    rounds, start = conductor.rounds, time.perf_counter()
-    spent.update(conductor=0, transfers=0)
+    rounds, start = scheduler.rounds, time.perf_counter()
+    spent.update(scheduler=0, transfers=0)
     model(input_ids=ids, labels=ids).loss.backward()
     naught.clip_grad_norm_(model, 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    steps.append((time.perf_counter() - start, conductor.rounds - rounds, spent["conductor"] - spent["transfers"]))
+    steps.append((time.perf_counter() - start, scheduler.rounds - rounds, spent["scheduler"] - spent["transfers"]))
 seconds, rounds, bookkeeping = map(statistics.median, zip(*steps[2:], strict=True))
 
 dist.barrier()
 start = time.perf_counter()
 for _ in range(200):
-    conductor.meet("a round")
+    scheduler.barrier("a round")
 each = (time.perf_counter() - start) / 200
 if dist.get_rank() == 0:
     cost = rounds * each + bookkeeping

@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import naught
-from naught.engine.finding import engine_of
+from naught.engine.lookup import engine_of
 from naught.memory.pool import Pool
 from naught.pipeline.drawing import draw
 from naught.pipeline.schedule import make_schedule
@@ -128,7 +128,7 @@ def measure_case(fields, joined, width, length):
     optimizer = torch.optim.AdamW(model.parameters())
     naught.shard(model, optimizer, transport="collective", device="cpu", **fields)
     engine, pooled = engine_of(model), [0]
-    saved = Saved({flat.whole.untyped_storage().data_ptr() for flat in engine.flats if flat.whole is not None})
+    saved = Saved({flat.full.untyped_storage().data_ptr() for flat in engine.flats if flat.full is not None})
 
     def lend(pool, *arguments, real=Pool.lend):
         tensor = real(pool, *arguments)

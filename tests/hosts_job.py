@@ -11,7 +11,7 @@ from harness.models import Stack, regression, sgd
 from harness.oracle import OneProcess, OneRank, assert_same, draw, play, training
 
 import naught
-from naught.engine.finding import engine_of
+from naught.engine.lookup import engine_of
 
 
 def sent():

@@ -11,8 +11,8 @@ import transformers
 from torch import nn
 
 import naught
-from naught.activations.checkpoints import Checkpoints
 from naught.activations.recompute import Recompute, chosen
+from naught.activations.store import ActivationStore
 from naught.memory.tiers import open_store
 
 CPU = torch.device("cpu")
@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(params=[None, "disk"])
 def checkpoints(request, tmp_path):
-    kept = Checkpoints(lambda: open_store(request.param, CPU, tmp_path), CPU)
+    kept = ActivationStore(lambda: open_store(request.param, CPU, tmp_path), CPU)
     yield kept
     kept.close()
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import naught
-from naught.checkpoint import boxes, checksum, export_checkpoint, files, holdings, inspect
+from naught.checkpoint import boxes, checksum, export_checkpoint, files, inspect, shards
 from naught.checkpoint.boxes import Placement
 from naught.checkpoint.reader import Checkpoint
 from naught.layout import Span
@@ -52,7 +52,7 @@ def test_any_box_is_read_from_whatever_pieces_the_ranks_wrote(ranks, tmp_path, m
 
     def save(rank):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(holdings, "CHUNK", 7)
+            patch.setattr(shards, "CHUNK", 7)
             naught.save(tmp_path, naught.shard(nn.ParameterList(weights))[0])
 
     ranks(3).run(save)
@@ -113,12 +113,12 @@ def test_a_parameter_that_is_several_blocks_of_the_global_one_is_written_and_rea
 
     def run(rank, part):
         model, _ = naught.shard(nn.ParameterList([torch.zeros(5, 6)]), transport="collective")
-        slot, written = naught.zero.guard.find_slot(model[0]), torch.zeros(5, 12)
+        info, written = naught.zero.guard.find_info(model[0]), torch.zeros(5, 12)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(holdings, "placement_of", lambda slot: fused_columns(part, 2))
-            patch.setattr(holdings, "CHUNK", 7)
-            holdings.fill_share(Checkpoint(tmp_path), "model/0/0", slot, holdings.weights_of(slot))
-            for piece in holdings.pieces_of_share("key", slot, holdings.weights_of(slot)):
+            patch.setattr(shards, "placement_of", lambda info: fused_columns(part, 2))
+            patch.setattr(shards, "CHUNK", 7)
+            shards.fill_share(Checkpoint(tmp_path), "model/0/0", info, shards.weights_of(info))
+            for piece in shards.pieces_of_share("key", info, shards.weights_of(info)):
                 for box, values in piece.chunks():
                     written[boxes.within(box, boxes.whole((5, 12)))] += values
         return naught.full_state_dict(model)["0"], written

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from naught import Config, ConfigError, LossScale, NaughtWarning
-from naught.deepspeed import Auto, Batch, Conflict, read
+from naught.deepspeed_config import Auto, Batch, Conflict, read
 
 CLEAN = {
     "train_batch_size": 64,

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 import naught
-from naught.deepspeed import read
+from naught.deepspeed_config import read
 from naught.integrations import deepspeed
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

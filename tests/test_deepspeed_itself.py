@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness.ranks import Ranks
 
-from naught.deepspeed import read
+from naught.deepspeed_config import read
 from naught.integrations import deepspeed as stand_in
 
 pytestmark = pytest.mark.skipif(

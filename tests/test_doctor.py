@@ -14,7 +14,7 @@ from harness.hosts import ADDRESSES, INTERFACE, Unavailable, two_hosts
 
 import naught
 from naught.cli import main
-from naught.comm.peers import join
+from naught.comm.groups import join
 from naught.doctor import visit
 from naught.doctor.findings import merged
 from naught.doctor.site import Site
@@ -56,9 +56,9 @@ def test_a_job_on_two_hosts_shows_its_slow_link_and_a_folder_that_is_not_shared(
 
 def findings(topic, folder):
     """On a rank: the lines of one check that are not ok, as if each rank had a host of its own."""
-    peers, hosts = join(120), ["first", "second"]
-    site = Site(peers, hosts, torch.device("cpu"), folder, 120)
-    lines = merged(topic, peers.control.share(list(visit.CHECKS[topic](site))))
+    groups, hosts = join(120), ["first", "second"]
+    site = Site(groups, hosts, torch.device("cpu"), folder, 120)
+    lines = merged(topic, groups.control.all_gather_object(list(visit.CHECKS[topic](site))))
     return "\n".join(line.shown(hosts) for line in lines if line.verdict != "ok")
 
 

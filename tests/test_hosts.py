@@ -14,7 +14,7 @@ from harness.oracle import draw, training
 from harness.ranks import transport_of
 
 import naught
-from naught.engine.finding import engine_of
+from naught.engine.lookup import engine_of
 from naught.mesh import Mesh
 
 
@@ -162,7 +162,7 @@ def traffic(rank, fields, micro_batches):
     with pretending("aabb"):
         naught.shard(model, optimizer, **fields)
     resources = engine_of(model).resources
-    far = resources.replicas if "replicas" in fields else resources.transport.between
+    far = resources.replicas if "replicas" in fields else resources.transport.inter_node
     for step in range(3):
         naught.report(model)  # it waits for the step's last gathers
         before = far.sent

@@ -6,7 +6,19 @@ from pathlib import Path
 import naught
 
 ORDER = [
-    *("errors", "sizes", "textfile", "deepspeed", "config", "private", "layout", "mesh", "hardware", "trace"),
+    *(
+        "errors",
+        "sizes",
+        "textfile",
+        "deepspeed_config",
+        "deepspeed",
+        "config",
+        "private",
+        "layout",
+        "mesh",
+        "hardware",
+        "trace",
+    ),
     *("streams", "memory", "comm", "weights", "activations", "zero", "optim", "tensor", "engine", "pipeline"),
     *("checkpoint", "api", "planning", "integrations", "train", "doctor", "cli", "__main__"),
 ]

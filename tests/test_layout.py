@@ -7,10 +7,10 @@ import torch
 from harness.models import Block, Stack, gpt2, llama
 from torch import nn
 
-from naught.comm.itinerary import Forecast, merge
+from naught.comm.prediction import Predictor, merge
 from naught.comm.transport import Part, pack
 from naught.layout import ALIGNMENT, Layout, Span, balance
-from naught.zero.partition import find_scopes
+from naught.zero.scopes import find_scopes
 
 
 def layouts(count):
@@ -23,21 +23,21 @@ def layouts(count):
 def test_every_element_lies_on_exactly_one_rank_and_padding_is_small():
     for _, layout in layouts(300):
         assert [span.size for span in layout.spans] == list(layout.sizes)
-        assert all(span.start % ALIGNMENT == 0 and span.stop <= layout.whole.stop for span in layout.spans)
+        assert all(span.start % ALIGNMENT == 0 and span.stop <= layout.full.stop for span in layout.spans)
         elements = [index for span in layout.spans for index in range(*span)]
         held = [(rank, index) for span in layout.spans for rank, part in layout.holders(span) for index in range(*part)]
         assert held == [(index // layout.width, index) for index in sorted(set(elements))]
-        assert layout.whole.size <= sum(layout.sizes) + ALIGNMENT * (len(layout.sizes) + layout.ranks)
+        assert layout.full.size <= sum(layout.sizes) + ALIGNMENT * (len(layout.sizes) + layout.ranks)
 
 
 def test_packing_gives_each_other_rank_its_columns_with_zeros_for_what_is_missing():
     for pick, layout in layouts(300):
-        flat = torch.zeros(layout.whole.size)
+        flat = torch.zeros(layout.full.size)
         parts = [Part(span, torch.rand(span.size + 3)[3:]) for span in layout.spans if pick.random() < 0.7]
         for span, values in parts:
             flat[slice(*span)] = values
         own = pick.randrange(layout.ranks)
-        for columns in Span(0, layout.width).pieces(pick.randint(5, 200)):
+        for columns in Span(0, layout.width).tiles(pick.randint(5, 200)):
             box = torch.full((layout.ranks, columns.size), -1.0)
             pack(box, parts, layout, columns, own)
             expected = flat.view(layout.ranks, -1)[:, slice(*columns)].index_fill(0, torch.tensor(own), -1)
@@ -62,7 +62,7 @@ def test_a_plan_gives_every_rank_what_it_needs_now_whatever_the_order_of_the_ran
 
 
 def test_a_leg_is_expected_to_go_as_the_last_one_that_began_alike():
-    forecast = Forecast()
+    forecast = Predictor()
 
     def walk(leg):
         expected = []
@@ -78,7 +78,7 @@ def test_a_leg_is_expected_to_go_as_the_last_one_that_began_alike():
     assert walk([1, 3, 9]) == [[1, 2, 3, 1], [3, 1], [9]]
 
     # A tied head: both passes begin with the embedding, and backward visits the same units in reverse.
-    forecast, forward, backward = Forecast(), [0, 1, 2, 3, 4], [0, 4, 3, 2, 1]
+    forecast, forward, backward = Predictor(), [0, 1, 2, 3, 4], [0, 4, 3, 2, 1]
     assert walk(forward) == [[each] for each in forward]
     assert walk(backward)[2:] == [[3], [2], [1]]
     walk(forward)

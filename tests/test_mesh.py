@@ -12,11 +12,11 @@ from harness.models import adamw
 from torch import nn
 
 import naught
-from naught.engine.finding import engine_of
+from naught.engine.lookup import engine_of
 from naught.layout import Span
 from naught.mesh import Mesh, Placement, Split
 from naught.pipeline import entry
-from naught.zero.flat import Slot, piece_of
+from naught.zero.flat import ParamInfo, tp_shard_of
 
 MESHES = [Mesh(*sizes) for sizes in itertools.product([1, 2, 3, 4], repeat=3)]
 
@@ -53,13 +53,15 @@ def test_pieces_cover_a_tensor_and_any_span_finds_its_share():
         shape[dim] = sections * draw.randint(ranks, 9)
         whole = torch.arange(math.prod(shape)).view(shape)
         splits = [Split(tuple(shape), dim, ranks, rank, sections) for rank in range(ranks)]
-        pieces = [piece_of(whole, split) for split in splits]
+        pieces = [tp_shard_of(whole, split) for split in splits]
         assert torch.equal(torch.cat([each.flatten() for each in pieces]).sort().values, whole.flatten())
         for split, piece in zip(splits, pieces, strict=True):
-            assert piece.shape == split.piece_shape and piece.numel() <= split.room
-            slot = Slot("", None, piece.shape, None, None, Span(0, piece.numel()), Placement(None, None, (0,), split))
+            assert piece.shape == split.tp_shard_shape and piece.numel() <= split.room
+            info = ParamInfo(
+                "", None, piece.shape, None, None, Span(0, piece.numel()), Placement(None, None, (0,), split)
+            )
             span = Span(*sorted(draw.sample(range(whole.numel() + 1), 2)))
-            where, values = slot.share(span, whole.flatten()[span.start : span.stop])
+            where, values = info.share(span, whole.flatten()[span.start : span.stop])
             assert values.tolist() == [index for index in piece.flatten().tolist() if span.start <= index < span.stop]
             assert torch.equal(piece.flatten()[where.start : where.stop], values)
 
@@ -78,9 +80,9 @@ def test_a_degree_is_a_whole_number(value):
 def test_data_parallelism_alone_makes_no_other_group(ranks):
     def look(rank):
         model, _ = naught.shard(nn.Linear(3, 3), transport="collective")
-        peers = engine_of(model).peers
+        groups = engine_of(model).groups
         naught.close(model)
-        return peers.everyone is peers, peers.tensor.control.group, peers.pipeline.control.group
+        return groups.world is groups, groups.tensor.control.group, groups.pipeline.control.group
 
     assert ranks(2).run(look) == [(True, None, None)] * 2
 

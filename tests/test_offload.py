@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import naught
-from naught.engine.finding import engine_of
+from naught.engine.lookup import engine_of
 
 OPTIMIZER = {"offload_optimizer": "disk"}
 PARAMETERS = {"offload_parameters": "disk"}

@@ -17,7 +17,7 @@ import torch
 import naught
 from naught.memory import disk, host, staging
 from naught.memory.arena import Arena
-from naught.memory.store import Access, piece, walk
+from naught.memory.store import Access, tile_size, walk
 from naught.memory.tiers import open_store
 
 CPU = torch.device("cpu")
@@ -96,7 +96,7 @@ def test_more_open_windows_than_buffers_do_not_deadlock(tier):
 
 def test_staging_does_not_grow_with_the_tensor(tier):
     store, device = tier
-    size = piece(device)
+    size = tile_size(device)
     stored = store.allocate(30 * size + 1, torch.bfloat16)
     read(stored, 0, 1, device)
     before = store.staging

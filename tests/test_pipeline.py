@@ -11,7 +11,7 @@ from harness.pipelines import language_loss, pipeline_trains_like_one_process, p
 from torch import nn
 
 import naught
-from naught.engine.finding import engine_of
+from naught.engine.lookup import engine_of
 from naught.pipeline.schedule import make_schedule
 from naught.pipeline.simulator import Chunk, Network, simulate
 

@@ -178,7 +178,7 @@ def test_a_loss_may_pass_through_a_model_with_another_scale():
 
 
 def test_bf16_without_instructions_for_it_is_warned_of(monkeypatch):
-    monkeypatch.setattr("naught.engine.core.has_native_bf16", lambda device: False)
+    monkeypatch.setattr("naught.engine.engine.has_native_bf16", lambda device: False)
     model = mlp()
     with pytest.warns(NaughtWarning, match="no bf16 instructions"):
         naught.shard(model, sgd(model), precision="bf16")

@@ -14,7 +14,7 @@ from naught.pipeline.cut import balanced, cut_model
 from naught.pipeline.drawing import draw
 from naught.pipeline.schedule import Action, Do, check, make_schedule
 from naught.pipeline.simulator import Chunk, Network, simulate
-from naught.zero.partition import find_scopes
+from naught.zero.scopes import find_scopes
 
 CHUNK = Chunk(forward=1, backward=2, units=4, weights=8, gradients=8, optimizer=16, activations=1, output=1)
 

@@ -11,7 +11,7 @@ from harness.oracle import OneProcess, draw, play, training
 from harness.ranks import transport_of
 
 import naught
-from naught.comm import rounding
+from naught.comm import quantization
 
 wired = pytest.mark.parametrize("backend", ["collective", "late"])
 BLOCK_BYTES = 4 * 4304  # of a `Stack` of width 32, with its padding
@@ -58,13 +58,15 @@ def test_rounding_errs_by_half_a_step_of_each_blocks_own_scale(dtype):
     for _ in range(30):
         rows, numel = chance.randint(1, 3), 8 * chance.randint(1, 120)
         values = torch.randn(rows, numel, generator=generator).to(dtype)
-        values[:, : rounding.BLOCK] *= chance.choice([0, 1e-20, 1e20])
-        packed = torch.empty(rows, rounding.rounded_bytes(numel), dtype=torch.uint8)
-        rounding.encode(values, packed)
-        rounding.decode(packed, back := torch.empty(rows, numel))
-        for given, got in zip(values.float().split(rounding.BLOCK, 1), back.split(rounding.BLOCK, 1), strict=True):
+        values[:, : quantization.BLOCK] *= chance.choice([0, 1e-20, 1e20])
+        packed = torch.empty(rows, quantization.quantized_bytes(numel), dtype=torch.uint8)
+        quantization.encode(values, packed)
+        quantization.decode(packed, back := torch.empty(rows, numel))
+        for given, got in zip(
+            values.float().split(quantization.BLOCK, 1), back.split(quantization.BLOCK, 1), strict=True
+        ):
             assert ((given - got).abs() <= given.abs().amax(1, keepdim=True) / 127 * 0.501).all()
-        rounding.add_decoded(packed, total := torch.zeros(numel))
+        quantization.add_decoded(packed, total := torch.zeros(numel))
         assert torch.equal(total, back.sum(0))
 
 

@@ -14,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import naught
 from naught.comm import transport
-from naught.comm.control import Control
+from naught.comm.control import ControlPlane
 from naught.zero.gradient import Gradient
 from naught.zero.unit import Unit
 
@@ -99,7 +99,7 @@ def test_stage_3_prefetches_reduces_during_backward_and_agrees_a_few_times_a_ste
         with (
             spy(Unit, "start", lambda unit: f"gather {unit.name}"),
             spy(Gradient, "start", lambda gradient: f"reduce {gradient.name}"),
-            spy(Control, "swap", lambda _: "round"),
+            spy(ControlPlane, "all_gather_bytes", lambda _: "round"),
         ):
             for step in range(2):
                 events.clear()

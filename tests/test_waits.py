@@ -13,7 +13,7 @@ from harness.oracle import draw
 
 import naught
 from naught.memory.pool import Pool
-from naught.zero.flat import Flat
+from naught.zero.flat import FlatBuffer
 from naught.zero.gradient import Gradient
 from naught.zero.unit import Unit
 
@@ -100,7 +100,7 @@ def test_no_rank_reads_shared_weights_before_a_slow_rank_has_written_its_shard(r
 def test_the_next_forward_runs_beside_the_gathers_that_end_a_step(ranks):
     def task(rank):
         model, released = Stack(), threading.Event()
-        optimizer, publish = sgd(model), Flat._publish
+        optimizer, publish = sgd(model), FlatBuffer._publish
         naught.shard(model, optimizer, stage=2, transport="collective")
         regression(model, draw(rank, 0)).backward()
         model.blocks[3].register_forward_hook(lambda *_: released.set())
@@ -109,7 +109,7 @@ def test_the_next_forward_runs_beside_the_gathers_that_end_a_step(ranks):
             assert flat.name != "last" or released.wait(30)
             publish(flat)
 
-        with mock.patch.object(Flat, "_publish", held_back):
+        with mock.patch.object(FlatBuffer, "_publish", held_back):
             optimizer.step()
             return model(torch.ones(1, 7)).item()
 

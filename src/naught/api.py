@@ -16,18 +16,18 @@ from naught.checkpoint import exporting, loading, saving
 from naught.checkpoint.background import Saving
 from naught.checkpoint.background import finish as finish_saving
 from naught.config import Config, Precision
-from naught.engine.admission import admit, listed
-from naught.engine.core import Engine
-from naught.engine.finding import Models, engine_of, slots_of
+from naught.engine.engine import Engine
+from naught.engine.lookup import Models, engine_of, infos_of
 from naught.engine.report import Report, report_on
+from naught.engine.validation import listed, validate
 from naught.errors import UsageError
 from naught.pipeline import entry
 from naught.pipeline.executor import mean
 from naught.pipeline.passes import check_loss
 from naught.weights import deferred as deferred
 from naught.weights import from_pretrained as from_pretrained
-from naught.zero import whole
-from naught.zero.guard import find_slot
+from naught.zero import full
+from naught.zero.guard import find_info
 
 M = TypeVar("M", bound=Models)
 Opt = TypeVar("Opt")
@@ -40,14 +40,14 @@ def shard(model: M, optimizer: Opt = None, config: Config | None = None, **field
     Either may be a list. The keywords are the fields of `Config`, and replace those of `config`.
     """
     with torch.inference_mode(False):
-        order, peers = admit(model, optimizer, config, fields, entry.arrange)
-        entry.connect(Engine(order, peers), order)
+        spec, groups = validate(model, optimizer, config, fields, entry.arrange)
+        entry.connect(Engine(spec, groups), spec)
     return model, optimizer
 
 
 def backward(model: Models, loss: torch.Tensor, **options: Any) -> None:
     """`loss.backward(**options)` at any precision. fp16 needs it, for the loss scale."""
-    engines = list(slots_of(model))
+    engines = list(infos_of(model))
     scale = max(engine.scale.value for engine in engines)
     with engines[0].scaled(scale):
         (loss if scale == 1 else loss.float() * scale).backward(**options)
@@ -59,7 +59,7 @@ def forward_backward(model: M, loss_fn: Callable[[M, Any], torch.Tensor], micro_
     Under `torch.no_grad()` it only evaluates. With `pipeline_parallel`, every chunk calls `loss_fn` for itself.
     Without micro-batches the mean is NaN, and the rank only serves the others.
     """
-    engines, batches = list(slots_of(model)), entry.listed_batches(micro_batches)
+    engines, batches = list(infos_of(model)), entry.listed_batches(micro_batches)
     for engine in engines:
         engine.check_open()
         if engine.pipeline is not None:
@@ -81,10 +81,10 @@ def chunked_cross_entropy(hidden: torch.Tensor, head: nn.Module, labels: torch.T
     `hidden` is (..., width) and `labels` is (...), already shifted. Labels of -100 are left out. Local, but for the
     tensor ranks that split the head.
     """
-    slot = find_slot(head.weight) if isinstance(head, nn.Linear) else None
-    share = slot.host.tensor.vocabulary(head) if slot is not None and slot.split else None
-    if share is None and slot is not None and slot.split:
-        raise UsageError(f'chunked_cross_entropy needs {slot.name} whole, or split as "colwise_gather_output".')
+    info = find_info(head.weight) if isinstance(head, nn.Linear) else None
+    share = info.engine.tensor.vocabulary(head) if info is not None and info.split else None
+    if share is None and info is not None and info.split:
+        raise UsageError(f'chunked_cross_entropy needs {info.name} whole, or split as "colwise_gather_output".')
     return cross_entropy.chunked_cross_entropy(hidden, head, labels, share)
 
 
@@ -92,13 +92,13 @@ def clip_grad_norm_(model: Models, max_norm: float) -> torch.Tensor:
     """Scale the gradients so that their global 2-norm is at most `max_norm`, and return the norm that they had."""
     if not float(max_norm) >= 0:
         raise UsageError(f"max_norm must be 0 or more, not {max_norm!r}. Pass math.inf to measure without clipping.")
-    found = slots_of(model)
+    found = infos_of(model)
     for engine in found:
-        engine.settle("naught.clip_grad_norm_()")
-    norm = math.sqrt(sum(engine.ledger.square(slots) for engine, slots in found.items()))
+        engine.finalize("naught.clip_grad_norm_()")
+    norm = math.sqrt(sum(engine.grad_sync.square(infos) for engine, infos in found.items()))
     if math.isfinite(norm) and (factor := float(max_norm) / (norm + 1e-6)) < 1:
-        for engine, slots in found.items():
-            engine.ledger.scale(slots, factor)
+        for engine, infos in found.items():
+            engine.grad_sync.scale(infos, factor)
     return torch.tensor(norm, device=engine.resources.device)
 
 
@@ -109,25 +109,25 @@ def full_state_dict(model: Models, rank: int | None = None) -> Any:
     """
     if not isinstance(model, nn.Module):
         return [full_state_dict(each, rank) for each in listed(model, nn.Module, "The model")]
-    for engine in slots_of(model):
-        engine.meet(f"naught.full_state_dict(rank={rank})")
+    for engine in infos_of(model):
+        engine.barrier(f"naught.full_state_dict(rank={rank})")
         engine.share_buffers()
-    everyone = engine.peers.everyone
-    if rank is not None and rank not in range(everyone.size):
-        raise UsageError(f"rank={rank!r}, but the ranks are 0 to {everyone.size - 1}.")
+    world = engine.groups.world
+    if rank is not None and rank not in range(world.size):
+        raise UsageError(f"rank={rank!r}, but the ranks are 0 to {world.size - 1}.")
     cpu = torch.device("cpu")
-    keep = rank is None or rank == everyone.rank
+    keep = rank is None or rank == world.rank
     state, made = model.state_dict(keep_vars=True), {}
     buffers = {id(buffer) for buffer in model.buffers() if buffer.layout is torch.strided}
     for name, value in state.items():
         if id(value) in made:
             pass
-        elif isinstance(value, torch.Tensor) and (slot := find_slot(value)) is not None:
-            weight = slot.host.full_weight(slot, cpu if keep else None)
-            frozen = weight is not None and not (slot.flat.trainable or slot.parameter.requires_grad)
-            made[id(value)] = weight.to(slot.given_dtype) if frozen else weight
+        elif isinstance(value, torch.Tensor) and (info := find_info(value)) is not None:
+            weight = info.engine.full_weight(info, cpu if keep else None)
+            frozen = weight is not None and not (info.flat.trainable or info.parameter.requires_grad)
+            made[id(value)] = weight.to(info.given_dtype) if frozen else weight
         elif id(value) in buffers:
-            made[id(value)] = whole.first_ranks(engine.resources.everyone, value, cpu)
+            made[id(value)] = full.broadcast(engine.resources.world, value, cpu)
         elif isinstance(value, torch.Tensor):
             made[id(value)] = value.detach().to(cpu, copy=True)
         state[name] = made.get(id(value), value)
@@ -136,12 +136,12 @@ def full_state_dict(model: Models, rank: int | None = None) -> Any:
 
 def full_grad(parameter: nn.Parameter) -> torch.Tensor | None:
     """Return a parameter's whole gradient, averaged over the ranks, or None if no rank has one."""
-    slot = find_slot(parameter)
-    if slot is None:
+    info = find_info(parameter)
+    if info is None:
         raise UsageError("naught.full_grad takes a parameter of a sharded model. For any other, read parameter.grad.")
-    engine: Engine = slot.host
-    engine.settle(f"naught.full_grad({slot.name})")
-    return engine.full_gradient(slot)
+    engine: Engine = info.engine
+    engine.finalize(f"naught.full_grad({info.name})")
+    return engine.full_gradient(info)
 
 
 @contextlib.contextmanager
@@ -152,8 +152,8 @@ def gathered(module: Models) -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         if any(True for each in listed(module, nn.Module, "The module") for _ in each.parameters()):
-            for engine, slots in slots_of(module).items():
-                stack.enter_context(engine.lending(slots))
+            for engine, infos in infos_of(module).items():
+                stack.enter_context(engine.lending(infos))
         yield
 
 
@@ -165,7 +165,7 @@ def uneven(model: Models) -> Iterator[None]:
     """
     engine = engine_of(model)
     yield
-    engine.meet("the end of naught.uneven()")
+    engine.barrier("the end of naught.uneven()")
 
 
 def save(
@@ -201,22 +201,22 @@ def export(folder: str | os.PathLike[str], model: Models, precision: Precision |
 
 def close(model: Models) -> None:
     """Free all memory, files and threads that naught holds for the model. Its weights are gone afterwards."""
-    for engine in slots_of(model):
+    for engine in infos_of(model):
         engine.close()
     finish_saving()
 
 
 def data_rank(model: Models) -> int:
     """Which share of the data this rank reads. Local."""
-    peers = engine_of(model).peers
-    return peers.mesh.reader(peers.position)
+    groups = engine_of(model).groups
+    return groups.mesh.reader(groups.position)
 
 
 def data_size(model: Models) -> int:
     """How many shares of the data there are. Local."""
-    return engine_of(model).peers.mesh.readers
+    return engine_of(model).groups.mesh.readers
 
 
 def report(model: Models) -> Report:
     """This rank's bytes, by kind and by tier, with its traffic and skipped steps. Local."""
-    return report_on(slots_of(model))
+    return report_on(infos_of(model))

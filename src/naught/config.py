@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from naught import deepspeed
+from naught import deepspeed_config
 from naught.errors import ConfigError, suggestion
 
 if TYPE_CHECKING:
@@ -112,16 +112,16 @@ class Config:
         self._check_traffic()
 
     @staticmethod
-    def from_deepspeed(source: deepspeed.Source | deepspeed.Settings, **fields: Any) -> Config:
+    def from_deepspeed(source: deepspeed_config.Source | deepspeed_config.Settings, **fields: Any) -> Config:
         """Return the sharding that a DeepSpeed config, a path or a dict, asks for. `fields` replace what it says.
 
         One warning names the keys that a `Config` cannot hold and the tuning that naught does not need. `Settings`
         give no warning, because whoever read them applies the rest.
         """
-        if isinstance(source, deepspeed.Settings):
+        if isinstance(source, deepspeed_config.Settings):
             settings = source
         else:  # A `Config` does not clip, so the default for that needs no remark.
-            settings = deepspeed.read(source, deepspeed.Auto(precision=fields.get("precision"), clip=0))
+            settings = deepspeed_config.read(source, deepspeed_config.Auto(precision=fields.get("precision"), clip=0))
         found = dict(settings.fields)
         if fields.get("precision", "fp16") != "fp16":
             found.pop("loss_scale", None)

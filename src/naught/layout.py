@@ -40,7 +40,7 @@ class Span(NamedTuple):
         sides = Span(self.start, min(self.stop, other.start)), Span(max(self.start, other.stop), self.stop)
         return [side for side in sides if side.size > 0]
 
-    def pieces(self, most: int) -> Iterator[Span]:
+    def tiles(self, most: int) -> Iterator[Span]:
         return (Span(start, min(start + most, self.stop)) for start in range(self.start, self.stop, most))
 
     def gaps(self, covered: Iterable[Span]) -> Iterator[Span]:
@@ -55,7 +55,7 @@ class Span(NamedTuple):
             yield Span(at, self.stop)
 
 
-class Tile(NamedTuple):
+class Rectangle(NamedTuple):
     """A rectangle of a flat buffer that is seen as a matrix with one row for each rank's shard."""
 
     rows: Span
@@ -83,7 +83,7 @@ class Layout:
         return _round_up(max(1, -(-self.spans[-1].stop // self.ranks)), ALIGNMENT)
 
     @property
-    def whole(self) -> Span:
+    def full(self) -> Span:
         return Span(0, self.width * self.ranks)
 
     def shard(self, rank: int) -> Span:
@@ -95,20 +95,20 @@ class Layout:
             for rank in range(span.start // self.width, (span.stop - 1) // self.width + 1):
                 yield rank, span & self.shard(rank)
 
-    def tiles(self, span: Span, columns: Span) -> Iterator[Tile]:
+    def rectangles(self, span: Span, columns: Span) -> Iterator[Rectangle]:
         """Cover what `span` has in `columns` of every shard with at most three rectangles."""
         (first, head), (last, tail) = divmod(span.start, self.width), divmod(span.stop, self.width)
         if first == last:
-            tiles = [Tile(Span(first, first + 1), Span(head, tail))]
+            tiles = [Rectangle(Span(first, first + 1), Span(head, tail))]
         else:
             tiles = [
-                Tile(Span(first, first + 1), Span(head, self.width)),
-                Tile(Span(first + 1, last), Span(0, self.width)),
-                Tile(Span(last, last + 1), Span(0, tail)),
+                Rectangle(Span(first, first + 1), Span(head, self.width)),
+                Rectangle(Span(first + 1, last), Span(0, self.width)),
+                Rectangle(Span(last, last + 1), Span(0, tail)),
             ]
         for rows, covered in tiles:
             if rows.size and (covered := covered & columns).size:
-                yield Tile(rows, covered)
+                yield Rectangle(rows, covered)
 
 
 class Copy(NamedTuple):
@@ -124,9 +124,9 @@ class Copy(NamedTuple):
 def copies(layout: Layout, spans: tuple[Span, ...], columns: Span, own: int) -> list[Copy]:
     """How ascending spans fill a box that has a row with `columns` of each shard. The row `own` is left out."""
     found = []
-    for side in layout.whole.without(layout.shard(own)):
+    for side in layout.full.without(layout.shard(own)):
         for index, span in [*((None, gap) for gap in side.gaps(spans)), *enumerate(spans)]:
-            for rows, covered in layout.tiles(span & side, columns):
+            for rows, covered in layout.rectangles(span & side, columns):
                 source = rows.start * layout.width + covered.start - span.start
                 target = rows.start * columns.size + covered.start - columns.start
                 found.append(Copy(index, (rows.size, covered.size), source, target))

@@ -133,13 +133,13 @@ class Split:
         return [Span(start, stop).shifted(section * length) for section in range(self.sections)]
 
     @property
-    def piece_shape(self) -> tuple[int, ...]:
+    def tp_shard_shape(self) -> tuple[int, ...]:
         return (*self.shape[: self.dim], sum(each.size for each in self.ranges), *self.shape[self.dim + 1 :])
 
     @property
     def room(self) -> int:
         """The elements of the largest piece."""
-        return math.prod(self.of_rank(0).piece_shape)
+        return math.prod(self.of_rank(0).tp_shard_shape)
 
     def of_rank(self, rank: int) -> Split:
         return Split(self.shape, self.dim, self.ranks, rank, self.sections)

@@ -16,9 +16,9 @@ def pretending(hosts):
     """In this context rank r takes itself to be on the host `hosts[r]`."""
     import torch.distributed as dist
 
-    from naught.comm import choice
+    from naught.comm import selection
 
-    return mock.patch.object(choice, "this_host", lambda: hosts[dist.get_rank()])
+    return mock.patch.object(selection, "this_host", lambda: hosts[dist.get_rank()])
 
 
 class Unavailable(RuntimeError):

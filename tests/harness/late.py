@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from naught import streams
-from naught.comm import choice, transport
+from naught.comm import selection, transport
 from naught.comm.transport import Transport
 from naught.memory.pool import Pool
 from naught.private import storage_users
@@ -82,7 +82,7 @@ def running_late():
 
     with (
         mock.patch.object(LateStream, "late", True),
-        mock.patch.object(choice, "Pairwise", Transport),
+        mock.patch.object(selection, "Pairwise", Transport),
         mock.patch.object(transport, "_all_gather", all_gather_by_copy),
         mock.patch.object(Pool, "take_back", take_back_poisoned),
     ):

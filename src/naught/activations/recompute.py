@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from naught.activations.arguments import copied
-from naught.activations.checkpoints import Checkpoint, Checkpoints, span, version
+from naught.activations.store import ActivationStore, Checkpoint, span, version
 from naught.errors import UsageError
 
 SMALL_BUFFER = 2**16  # elements
@@ -55,7 +55,7 @@ class Recompute:
         self,
         models: Sequence[nn.Module],
         units: Sequence[nn.Module],
-        checkpoints: Checkpoints,
+        checkpoints: ActivationStore,
         device: torch.device,
         scope: Scope = contextlib.nullcontext,
         partition: Partition | None = None,
@@ -130,7 +130,7 @@ class _Call:
         self,
         unit: nn.Module,
         arguments: Any,
-        checkpoints: Checkpoints,
+        checkpoints: ActivationStore,
         previous: Callable[[], _Call | None],
         partition: Partition | None,
     ) -> None:

@@ -74,9 +74,9 @@ def slabs(box: Box, shape: Shape, most: int) -> Iterator[Box]:
     if hull(box, shape).size <= most:
         yield box
     elif rows := most // math.prod(shape[1:]):
-        yield from ((span, *box[1:]) for span in box[0].pieces(rows))
+        yield from ((span, *box[1:]) for span in box[0].tiles(rows))
     else:
-        yield from ((span, *rest) for span in box[0].pieces(1) for rest in slabs(box[1:], shape[1:], most))
+        yield from ((span, *rest) for span in box[0].tiles(1) for rest in slabs(box[1:], shape[1:], most))
 
 
 def runs(box: Box, shape: Shape) -> Iterator[Span]:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 import naught
-from naught.checkpoint import files, holdings, randomness, values
+from naught.checkpoint import files, randomness, shards, values
 from naught.checkpoint.description import describe
-from naught.checkpoint.holdings import Piece
 from naught.checkpoint.reader import tensor_from
-from naught.checkpoint.subject import Model, Subject, Weight, key_of, together
+from naught.checkpoint.shards import Piece
+from naught.checkpoint.stateful import Model, Stateful, Weight, key_of, together
 from naught.errors import CheckpointError
 from naught.optim.update import Share, Update, is_elementwise
 
@@ -23,24 +23,24 @@ UNSAVED_OPTIONS = {"params", "param_names", "fused", "foreach", "capturable", "d
 Tensors = dict[str, torch.Tensor]
 
 
-def pieces_of(weight: Weight, rank: int) -> list[Piece]:
+def tiles_of(weight: Weight, rank: int) -> list[Piece]:
     """What this rank writes of a parameter."""
-    if weight.slot is not None:
-        return holdings.pieces_of_share(weight.key, weight.slot, holdings.weights_of(weight.slot))
-    return holdings.pieces_of_tensor(weight.key, weight.parameter) if rank == 0 else []
+    if weight.info is not None:
+        return shards.pieces_of_share(weight.key, weight.info, shards.weights_of(weight.info))
+    return shards.pieces_of_tensor(weight.key, weight.parameter) if rank == 0 else []
 
 
 class Contents:
     """This rank's `record` for the manifest, and the `pieces` that it has to write. All ranks make it together."""
 
-    def __init__(self, subject: Subject, extra: Any, failed: str) -> None:
-        self._subject, self._extra = subject, extra
+    def __init__(self, stateful: Stateful, extra: Any, failed: str) -> None:
+        self._subject, self._extra = stateful, extra
         self.pieces: list[Piece] = []
         self.record: dict[str, Any] = {"tensors": {}}
-        self._digests = together(subject.control, self._survey, failed)
-        self._exports = [describe(index, model) for index, model in enumerate(subject.models)]
-        subject.meet()
-        together(subject.control, self._collect, failed)
+        self._digests = together(stateful.control, self._survey, failed)
+        self._exports = [describe(index, model) for index, model in enumerate(stateful.models)]
+        stateful.barrier()
+        together(stateful.control, self._collect, failed)
 
     def _survey(self) -> list[str]:
         self._subject.survey()
@@ -64,21 +64,21 @@ class Contents:
         digest = hashlib.sha256(json.dumps(encode("", tensors)).encode())
         for key, tensor in tensors.items() if self._subject.size > 1 else ():
             digest.update(f"{tensor.dtype}{tensor.shape}".encode())
-            for piece in holdings.pieces_of_tensor(key, tensor):
+            for piece in shards.pieces_of_tensor(key, tensor):
                 for _, chunk in piece.chunks():
                     digest.update(files.bytes_of(chunk))
         return digest.hexdigest()
 
     def _collect(self) -> None:
-        subject, record, rank = self._subject, self.record, self._subject.rank
+        stateful, record, rank = self._subject, self.record, self._subject.rank
         tensors: Tensors = {}
-        for weight in subject.weights.values():
-            self._add(weight.key, weight.dtype, weight.shape, pieces_of(weight, rank))
-        record["optimizers"] = [self._optimizer(index, each, tensors) for index, each in enumerate(subject.optimizers)]
+        for weight in stateful.weights.values():
+            self._add(weight.key, weight.dtype, weight.shape, tiles_of(weight, rank))
+        record["optimizers"] = [self._optimizer(index, each, tensors) for index, each in enumerate(stateful.optimizers)]
         own = {
-            "random": values.encode(randomness.capture(subject.device), "random", f"rank/{rank}/random", tensors),
-            "mesh": subject.mesh,
-            "passes": [model.engine and model.engine.backward.expected_passes for model in subject.models],
+            "random": values.encode(randomness.capture(stateful.device), "random", f"rank/{rank}/random", tensors),
+            "mesh": stateful.mesh,
+            "passes": [model.engine and model.engine.backward.expected_passes for model in stateful.models],
         }
         if self._digests[rank][0] != self._digests[0][0]:
             own["buffers"] = self._buffers(f"rank/{rank}/", tensors)
@@ -91,12 +91,12 @@ class Contents:
             record["extra"] = self._extras("", tensors)
             record["models"] = []
             for model, buffers, (export, made) in zip(
-                subject.models, self._buffers("", tensors), self._exports, strict=True
+                stateful.models, self._buffers("", tensors), self._exports, strict=True
             ):
                 record["models"].append(_model(model) | {"buffers": buffers, "export": export})
                 tensors |= made
         for key, tensor in tensors.items():
-            self._add(key, tensor.dtype, tensor.shape, holdings.pieces_of_tensor(key, tensor))
+            self._add(key, tensor.dtype, tensor.shape, shards.pieces_of_tensor(key, tensor))
 
     def _add(self, key: str, dtype: torch.dtype, shape: Sequence[int], pieces: list[Piece]) -> None:
         if dtype not in files.DTYPE_NAMES:
@@ -143,18 +143,18 @@ class Contents:
         self, key: str, optimizer: torch.optim.Optimizer, update: Update | None, weight: Weight, tensors: Tensors
     ) -> dict[str, Any] | None:
         """Add this rank's pieces of one parameter's state. One of the ranks that hold it returns its record."""
-        slot = weight.slot
-        if update is None or slot is None:
+        info = weight.info
+        if update is None or info is None:
             speaks = self._subject.rank == 0
             state = optimizer.state.get(weight.parameter, {}) if speaks else {}
         else:
-            speaks = slot.placement.counts and not slot.placement.position.tensor and update.speaks_for(slot)
-            state = update.held(slot) or {}
+            speaks = info.placement.counts and not info.placement.position.tensor and update.speaks_for(info)
+            state = update.held(info) or {}
         elementwise, other = {}, {}
         for name, value in state.items():
-            if isinstance(value, Share) and slot is not None:
+            if isinstance(value, Share) and info is not None:
                 elementwise[name] = inner = f"{key}/{name}"
-                self._add(inner, value.stored.dtype, weight.shape, holdings.pieces_of_share(inner, slot, value))
+                self._add(inner, value.stored.dtype, weight.shape, shards.pieces_of_share(inner, info, value))
             elif update is None and is_elementwise(name, value, weight.shape):
                 elementwise[name] = f"{key}/{name}"
                 tensors[elementwise[name]] = value

@@ -19,8 +19,8 @@ import torch
 
 from naught import private
 from naught.checkpoint.files import DTYPE_NAMES
-from naught.checkpoint.fitting import some
-from naught.checkpoint.subject import Model, key_of
+from naught.checkpoint.stateful import Model, key_of
+from naught.checkpoint.validation import some
 from naught.errors import CheckpointError, RankError
 
 Tensors = dict[str, torch.Tensor]

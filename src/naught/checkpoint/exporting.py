@@ -18,14 +18,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from naught.checkpoint import background, boxes, files, folder, holdings
+from naught.checkpoint import background, boxes, files, folder, shards
 from naught.checkpoint.boxes import Box
-from naught.checkpoint.contents import pieces_of
+from naught.checkpoint.contents import tiles_of
 from naught.checkpoint.description import describe
-from naught.checkpoint.holdings import Piece
 from naught.checkpoint.reader import Checkpoint
-from naught.checkpoint.subject import Subject, key_of, together
-from naught.comm.control import Control
+from naught.checkpoint.shards import Piece
+from naught.checkpoint.stateful import Stateful, key_of, together
+from naught.comm.control import ControlPlane
 from naught.errors import CheckpointError, ConfigError, NaughtWarning
 from naught.layout import Span
 from naught.weights.safetensors_file import DTYPES
@@ -119,22 +119,25 @@ def _dtype_of(precision: Any) -> torch.dtype | None:
 
 def export(where: folder.Folder, model: Any, precision: Any) -> None:
     path, dtype = folder.path_of(where), _dtype_of(precision)
-    subject = Subject(model, None, f"naught.export(precision={precision!r})")
-    control = subject.control
+    stateful = Stateful(model, None, f"naught.export(precision={precision!r})")
+    control = stateful.control
     failed = f"Could not export to {path}"
     together(control, background.finish, failed)
-    together(control, subject.survey, failed)
-    described = [describe(index, each) for index, each in enumerate(subject.models)]
-    subject.meet()
-    plan = _Plan(control.share([description for description, _ in described] if subject.rank == 0 else None)[0], dtype)
-    shapes = {weight.key: weight.shape for weight in subject.weights.values()}
-    pieces = [piece for weight in subject.weights.values() for piece in pieces_of(weight, subject.rank)]
-    for index, (each, (_, computed)) in enumerate(zip(subject.models, described, strict=True)):
+    together(control, stateful.survey, failed)
+    described = [describe(index, each) for index, each in enumerate(stateful.models)]
+    stateful.barrier()
+    plan = _Plan(
+        control.all_gather_object([description for description, _ in described] if stateful.rank == 0 else None)[0],
+        dtype,
+    )
+    shapes = {weight.key: weight.shape for weight in stateful.weights.values()}
+    pieces = [piece for weight in stateful.weights.values() for piece in tiles_of(weight, stateful.rank)]
+    for index, (each, (_, computed)) in enumerate(zip(stateful.models, described, strict=True)):
         for key, tensor in ({key_of(index, name): value for name, value in each.buffers.items()} | computed).items():
-            if subject.rank == 0 and key in plan.targets:
+            if stateful.rank == 0 and key in plan.targets:
                 shapes[key] = tensor.shape
-                pieces += holdings.pieces_of_tensor(key, tensor)
-    _export(path, plan, pieces, shapes, {weight.key for weight in subject.weights.values()}, control)
+                pieces += shards.pieces_of_tensor(key, tensor)
+    _export(path, plan, pieces, shapes, {weight.key for weight in stateful.weights.values()}, control)
 
 
 def export_checkpoint(
@@ -168,7 +171,7 @@ def export_checkpoint(
     source.verify(advance=advance)
     whole = {key: boxes.whole(tensor.shape) for key, tensor in tensors.items()}
     pieces = [Piece(key, box, tensors[key].dtype, partial(chunks, key, box)) for key, box in whole.items()]
-    _export(path, plan, pieces, {key: tensor.shape for key, tensor in tensors.items()}, parameters, Control(None))
+    _export(path, plan, pieces, {key: tensor.shape for key, tensor in tensors.items()}, parameters, ControlPlane(None))
     return [path / name for name in plan.heads]
 
 
@@ -178,7 +181,7 @@ def _export(
     pieces: Iterable[Piece],
     shapes: Mapping[str, Sequence[int]],
     parameters: set[str],
-    control: Control,
+    control: ControlPlane,
 ) -> None:
     failed, first = f"Could not export to {path}", control.rank == 0
     with contextlib.ExitStack() as stack:

@@ -113,7 +113,7 @@ def check_block(path: Path, entry: Mapping[str, Any], index: int) -> int:
     buffer, checksum = memoryview(bytearray(MATRIX)), 0
     with open(path, "rb") as file:
         file.seek(start)
-        for span in Span(start, stop).pieces(MATRIX):
+        for span in Span(start, stop).tiles(MATRIX):
             checksum = folded(buffer[: file.readinto(buffer[: span.size])], checksum)
     if checksum != entry["checksums"][index]:
         raise damaged(path, f"was altered: its bytes {start:,} to {stop:,} do not match their checksum")

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from naught import private
-from naught.checkpoint import background, boxes, fitting, folder, holdings, randomness
+from naught.checkpoint import background, boxes, folder, randomness, shards, validation
 from naught.checkpoint.reader import Checkpoint
-from naught.checkpoint.subject import EXTRA_STATE, Model, Subject, Weight, plain_name, together
+from naught.checkpoint.stateful import EXTRA_STATE, Model, Stateful, Weight, plain_name, together
 from naught.errors import CheckpointError, NaughtWarning
 from naught.optim.update import State, Update, first_state
 from naught.zero.policy import master_dtype
@@ -21,47 +21,48 @@ from naught.zero.policy import master_dtype
 
 def load(where: folder.Folder, model: Any, optimizer: Any) -> Any:
     path = folder.path_of(where)
-    subject = Subject(model, optimizer, "naught.load()")
-    control = subject.control
+    stateful = Stateful(model, optimizer, "naught.load()")
+    control = stateful.control
     failed = f"Could not load {path}"
     together(control, background.finish, failed)
-    loader = _Loader(subject, path)
+    loader = _Loader(stateful, path)
     if len(set(together(control, loader.match, failed))) > 1:
         raise CheckpointError(f"The ranks see different checkpoints in {path}. Give all the same, shared folder.")
     together(control, loader.verify, failed)
     together(control, loader.read_own, failed)
-    slots = {
-        each: [w.slot for w in subject.weights.values() if w.slot and w.slot.host is each] for each in subject.engines
+    infos = {
+        each: [w.info for w in stateful.weights.values() if w.info and w.info.engine is each]
+        for each in stateful.engines
     }
-    for engine in subject.engines:
-        engine.settle("naught.load()")
-        engine.ledger.drop(slots[engine], to_none=True)
+    for engine in stateful.engines:
+        engine.finalize("naught.load()")
+        engine.grad_sync.drop(infos[engine], to_none=True)
     try:
         together(control, loader.apply, failed)
     except CheckpointError as error:
         raise CheckpointError(f"{error} The model is partly loaded: load a checkpoint before you use it.") from error
     finally:
         if not control.failure:
-            for engine in subject.engines:
+            for engine in stateful.engines:
                 for flat in engine.flats:
                     flat.publish()
-                engine.changed(slots[engine])
+                engine.changed(infos[engine])
     for note in loader.notes:
         warnings.warn(note, NaughtWarning, stacklevel=3)
     return loader.extra
 
 
 class _Loader:
-    def __init__(self, subject: Subject, path: Path) -> None:
-        self._subject, self._path = subject, path
+    def __init__(self, stateful: Stateful, path: Path) -> None:
+        self._subject, self._path = stateful, path
 
     def match(self) -> str:
-        subject = self._subject
-        subject.survey()
+        stateful = self._subject
+        stateful.survey()
         self._checkpoint = checkpoint = Checkpoint(self._path)
         with checkpoint.parsing():
-            self._keys = fitting.match_models(checkpoint, subject)
-            self.notes = fitting.match_optimizers(checkpoint, subject, self._keys)
+            self._keys = validation.match_models(checkpoint, stateful)
+            self.notes = validation.match_optimizers(checkpoint, stateful, self._keys)
         return checkpoint.contents["data"]
 
     def verify(self) -> None:
@@ -69,55 +70,55 @@ class _Loader:
 
     def read_own(self) -> None:
         """Decode the plain data. A rank gets back what was its own if the mesh is the same."""
-        subject, checkpoint, contents = self._subject, self._checkpoint, self._checkpoint.contents
+        stateful, checkpoint, contents = self._subject, self._checkpoint, self._checkpoint.contents
         with checkpoint.parsing():
-            own = contents["ranks"][subject.rank] if len(contents["ranks"]) == subject.size else {}
-            own = own if own.get("mesh", [subject.size, 1, 1]) == subject.mesh else {}
+            own = contents["ranks"][stateful.rank] if len(contents["ranks"]) == stateful.size else {}
+            own = own if own.get("mesh", [stateful.size, 1, 1]) == stateful.mesh else {}
             self.extra = checkpoint.value(own.get("extra", contents["extra"]))
             self._random = checkpoint.value(own.get("random"))
-            self._passes = own.get("passes", [None] * len(subject.models))
+            self._passes = own.get("passes", [None] * len(stateful.models))
             self._buffers = [record["buffers"] for record in contents["models"]]
             for index, buffers in enumerate(own.get("buffers", [])):
-                if not fitting.buffer_differences(checkpoint, subject.models[index], buffers):
+                if not validation.buffer_differences(checkpoint, stateful.models[index], buffers):
                     self._buffers[index] = self._buffers[index] | buffers
             self._settings = [
                 [checkpoint.value(record[part]) for part in ("groups", "attributes", "shared")]
-                for record in contents["optimizers"][: len(subject.optimizers)]
+                for record in contents["optimizers"][: len(stateful.optimizers)]
             ]
 
     def apply(self) -> None:
-        subject, contents = self._subject, self._checkpoint.contents
+        stateful, contents = self._subject, self._checkpoint.contents
         for optimizer, record, settings in zip(
-            subject.optimizers, contents["optimizers"], self._settings, strict=False
+            stateful.optimizers, contents["optimizers"], self._settings, strict=False
         ):
             _set_options(optimizer, *settings)
-            update = subject.update_of(optimizer)
-            for group, weight in subject.members(optimizer):
+            update = stateful.update_of(optimizer)
+            for group, weight in stateful.members(optimizer):
                 self._load_state(optimizer, update, group, weight, record["state"].get(self._keys[weight]))
         for weight, key in self._keys.items():
-            if (slot := weight.slot) is None:
+            if (info := weight.info) is None:
                 self._checkpoint.fill(key, boxes.whole(weight.shape), weight.parameter.detach())
                 torch.autograd.graph.increment_version(weight.parameter)
                 weight.parameter.grad = None
             else:
-                copy = None if slot.flat.master is None else slot.flat.weights
-                holdings.fill_share(self._checkpoint, key, slot, holdings.weights_of(slot), copy)
-        for model, *saved in zip(subject.models, contents["models"], self._buffers, self._passes, strict=True):
+                copy = None if info.flat.master is None else info.flat.weights
+                shards.fill_share(self._checkpoint, key, info, shards.weights_of(info), copy)
+        for model, *saved in zip(stateful.models, contents["models"], self._buffers, self._passes, strict=True):
             self._load_rest(model, *saved)
         if self._random is not None:
-            randomness.restore(self._random, subject.device)
+            randomness.restore(self._random, stateful.device)
 
     def _load_state(
         self, optimizer: torch.optim.Optimizer, update: Update | None, group: int, weight: Weight, record: Any
     ) -> None:
-        checkpoint, slot = self._checkpoint, weight.slot
+        checkpoint, info = self._checkpoint, weight.info
         keys: dict[str, str] = record["elementwise"] if record else {}
-        if update is not None and slot is not None:
+        if update is not None and info is not None:
             if record:
-                slot.flat.thaw()  # it was trained once, and its master must not be rounded
-            if update.held(slot) is None:
+                info.flat.thaw()  # it was trained once, and its master must not be rounded
+            if update.held(info) is None:
                 return
-            dtype, device = master_dtype(slot.flat.dtype), slot.flat.resources.policy.update_device
+            dtype, device = master_dtype(info.flat.dtype), info.flat.resources.policy.update_device
         else:
             dtype, device = weight.parameter.dtype, weight.parameter.device
         # State in the parameter's dtype follows the parameter to another.
@@ -128,10 +129,10 @@ class _Loader:
             if name != "step" or options.get("fused") or options.get("capturable"):
                 other[name] = private.tree_map(partial(_placed, device, dtypes), value)
         kinds = {name: dtypes.get(saved := checkpoint.tensors[key].dtype, saved) for name, key in keys.items()}
-        if update is not None and slot is not None:
-            shares = update.reset(slot, other, kinds)
+        if update is not None and info is not None:
+            shares = update.reset(info, other, kinds)
             for name, key in keys.items():
-                holdings.fill_share(checkpoint, key, slot, shares[name])
+                shards.fill_share(checkpoint, key, info, shares[name])
             return
         optimizer.state.pop(weight.parameter, None)
         for name, key in keys.items():

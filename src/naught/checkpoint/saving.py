@@ -14,24 +14,24 @@ import torch
 from naught.checkpoint import background, boxes, files, folder
 from naught.checkpoint.background import Saving
 from naught.checkpoint.contents import Contents, merge
-from naught.checkpoint.holdings import CPU, Piece
-from naught.checkpoint.subject import Subject, together
-from naught.comm.control import Control
+from naught.checkpoint.shards import CPU, Piece
+from naught.checkpoint.stateful import Stateful, together
+from naught.comm.control import ControlPlane
 from naught.memory.arena import aligned, zeroed
 
 
 def save(where: folder.Folder, model: Any, optimizer: Any, extra: Any, in_background: bool) -> Saving | None:
     path = folder.path_of(where)
-    subject = Subject(model, optimizer, "naught.save(background=True)" if in_background else "naught.save()")
-    control = subject.control
+    stateful = Stateful(model, optimizer, "naught.save(background=True)" if in_background else "naught.save()")
+    control = stateful.control
     failed = f"Could not save to {path} (a checkpoint that was there is unharmed)"
     together(control, background.finish, failed)
-    writer = _Writer(path, Contents(subject, extra, failed), failed)
+    writer = _Writer(path, Contents(stateful, extra, failed), failed)
     try:
-        data = together(control, writer.claim if subject.rank == 0 else str, failed)[0]
-        together(control, partial(writer.begin, data, subject.rank, copy=in_background), failed)
+        data = together(control, writer.claim if stateful.rank == 0 else str, failed)[0]
+        together(control, partial(writer.begin, data, stateful.rank, copy=in_background), failed)
         if in_background:
-            line = subject.engines[0].peers.everyone.side_line() if subject.engines else control
+            line = stateful.engines[0].groups.world.side_line() if stateful.engines else control
     except BaseException:
         writer.close()
         raise
@@ -69,7 +69,7 @@ class _Writer:
             self._rest = _copied([piece for piece in self._pieces if not piece.on_disk])
         self._pieces = []
 
-    def finish(self, control: Control) -> None:
+    def finish(self, control: ControlPlane) -> None:
         try:
             records = together(control, self._write, self._failed)
             together(control, partial(self._commit, records) if control.rank == 0 else str, self._failed)

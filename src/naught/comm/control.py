@@ -32,13 +32,13 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {listed}"
 
 
-class Control:
+class ControlPlane:
     """The line between the ranks of a group. After one failure it stays down, and says why.
 
     The lines of a mesh's groups fail together with `job`, the line between all ranks, which speaks for them.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None, job: Control | None = None) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, job: ControlPlane | None = None) -> None:
         self.group, self._job = group, job
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.world_ranks = [0] if group is None else dist.get_process_group_ranks(group)
@@ -64,7 +64,7 @@ class Control:
     def failure(self) -> NaughtError | None:
         return (self._job or self)._failure
 
-    def swap(self, message: bytes) -> list[bytes]:
+    def all_gather_bytes(self, message: bytes) -> list[bytes]:
         """Return every rank's message. All must have one length."""
         if self.size == 1:
             return [message]
@@ -78,13 +78,13 @@ class Control:
             )
         return [bytes(received[at : at + len(message)]) for at in range(0, len(received), len(message))]
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Return every rank's value, which is anything that JSON holds."""
         text = json.dumps(value).encode()
-        longest = max(int.from_bytes(length, "big") for length in self.swap(len(text).to_bytes(8, "big")))
-        return [json.loads(each) for each in self.swap(text.ljust(longest))]
+        longest = max(int.from_bytes(length, "big") for length in self.all_gather_bytes(len(text).to_bytes(8, "big")))
+        return [json.loads(each) for each in self.all_gather_bytes(text.ljust(longest))]
 
-    def add_up(self, values: torch.Tensor) -> None:
+    def all_reduce(self, values: torch.Tensor) -> None:
         """Replace a CPU tensor by its sum over the ranks."""
         if self.size > 1:
             with self.watching():
@@ -102,10 +102,10 @@ class Control:
         except RuntimeError as error:
             raise (self._job or self)._explain(error) from error
 
-    def give_up(self, error: Exception) -> None:
+    def abort(self, error: Exception) -> None:
         """This rank cannot play its part any more: end the others' waiting now."""
         if self._job is not None:
-            return self._job.give_up(error)
+            return self._job.abort(error)
         with self._lock:
             if self.size > 1 and not self.failure:
                 self._failure = RankError(f"This rank failed earlier, in {self.doing}: {error}")

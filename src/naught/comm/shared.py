@@ -9,16 +9,16 @@ import uuid
 
 import torch
 
-from naught.comm.bell import Bell
-from naught.comm.control import Control
-from naught.comm.peers import Group
+from naught.comm.control import ControlPlane
+from naught.comm.groups import Group
+from naught.comm.pipe_barrier import PipeBarrier
 from naught.comm.transport import Pairwise, add_into
 from naught.errors import ConfigError
 from naught.memory.arena import zeroed
 from naught.sizes import in_bytes
 
 
-def _shared_zeros(control: Control, nbytes: int) -> torch.Tensor | None:
+def _shared_zeros(control: ControlPlane, nbytes: int) -> torch.Tensor | None:
     """Return the same zero bytes on every rank, or None on every rank if one of them cannot map them.
 
     Anonymous memory is not bound by a container's small /dev/shm, and vanishes with the last process that maps it.
@@ -31,13 +31,13 @@ def _shared_zeros(control: Control, nbytes: int) -> torch.Tensor | None:
                 stack.callback(os.close, descriptor)
                 os.fchmod(descriptor, 0o600)
                 os.ftruncate(descriptor, nbytes)
-        name, path = control.share([name, f"/proc/{os.getpid()}/fd/{descriptor}"])[0]
+        name, path = control.all_gather_object([name, f"/proc/{os.getpid()}/fd/{descriptor}"])[0]
         with contextlib.suppress(OSError, ValueError):
             # On another host the path is missing, or is some other process's file.
             if name in os.readlink(path):
                 with open(path, "r+b") as file:
                     pages = mmap.mmap(file.fileno(), nbytes)
-        if not all(control.share(pages is not None)):
+        if not all(control.all_gather_object(pages is not None)):
             return None
     with torch.inference_mode(False):
         return torch.frombuffer(pages, dtype=torch.uint8)
@@ -49,9 +49,9 @@ class Shared(Pairwise):
     name = "shared"
     shares_weights = True
 
-    def __init__(self, peers: Group, device: torch.device, bell: Bell | None) -> None:
+    def __init__(self, groups: Group, device: torch.device, bell: PipeBarrier | None) -> None:
         """A rank by itself needs no bell."""
-        super().__init__(peers, device)
+        super().__init__(groups, device)
         self._bell = bell
         self._turn = 0
         self._mail = zeroed(0, device)
@@ -112,6 +112,6 @@ def open_shared(group: Group, device: torch.device) -> Shared | None:
     """Return the transport on every rank of `group`, or None on every one if they cannot map the same memory."""
     if group.size == 1:
         return Shared(group, device, None)
-    if _shared_zeros(group.control, mmap.PAGESIZE) is not None and (bell := Bell(group.control)).works:
+    if _shared_zeros(group.control, mmap.PAGESIZE) is not None and (bell := PipeBarrier(group.control)).works:
         return Shared(group, device, bell)
     return None

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from naught.comm import rounding
-from naught.comm.peers import Group
+from naught.comm import quantization
+from naught.comm.groups import Group
 from naught.layout import Layout, Span, copies
 from naught.memory.arena import zeroed
-from naught.memory.store import piece
+from naught.memory.store import tile_size
 from naught.streams import Pending
 from naught.trace import Trace
 
@@ -42,7 +42,7 @@ def add_into(target: torch.Tensor, values: torch.Tensor) -> None:
     if values.dtype is target.dtype or target.device.type != "cpu":
         target.add_(values)
         return
-    for start, stop in Span(0, target.numel()).pieces(2**17):
+    for start, stop in Span(0, target.numel()).tiles(2**17):
         target[start:stop].add_(values[start:stop])
 
 
@@ -69,33 +69,33 @@ class _Traced(NamedTuple):
 
 
 class Transport:
-    """The backend's own collectives: what NCCL runs. Whatever is `rounded` travels as int8."""
+    """The backend's own collectives: what NCCL runs. Whatever is `quantized` travels as int8."""
 
     name = "collective"
     shares_weights = False
 
-    def __init__(self, peers: Group, device: torch.device) -> None:
-        self.rank, self.size, self.device = peers.rank, peers.size, device
+    def __init__(self, groups: Group, device: torch.device) -> None:
+        self.rank, self.size, self.device = groups.rank, groups.size, device
         self.sent = 0
-        self._control, self._trace = peers.control, peers.trace
-        self._group = peers.data_group(device)
-        self._stream = peers.stream(device)
+        self._control, self._trace = groups.control, groups.trace
+        self._group = groups.data_group(device)
+        self._stream = groups.stream(device)
         self._boxes: dict[str, torch.Tensor] = {}
 
     @property
-    def within(self) -> Transport:
+    def intra_node(self) -> Transport:
         """The level among the ranks of a host. A transport with one level is both."""
         return self
 
     @property
-    def between(self) -> Transport:
+    def inter_node(self) -> Transport:
         """The level between hosts."""
         return self
 
     @property
     def columns(self) -> int:
         """The most elements of one shard that a reduction handles at once."""
-        return max(1024, piece(self.device) // max(1, self.size - 1) // 1024 * 1024)
+        return max(1024, tile_size(self.device) // max(1, self.size - 1) // 1024 * 1024)
 
     @property
     def nbytes(self) -> int:
@@ -111,7 +111,7 @@ class Transport:
                 with self._trace.span(kind, name, "transfers"):
                     work()
             except Exception as error:
-                self._control.give_up(error)
+                self._control.abort(error)
                 raise
 
         pending = self._stream.submit(watched, overwrites)
@@ -120,22 +120,22 @@ class Transport:
     def run(self, work: Callable[[], object], overwrites: Sequence[torch.Tensor] = ()) -> None:
         self.submit(work, overwrites).wait()
 
-    def gather(self, whole: torch.Tensor, rounded: bool = False) -> None:
+    def all_gather(self, whole: torch.Tensor, quantized: bool = False) -> None:
         """Fill in the other ranks' shards of `whole`, in place."""
         if self._group is None:
             return
-        if not rounded:
+        if not quantized:
             rows = as_bytes(whole).view(self.size, -1)
             with self._control.watching():
                 self._gather(rows)
             self.sent += rows.shape[1] * (self.size - 1)
             return
         for rows in whole.view(self.size, -1).split(self.columns, 1):
-            packed = self._rows("packed", self.size, rounding.rounded_bytes(rows.shape[1]), torch.uint8)
-            rounding.encode(rows[self.rank], packed[self.rank])
-            self.gather(packed.view(-1))
+            packed = self._rows("packed", self.size, quantization.quantized_bytes(rows.shape[1]), torch.uint8)
+            quantization.encode(rows[self.rank], packed[self.rank])
+            self.all_gather(packed.view(-1))
             for side in self._sides:
-                rounding.decode(packed[side], rows[side])
+                quantization.decode(packed[side], rows[side])
 
     def reduce(
         self,
@@ -144,7 +144,7 @@ class Transport:
         columns: Span,
         out: torch.Tensor,
         wire: torch.dtype,
-        rounded: bool = False,
+        quantized: bool = False,
     ) -> None:
         """Add to `out`, which is `columns` of this rank's shard, the other ranks' parts there.
 
@@ -153,28 +153,28 @@ class Transport:
         if self.size > 1:
             box = self.outbox(columns.size, wire, out.dtype)
             pack(box, parts, layout, columns, self.rank)
-            self.deliver(box, out, rounded)
+            self.deliver(box, out, quantized)
 
     def outbox(self, columns: int, wire: torch.dtype, total: torch.dtype) -> torch.Tensor:
         """Return a row for each rank, to fill and `deliver` into a sum of dtype `total`."""
         return self._rows("out", self.size, columns, total)  # the backend adds on the way, so `wire` would lose
 
-    def deliver(self, box: torch.Tensor, out: torch.Tensor, rounded: bool = False) -> None:
+    def deliver(self, box: torch.Tensor, out: torch.Tensor, quantized: bool = False) -> None:
         """Give each other rank its row of `box`, and add the rows that they have for this rank to `out`."""
         with self._control.watching():
-            if rounded:
-                nbytes = rounding.rounded_bytes(box.shape[1])
+            if quantized:
+                nbytes = quantization.quantized_bytes(box.shape[1])
                 packed, arrived = (self._rows(role, self.size, nbytes, torch.uint8) for role in ("packed", "in"))
                 for side in self._sides:
-                    rounding.encode(box[side], packed[side])
+                    quantization.encode(box[side], packed[side])
                 self._swap(box := packed, arrived)
                 for side in self._sides:
-                    rounding.add_decoded(arrived[side], out)
+                    quantization.add_decoded(arrived[side], out)
             else:
                 self._deliver(box, out)
         self.sent += box[0].nbytes * (self.size - 1)
 
-    def add_up(self, values: torch.Tensor) -> None:
+    def all_reduce(self, values: torch.Tensor) -> None:
         """Replace a contiguous tensor by its sum over the ranks, which is the same to the last bit on all."""
         if self.size > 1 and values.numel():
             with self._control.watching():
@@ -187,7 +187,7 @@ class Transport:
                 dist.broadcast(as_bytes(tensor), group=self._group, group_src=source)
             self.sent += tensor.nbytes * (self.size - 1) * (source == self._control.rank)
 
-    def exchange(self, sends: Sequence[Sequence[torch.Tensor]], receives: Sequence[Sequence[torch.Tensor]]) -> None:
+    def all_to_all(self, sends: Sequence[Sequence[torch.Tensor]], receives: Sequence[Sequence[torch.Tensor]]) -> None:
         """Send each rank its list of flat tensors, and fill each rank's list with what it sends here."""
         empty = torch.empty(0, dtype=torch.uint8, device=self.device)
         sizes, expected = ([sum(tensor.nbytes for tensor in each) for each in side] for side in (sends, receives))

@@ -35,7 +35,7 @@ def versions(site: Site) -> Iterator[Finding]:
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
-    everyone = site.peers.control.share(found)
+    everyone = site.groups.control.all_gather_object(found)
     yield Finding("ok", ", ".join(f"{name} {version}" for name, version in found.items()))
     if tuple(map(int, re.findall(r"\d+", found["torch"])[:2])) < _OLDEST_TORCH:
         yield Finding("FAILED", "naught needs torch {}.{} or later. Upgrade it.".format(*_OLDEST_TORCH))
@@ -47,7 +47,7 @@ def versions(site: Site) -> Iterator[Finding]:
 
 def devices(site: Site) -> Iterator[Finding]:
     ranks, cores = len(site.neighbours), hardware.cores()
-    used = site.peers.control.share(str(site.device))
+    used = site.groups.control.all_gather_object(str(site.device))
     yield Finding("ok", f"{counted(ranks, 'rank')} on {counted(cores, 'core')} of {_processor()}")
     if len({torch.device(each).type for each in used}) > 1:
         yield Finding("FAILED", "Some ranks compute on a GPU and others on a CPU. Check each host's driver.")

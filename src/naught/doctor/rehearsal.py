@@ -16,7 +16,7 @@ from torch.nn import functional
 import naught
 from naught.doctor.findings import Finding
 from naught.doctor.site import Site
-from naught.engine.finding import engine_of
+from naught.engine.lookup import engine_of
 from naught.errors import CheckpointError
 from naught.train.models.gpt import GPT, VOCABULARY
 
@@ -33,8 +33,8 @@ def _fresh(site: Site) -> tuple[GPT, torch.optim.Optimizer]:
 def _train(model: GPT, optimizer: torch.optim.Optimizer, site: Site, sharded: bool) -> None:
     """Each rank has a row of the batch, and the plain process has all."""
     for step in range(_STEPS):
-        batch = torch.randint(VOCABULARY, (site.peers.size, _TOKENS), generator=torch.Generator().manual_seed(step))
-        rows = (batch[site.peers.rank, None] if sharded else batch).to(site.device)
+        batch = torch.randint(VOCABULARY, (site.groups.size, _TOKENS), generator=torch.Generator().manual_seed(step))
+        rows = (batch[site.groups.rank, None] if sharded else batch).to(site.device)
         functional.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten()).backward()
         if sharded:
             naught.clip_grad_norm_(model, _CLIP)
@@ -55,7 +55,7 @@ def _distance(model: GPT, expected: dict[str, torch.Tensor], site: Site) -> floa
     """The largest difference in any weight on any rank."""
     weights = naught.full_state_dict(model)
     gaps = torch.stack([(weights[name] - value.cpu()).abs().max() for name, value in expected.items()])
-    return max(site.peers.control.share(gaps.nan_to_num(math.inf, math.inf).max().item()))
+    return max(site.groups.control.all_gather_object(gaps.nan_to_num(math.inf, math.inf).max().item()))
 
 
 def training(site: Site) -> Iterator[Finding]:
@@ -81,11 +81,11 @@ def training(site: Site) -> Iterator[Finding]:
 
 
 def checkpoint(site: Site) -> Iterator[Finding]:
-    control = site.peers.control
-    if not all(control.share(site.folder.is_dir() and os.access(site.folder, os.W_OK))):
+    control = site.groups.control
+    if not all(control.all_gather_object(site.folder.is_dir() and os.access(site.folder, os.W_OK))):
         yield Finding("FAILED", f"Not every rank can write to {site.folder}. Choose another --folder.")
         return
-    folder = site.folder / control.share(f".naught-doctor-{uuid.uuid4().hex}")[0]
+    folder = site.folder / control.all_gather_object(f".naught-doctor-{uuid.uuid4().hex}")[0]
     with _sharded(site) as (model, optimizer):
         saved = naught.full_state_dict(model)
         try:
@@ -93,7 +93,7 @@ def checkpoint(site: Site) -> Iterator[Finding]:
             _train(model, optimizer, site, sharded=True)
             naught.load(folder, model, optimizer)
         except CheckpointError as error:
-            finding = Finding("FAILED", control.share(str(error))[0])
+            finding = Finding("FAILED", control.all_gather_object(str(error))[0])
         else:
             finding = Finding("ok", f"all ranks saved one in {site.folder}, and loaded it")
             if _distance(model, saved, site):

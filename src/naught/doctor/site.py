@@ -9,14 +9,14 @@ from typing import TypeVar
 
 import torch
 
-from naught.comm.peers import Peers
+from naught.comm.groups import ProcessGroups
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Site:
-    peers: Peers
+    groups: ProcessGroups
     hosts: list[str]  # by rank
     device: torch.device
     folder: Path
@@ -25,9 +25,9 @@ class Site:
     @property
     def neighbours(self) -> list[int]:
         """The ranks of this host."""
-        return [rank for rank, host in enumerate(self.hosts) if host == self.hosts[self.peers.rank]]
+        return [rank for rank, host in enumerate(self.hosts) if host == self.hosts[self.groups.rank]]
 
     def once_per_host(self, work: Callable[[], T]) -> T:
         """Return what `work` gives on this host's first rank, which JSON must hold. Every rank asks."""
         first = self.neighbours[0]
-        return self.peers.control.share(work() if self.peers.rank == first else None)[first]
+        return self.groups.control.all_gather_object(work() if self.groups.rank == first else None)[first]

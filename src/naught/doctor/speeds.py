@@ -45,24 +45,24 @@ def compute(site: Site) -> Iterator[Finding]:
     times: list[float] = []
     while len(times) < 3 or sum(times) < _SECONDS:
         times.append(_timed(lambda: matrix @ matrix, site.device))
-    rates = site.peers.control.share(2 * width**3 / min(times))
+    rates = site.groups.control.all_gather_object(2 * width**3 / min(times))
     yield Finding("ok", f"{_spread(rates, lambda rate: f'{rate / 1e9:,.0f}')} GFLOPS for each rank, in fp32")
-    if rates[site.peers.rank] < statistics.median(rates) / 2:
+    if rates[site.groups.rank] < statistics.median(rates) / 2:
         yield Finding("warning", "Less than half as fast as most ranks, which would all wait for it.")
 
 
 def link(site: Site) -> Iterator[Finding]:
     """Each rank sends to the next, so that one stream enters each host and one leaves it."""
-    control, hosts, rank = site.peers.control, site.hosts, site.peers.rank
+    control, hosts, rank = site.groups.control, site.hosts, site.groups.rank
     if control.size == 1:
         return
-    group = site.peers.data_group(site.device)
+    group = site.groups.data_group(site.device)
     backend, nbytes, seconds = dist.get_backend(group), 2**16, [0.0]
     wire = site.device if backend == "nccl" else torch.device("cpu")
     _pass_on(site, group, nbytes, wire)  # connects
     while nbytes < _LARGEST and max(seconds) < _SECONDS:
         nbytes *= 4
-        seconds, intact = zip(*control.share(_pass_on(site, group, nbytes, wire)), strict=True)  # type: ignore[assignment]
+        seconds, intact = zip(*control.all_gather_object(_pass_on(site, group, nbytes, wire)), strict=True)  # type: ignore[assignment]
         if not intact[rank]:
             yield Finding("FAILED", f"What rank {(rank - 1) % control.size} sent has arrived altered.")
     for crossing, where in (False, "within a host"), (True, "between hosts"):
@@ -73,13 +73,15 @@ def link(site: Site) -> Iterator[Finding]:
             )
         if crossing and rank in rates and rates[rank] < statistics.median(rates.values()) / 2:
             yield Finding("warning", f"The link from {hosts[rank - 1]} is less than half as fast as most.")
-    rounds = [_timed(lambda: control.swap(b"."), torch.device("cpu")) for _ in range(15)]
-    yield Finding("ok", f"{1e3 * max(control.share(statistics.median(rounds))):.2f} ms for all ranks to agree")
+    rounds = [_timed(lambda: control.all_gather_bytes(b"."), torch.device("cpu")) for _ in range(15)]
+    yield Finding(
+        "ok", f"{1e3 * max(control.all_gather_object(statistics.median(rounds))):.2f} ms for all ranks to agree"
+    )
 
 
 def _pass_on(site: Site, group: dist.ProcessGroup | None, nbytes: int, wire: torch.device) -> tuple[float, bool]:
     """Return the seconds until the previous rank's message had arrived, and whether it was intact."""
-    control = site.peers.control
+    control = site.groups.control
     to, source = (control.rank + 1) % control.size, (control.rank - 1) % control.size
     outgoing = torch.arange(to, to + nbytes // 4, dtype=torch.int32, device=wire)
     incoming = torch.zeros_like(outgoing)
@@ -91,7 +93,7 @@ def _pass_on(site: Site, group: dist.ProcessGroup | None, nbytes: int, wire: tor
         works.extend(dist.batch_isend_irecv(moves))
         works.pop(0).wait(*limit)
 
-    control.swap(b".")
+    control.all_gather_bytes(b".")
     with control.watching():
         seconds = _timed(receive, wire)
         for work in works:

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from naught import hardware
-from naught.comm.choice import this_host
 from naught.comm.control import ADVICE
-from naught.comm.peers import join
+from naught.comm.groups import join
+from naught.comm.selection import this_host
 from naught.doctor import machine, rehearsal, speeds
 from naught.doctor.findings import Line, merged
 from naught.doctor.site import Site
@@ -63,10 +63,10 @@ def examine(given: Mapping[str, Any]) -> int:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     take_share_of_cores()
-    peers = join(given["timeout"])
-    hosts = _named(peers.control.share([this_host(), socket.gethostname()]))
-    site = Site(peers, hosts, device, Path(given["folder"]).expanduser().absolute(), given["timeout"])
-    progress, lines = Progress(silent=peers.rank > 0 or given["json"]), []
+    groups = join(given["timeout"])
+    hosts = _named(groups.control.all_gather_object([this_host(), socket.gethostname()]))
+    site = Site(groups, hosts, device, Path(given["folder"]).expanduser().absolute(), given["timeout"])
+    progress, lines = Progress(silent=groups.rank > 0 or given["json"]), []
     for line in _lines(site):
         progress.say(line.shown(hosts))
         lines.append(line)
@@ -75,11 +75,11 @@ def examine(given: Mapping[str, Any]) -> int:
         f"{counted(failures, 'failure')} and {counted(warnings, 'warning')} "
         f"on {counted(ranks, 'rank')} of {counted(len(set(hosts)), 'host')}."
     )
-    if given["json"] and peers.rank == 0:
+    if given["json"] and groups.rank == 0:
         report = {"ok": not failures, "hosts": hosts, "findings": [line._asdict() for line in lines]}
         print(json.dumps(report, indent=2), flush=True)
-    if peers.control.failure is None:
-        peers.control.swap(b".")  # Once a rank has failed, torchrun ends the one that is printing.
+    if groups.control.failure is None:
+        groups.control.all_gather_bytes(b".")  # Once a rank has failed, torchrun ends the one that is printing.
     return int(failures > 0)
 
 
@@ -91,13 +91,13 @@ def _named(places: list[list[str]]) -> list[str]:
 
 
 def _lines(site: Site) -> Iterator[Line]:
-    control = site.peers.control
+    control = site.groups.control
     for topic, check in CHECKS.items():
         control.doing = f"the {topic} check"
         try:
-            yield from merged(topic, control.share(list(check(site))))
+            yield from merged(topic, control.all_gather_object(list(check(site))))
         except Exception as error:
-            control.give_up(error)
+            control.abort(error)
             text = explain(error).replace(ADVICE, "If a rank is only slow, raise --timeout.")
             if control.rank in site.neighbours[:1] and control.rank > 0:  # Rank 0 may be out of reach.
                 print(f"error: {text}", file=sys.stderr)

@@ -11,19 +11,19 @@ from torch import nn
 
 from naught import private
 from naught.errors import UsageError
-from naught.zero.flat import Slot
+from naught.zero.flat import ParamInfo
+from naught.zero.grad_sync import GradSync
 from naught.zero.guard import SAVE_FIX
-from naught.zero.ledger import Ledger
 
 
-def install(roots: Sequence[nn.Module], slots: Mapping[int, Slot], ledger: Ledger) -> None:
+def install(roots: Sequence[nn.Module], infos: Mapping[int, ParamInfo], grad_sync: GradSync) -> None:
     for root in roots:
-        own = [slots[id(parameter)] for parameter in root.parameters()]
+        own = [infos[id(parameter)] for parameter in root.parameters()]
         vars(root)[private.MODULE_CONVERSION] = partial(_convert, root, own)
     for module in dict.fromkeys(module for root in roots for module in root.modules()):
-        if inside := [slots[id(parameter)] for parameter in module.parameters()]:
-            vars(module)["zero_grad"] = partial(_zero_grad, inside, ledger)
-        if own := [slots[id(parameter)] for parameter in module.parameters(recurse=False)]:
+        if inside := [infos[id(parameter)] for parameter in module.parameters()]:
+            vars(module)["zero_grad"] = partial(_zero_grad, inside, grad_sync)
+        if own := [infos[id(parameter)] for parameter in module.parameters(recurse=False)]:
             module.register_state_dict_pre_hook(partial(_before_state_dict, own))
             module.register_load_state_dict_pre_hook(partial(_before_load_state_dict, own))
         if isinstance(module, nn.RNNBase):  # cuDNN would move the weights into a buffer of its own
@@ -34,41 +34,43 @@ def _nothing() -> None:
     pass
 
 
-def _zero_grad(slots: Sequence[Slot], ledger: Ledger, set_to_none: bool = True) -> None:
-    slots[0].host.check_open()
-    ledger.drop(slots, set_to_none)
+def _zero_grad(infos: Sequence[ParamInfo], grad_sync: GradSync, set_to_none: bool = True) -> None:
+    infos[0].engine.check_open()
+    grad_sync.drop(infos, set_to_none)
 
 
-def _convert(root: nn.Module, slots: Sequence[Slot], convert: Callable[..., Any], recurse: bool = True) -> nn.Module:
+def _convert(
+    root: nn.Module, infos: Sequence[ParamInfo], convert: Callable[..., Any], recurse: bool = True
+) -> nn.Module:
     """`.to()`, `.cuda()`, `.float()` and their like. Batch norm, which stays in fp32, has no say."""
-    slot = max(slots, key=lambda each: each.span.size)
-    now = torch.empty(0, dtype=slot.flat.dtype, device=slot.flat.resources.device)
+    info = max(infos, key=lambda each: each.span.size)
+    now = torch.empty(0, dtype=info.flat.dtype, device=info.flat.resources.device)
     asked = convert(now)
     if (asked.device, asked.dtype) != (now.device, now.dtype):
         raise UsageError(
-            f"A sharded model cannot be converted with .to() or its like: {slot.name} is {now.dtype} on {now.device}, "
+            f"A sharded model cannot be converted with .to() or its like: {info.name} is {now.dtype} on {now.device}, "
             f"and would become {asked.dtype} on {asked.device}. Choose device and precision in naught.shard."
         )
     return root
 
 
-def _before_state_dict(slots: Sequence[Slot], module: nn.Module, prefix: str, keep_vars: bool) -> None:
+def _before_state_dict(infos: Sequence[ParamInfo], module: nn.Module, prefix: str, keep_vars: bool) -> None:
     """The stage decides, not the transport, so that a program does the same on CPUs and GPUs."""
-    for slot in (slot for slot in slots if not slot.lent and not keep_vars):
-        if slot.split or slot.placement.mesh.pipeline > 1:
+    for info in (info for info in infos if not info.lent and not keep_vars):
+        if info.split or info.placement.mesh.pipeline > 1:
             raise UsageError(
-                f"state_dict() needs all of {slot.name}, but other ranks hold parts of the model. {SAVE_FIX}"
+                f"state_dict() needs all of {info.name}, but other ranks hold parts of the model. {SAVE_FIX}"
             )
-        if slot.flat.resources.policy.config.stage == 3:
-            raise UsageError(f"state_dict() needs all of {slot.name}, but at stage 3 a rank has its shard. {SAVE_FIX}")
-        if slot.flat.precise.dtype != slot.flat.dtype:
-            raise UsageError(f"state_dict() would give {slot.name} in {slot.flat.dtype}, not its master. {SAVE_FIX}")
+        if info.flat.resources.policy.config.stage == 3:
+            raise UsageError(f"state_dict() needs all of {info.name}, but at stage 3 a rank has its shard. {SAVE_FIX}")
+        if info.flat.precise.dtype != info.flat.dtype:
+            raise UsageError(f"state_dict() would give {info.name} in {info.flat.dtype}, not its master. {SAVE_FIX}")
 
 
-def _before_load_state_dict(slots: Sequence[Slot], module: nn.Module, *arguments: Any) -> None:
+def _before_load_state_dict(infos: Sequence[ParamInfo], module: nn.Module, *arguments: Any) -> None:
     _, _, metadata, *_ = arguments
     if metadata.get("assign_to_params_buffers"):
         raise UsageError(
-            f"load_state_dict(assign=True) would replace the sharded parameter {slots[0].name} by one that nothing "
+            f"load_state_dict(assign=True) would replace the sharded parameter {infos[0].name} by one that nothing "
             "trains. Leave assign out."
         )

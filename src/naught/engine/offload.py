@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
-from naught.activations.checkpoints import Checkpoints
 from naught.activations.recompute import Recompute, chosen
+from naught.activations.store import ActivationStore
 from naught.comm.control import name_ranks
-from naught.comm.peers import Peers
-from naught.engine.admission import Order
+from naught.comm.groups import ProcessGroups
+from naught.engine.validation import ShardSpec
 from naught.errors import ConfigError
 from naught.memory.disk import DiskStore
 from naught.memory.tiers import open_store
@@ -30,40 +30,40 @@ def _states(optimizer: torch.optim.Optimizer, group: Mapping[str, object]) -> in
     return bool(group["momentum"]) if isinstance(optimizer, torch.optim.SGD) else 0
 
 
-def disk_bytes(order: Order, policy: Policy, peers: Peers) -> int:
+def disk_bytes(spec: ShardSpec, policy: Policy, groups: ProcessGroups) -> int:
     """The bytes of model states that one rank puts on the disk."""
-    config, total = order.config, 0
-    states = {id(p): _states(each, g) for each, _ in order.optimizers for g in each.param_groups for p in g["params"]}
-    for _, parameter in order.parameters:
+    config, total = spec.config, 0
+    states = {id(p): _states(each, g) for each, _ in spec.optimizers for g in each.param_groups for p in g["params"]}
+    for _, parameter in spec.parameters:
         dtype = policy.compute_dtype(parameter.dtype, batch_norm=False)
         each = dtype.itemsize * (config.offload_parameters == "disk")
         if config.offload_optimizer == "disk" and parameter.requires_grad:
             each += master_dtype(dtype).itemsize * (policy.has_master(dtype) + states.get(id(parameter), 0))
             if id(parameter) in states and not policy.gradient_in_place:
                 each += policy.gradient_dtype(dtype).itemsize
-        placement = order.placement(parameter, peers)
+        placement = spec.placement(parameter, groups)
         total += each * placement.here * (placement.split.room if placement.split else parameter.numel())
     return total // (policy.ranks if config.stage else 1)
 
 
-def check_disk(order: Order, policy: Policy, peers: Peers) -> None:
+def check_disk(spec: ShardSpec, policy: Policy, groups: ProcessGroups) -> None:
     """Fail on every rank unless each disk has room for all its ranks. No rank takes any before all have looked."""
-    if order.config.offload_folder is None:
+    if spec.config.offload_folder is None:
         return
     store = disk = complaint = None
     try:
-        store = DiskStore(order.config.offload_folder)
+        store = DiskStore(spec.config.offload_folder)
         disk = f"{socket.gethostname()} {store.disk}"
     except ConfigError as error:
         complaint = error
-    disks = peers.everyone.control.share(disk)
+    disks = groups.world.control.all_gather_object(disk)
     if store is not None:
         try:
-            store.check_room(disk_bytes(order, policy, peers), disks.count(disk))
+            store.check_room(disk_bytes(spec, policy, groups), disks.count(disk))
         except ConfigError as error:
             complaint = error
         store.close()
-    complaints = peers.everyone.control.share(complaint and str(complaint))
+    complaints = groups.world.control.all_gather_object(complaint and str(complaint))
     if complaint is not None:
         raise complaint
     if ranks := [rank for rank, each in enumerate(complaints) if each]:
@@ -71,21 +71,21 @@ def check_disk(order: Order, policy: Policy, peers: Peers) -> None:
 
 
 def start_recompute(
-    order: Order, forward: Forward, units: Mapping[int, Unit], resources: Resources
+    spec: ShardSpec, forward: Forward, units: Mapping[int, Unit], resources: Resources
 ) -> Recompute | None:
     """Recompute the model's blocks or, if it has no stack of them, its innermost units."""
-    config, modules = order.config, {scope.module for scope in order.scopes}
+    config, modules = spec.config, {scope.module for scope in spec.scopes}
     if not config.recompute:
         return None
-    blocks = [scope for scope in order.scopes if scope.is_block]
-    blocks = blocks or [scope for scope in order.scopes if len(modules.intersection(scope.module.modules())) == 1]
+    blocks = [scope for scope in spec.scopes if scope.is_block]
+    blocks = blocks or [scope for scope in spec.scopes if len(modules.intersection(scope.module.modules())) == 1]
     needs = {scope.module: needed(scope, units) for scope in blocks}
-    new_store = partial(open_store, config.offload_activations, order.device, config.offload_folder)
+    new_store = partial(open_store, config.offload_activations, spec.device, config.offload_folder)
     return Recompute(
-        [root for _, root in order.roots],
+        [root for _, root in spec.roots],
         chosen(list(needs), config.recompute),
-        Checkpoints(new_store, order.device, resources.peers.control.give_up),
-        order.device,
+        ActivationStore(new_store, spec.device, resources.groups.control.abort),
+        spec.device,
         scope=lambda module: forward.using(needs[module]),
-        partition=Partition(order.plan, resources.tensor) if order.plan and config.partition_activations else None,
+        partition=Partition(spec.plan, resources.tensor) if spec.plan and config.partition_activations else None,
     )

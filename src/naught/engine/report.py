@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from naught.engine.core import Engine
+from naught.engine.engine import Engine
 from naught.memory.store import Store, Stored
 from naught.sizes import bytes_cell
 
@@ -74,8 +74,8 @@ def report_on(engines: Iterable[Engine]) -> Report:
     tiers: dict[str, Counter[str]] = {kind: Counter() for kind in KINDS}
     titles, reserved, sent, skipped = [], 0, 0, 0
     for engine in engines:
-        resources, peers = engine.resources, engine.peers
-        for flat in engine.flats if not peers.control.failure else ():
+        resources, groups = engine.resources, engine.groups
+        for flat in engine.flats if not groups.control.failure else ():
             flat.await_copy()  # so that `sent` has all of the last step
         entries = list(_entries(engine))
         for kind, tier, nbytes in entries:
@@ -86,7 +86,7 @@ def report_on(engines: Iterable[Engine]) -> Report:
         reserved += sum(nbytes for kind, _, nbytes in entries if kind in outside_stores)
         sent, skipped = sent + sum(each.sent for each in resources.transports), skipped + engine.skipped
         titles.append(
-            f"rank {peers.everyone.rank} of {peers.mesh} on {resources.device}: "
+            f"rank {groups.world.rank} of {groups.mesh} on {resources.device}: "
             f"stage {engine.config.stage}, "
             f"{len(engine.units)} units, {resources.transport.name} transport"
         )

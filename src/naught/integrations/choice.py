@@ -7,11 +7,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from naught import deepspeed
+from naught import deepspeed_config
 from naught.config import Config
 from naught.errors import ConfigError
 
-Choice = Config | deepspeed.Source
+Choice = Config | deepspeed_config.Source
 
 
 def sorted_out(given: Any) -> Choice:
@@ -28,15 +28,17 @@ def sorted_out(given: Any) -> Choice:
     return given
 
 
-def agreed(source: deepspeed.Source, auto: deepspeed.Auto, names: Mapping[str, str]) -> deepspeed.Settings:
+def agreed(
+    source: deepspeed_config.Source, auto: deepspeed_config.Auto, names: Mapping[str, str]
+) -> deepspeed_config.Settings:
     """Read a DeepSpeed configuration that must not contradict `auto`. `names` says what the user calls its fields."""
-    settings = deepspeed.read(source, auto)
+    settings = deepspeed_config.read(source, auto)
     if settings.conflicts:
         listed = [f"{each.key} is {each.value}, but {names[each.name]} is {each.given}" for each in settings.conflicts]
         raise ConfigError(f'{settings.origin}: {"; ".join(listed)}. Make them agree, or write "auto" in the config.')
     return settings
 
 
-def config_of(settings: deepspeed.Settings) -> Config:
+def config_of(settings: deepspeed_config.Settings) -> Config:
     """For a caller that builds the file's own optimizer."""
     return Config.from_deepspeed(settings, elementwise=settings.optimizer and settings.optimizer.elementwise)

@@ -10,12 +10,12 @@ from torch import nn
 
 from naught import api
 from naught.config import Config, Precision
-from naught.engine.finding import engine_of
+from naught.engine.lookup import engine_of
 from naught.errors import ConfigError
 from naught.hardware import compute_device
 from naught.optim import sharded
 from naught.optim.kinds import kind_of
-from naught.zero.guard import find_slot
+from naught.zero.guard import find_info
 
 Optimizer = torch.optim.Optimizer
 
@@ -36,7 +36,7 @@ def fitted(config: Config, device: torch.device, precision: Precision | None, as
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return any(find_slot(parameter) is not None for parameter in model.parameters())
+    return any(find_info(parameter) is not None for parameter in model.parameters())
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
@@ -83,7 +83,7 @@ def _attach(optimizer: Optimizer) -> None:
             "its optimizer, or before it."
         )
     engine = engine_of(model)
-    engine.meet(f"the sharding of {type(optimizer).__name__}")
+    engine.barrier(f"the sharding of {type(optimizer).__name__}")
     engine.optimizers.append(sharded.ShardedOptimizer(optimizer, kind_of(optimizer, engine.config.elementwise), engine))
 
 
@@ -103,7 +103,7 @@ def catch_up(models: Iterable[nn.Module]) -> None:
     """Serve the ranks that are still generating or evaluating, so that a trainer's own collective may follow."""
     for model in models:
         first = next(model.parameters(), None)
-        if first is not None and (slot := find_slot(first)) is not None and not slot.host.closed:
+        if first is not None and (info := find_info(first)) is not None and not info.engine.closed:
             with api.uneven(as_module([first])):  # a rank that waits serves all its models
                 return
 

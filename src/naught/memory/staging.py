@@ -17,7 +17,7 @@ import torch
 
 from naught.errors import NaughtError, UsageError
 from naught.memory.arena import zeroed
-from naught.memory.store import Stored, Window, piece
+from naught.memory.store import Stored, Window, tile_size
 
 BLOCK = 4096  # direct I/O wants its offsets, lengths and addresses to be multiples of this
 CPU = torch.device("cpu")
@@ -172,7 +172,7 @@ class Staging:
 
     def lane(self, nbytes: int, device: torch.device) -> _Lane:
         self.check()
-        key = max(4 * piece(device), 1 << (nbytes - 1).bit_length(), BLOCK), device
+        key = max(4 * tile_size(device), 1 << (nbytes - 1).bit_length(), BLOCK), device
         with self.lock:
             if key not in self._lanes:
                 self._lanes[key] = _Lane(*key)

@@ -8,6 +8,8 @@ from typing import Protocol
 
 import torch
 
+from naught.layout import Span
+
 
 class Window(Protocol):
     """A range of a stored tensor, on its way to the device that asked for it."""
@@ -89,6 +91,26 @@ def walk(stops: Iterable[Sequence[Access]], device: torch.device) -> Iterator[li
                 window.close(False)
 
 
-def piece(device: torch.device) -> int:
+def tile_size(device: torch.device) -> int:
     """The most elements in one window when `device` computes: cache-sized on a CPU, launch-bound on a GPU."""
     return 2**24 if device.type == "cuda" else 2**20
+
+
+def read_into(out: torch.Tensor, stored: Stored, start: int = 0) -> None:
+    """Fill `out` from `stored`, beginning at its element `start`."""
+    if (view := stored.view(out.device)) is not None:
+        out.copy_(view[start : start + out.numel()])
+        return
+    span = Span(start, start + out.numel())
+    pieces = list(span.tiles(tile_size(out.device)))
+    for (values,), each in zip(walk(([Access(stored, *each)] for each in pieces), out.device), pieces, strict=True):
+        out[each.within(span)].copy_(values)
+
+
+def write_from(values: torch.Tensor, stored: Stored, start: int = 0) -> None:
+    """Store `values`, beginning at the element `start` of `stored`."""
+    span = Span(start, start + values.numel())
+    for each in span.tiles(tile_size(values.device)):
+        window = stored.open(*each, values.device, read=False)
+        window.get().copy_(values[each.within(span)])
+        window.close(True)

@@ -12,13 +12,13 @@ import torch
 from naught import private
 from naught.errors import ConfigError, UsageError
 from naught.hardware import share_of_cores
+from naught.optim.elementwise import ElementwiseUpdate
 from naught.optim.kinds import Kind
-from naught.optim.pieces import PiecewiseUpdate
-from naught.optim.tensors import TensorwiseUpdate
+from naught.optim.tensorwise import TensorwiseUpdate
 from naught.optim.update import Update, lock_state
 from naught.zero.backward import Backward
-from naught.zero.flat import Slot, piece_of
-from naught.zero.ledger import Ledger
+from naught.zero.flat import ParamInfo, tp_shard_of
+from naught.zero.grad_sync import GradSync
 from naught.zero.resources import Resources
 
 
@@ -27,8 +27,8 @@ class Host(Protocol):
 
     resources: Resources
     backward: Backward
-    ledger: Ledger
-    slots: dict[int, Slot]
+    grad_sync: GradSync
+    infos: dict[int, ParamInfo]
 
     def step(self, optimizer: ShardedOptimizer) -> None: ...
 
@@ -50,10 +50,10 @@ def needs_whole(optimizer: torch.optim.Optimizer, name: str) -> ConfigError:
     )
 
 
-def _state_here(slot: Slot, state: dict[str, Any]) -> dict[str, Any]:
+def _state_here(info: ParamInfo, state: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: piece_of(value, slot.split)
-        if isinstance(value, torch.Tensor) and value.shape == slot.whole_shape
+        key: tp_shard_of(value, info.split)
+        if isinstance(value, torch.Tensor) and value.shape == info.full_shape
         else value
         for key, value in state.items()
     }
@@ -64,40 +64,40 @@ class ShardedOptimizer:
         self.optimizer, self._host = optimizer, host
         gradients, resources = host.backward.gradients, host.resources
         self.update: Update = (
-            PiecewiseUpdate(optimizer, gradients, resources)
+            ElementwiseUpdate(optimizer, gradients, resources)
             if kind is Kind.ELEMENTWISE
             else TensorwiseUpdate(optimizer, gradients, resources, once=kind is Kind.UNKNOWN)
         )
-        self._adopted: set[Slot] = set()
+        self._adopted: set[ParamInfo] = set()
         self.groups()
         self._install()
         lock_state(optimizer, True)
 
-    def groups(self) -> dict[Slot, int]:
+    def groups(self) -> dict[ParamInfo, int]:
         """The group of each parameter, on other pipeline ranks too. Those added since the last call are taken on."""
-        groups = {}
+        group_of = {}
         for index, group in enumerate(self.optimizer.param_groups):
             for parameter in group["params"]:
-                if (slot := self._host.slots.get(id(parameter))) is None:
+                if (info := self._host.infos.get(id(parameter))) is None:
                     raise foreign(self.optimizer, parameter)
-                groups[slot] = index
-        if new := [slot for slot in groups if slot not in self._adopted]:
-            if not isinstance(self.update, PiecewiseUpdate):
-                for slot in (slot for slot in new if slot.split):
-                    raise needs_whole(self.optimizer, slot.name)
-            states = {slot: _state_here(slot, self.optimizer.state.pop(slot.parameter, {})) for slot in new}
-            states = {slot: state for slot, state in states.items() if slot.flat.here}
-            if type(self.optimizer) is torch.optim.Adagrad and isinstance(self.update, PiecewiseUpdate):
-                states = {slot: state if state and state["step"] else {} for slot, state in states.items()}
+                group_of[info] = index
+        if new := [info for info in group_of if info not in self._adopted]:
+            if not isinstance(self.update, ElementwiseUpdate):
+                for info in (info for info in new if info.split):
+                    raise needs_whole(self.optimizer, info.name)
+            states = {info: _state_here(info, self.optimizer.state.pop(info.parameter, {})) for info in new}
+            states = {info: state for info, state in states.items() if info.flat.here}
+            if type(self.optimizer) is torch.optim.Adagrad and isinstance(self.update, ElementwiseUpdate):
+                states = {info: state if state and state["step"] else {} for info, state in states.items()}
             self.update.adopt(states)
             self._adopted.update(new)
-        return groups
+        return group_of
 
-    def apply(self, groups: Mapping[Slot, int]) -> None:
+    def apply(self, group_of: Mapping[ParamInfo, int]) -> None:
         """Update these parameters, and start to bring every copy of their weights up to date."""
-        groups = {slot: group for slot, group in groups.items() if slot.flat.here}
+        group_of = {info: group for info, group in group_of.items() if info.flat.here}
         with self._cores(), torch.no_grad():
-            for flat in self.update.step(groups):
+            for flat in self.update.step(group_of):
                 flat.publish()
 
     @contextlib.contextmanager
@@ -127,7 +127,7 @@ class ShardedOptimizer:
         @torch.compiler.disable
         def zero_grad(optimizer: torch.optim.Optimizer, set_to_none: bool = True) -> None:
             host.check_open()
-            host.ledger.drop(self.groups(), set_to_none)
+            host.grad_sync.drop(self.groups(), set_to_none)
 
         def add_param_group(optimizer: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
             known = len(optimizer.param_groups)

@@ -13,7 +13,7 @@ from naught.errors import UsageError
 from naught.layout import Span
 from naught.memory.store import Stored
 from naught.optim.kinds import can_fuse
-from naught.zero.flat import Flat, Slot
+from naught.zero.flat import FlatBuffer, ParamInfo
 
 State = dict[str, Any]
 
@@ -49,19 +49,19 @@ class Share(NamedTuple):
 
 
 class Update(Protocol):
-    def adopt(self, states: Mapping[Slot, State]) -> None:
+    def adopt(self, states: Mapping[ParamInfo, State]) -> None:
         """Take on parameters, with the whole state that the optimizer has for each so far."""
 
-    def step(self, groups: Mapping[Slot, int]) -> Iterator[Flat]:
+    def step(self, groups: Mapping[ParamInfo, int]) -> Iterator[FlatBuffer]:
         """Update these parameters, each in its group. Yield each flat buffer that changed, alike on all ranks."""
 
-    def held(self, slot: Slot) -> State | None:
+    def held(self, info: ParamInfo) -> State | None:
         """This rank's part of a parameter's state, if it keeps one. What has a value for each element is a `Share`."""
 
-    def speaks_for(self, slot: Slot) -> bool:
+    def speaks_for(self, info: ParamInfo) -> bool:
         """True on one of the ranks that keep a parameter's state."""
 
-    def reset(self, slot: Slot, other: State, elementwise: Mapping[str, torch.dtype]) -> State:
+    def reset(self, info: ParamInfo, other: State, elementwise: Mapping[str, torch.dtype]) -> State:
         """Replace the state that this rank keeps, and return it as `held` does. The caller fills its shares."""
 
     @property
@@ -73,11 +73,11 @@ class Update(Protocol):
     def close(self) -> None: ...
 
 
-class StandIn(NamedTuple):
+class ShardParam(NamedTuple):
     """A tensor that takes a parameter's place in its group. `state` is replaced by what the step leaves."""
 
     tensor: torch.Tensor
-    slot: Slot
+    info: ParamInfo
     group: int
     state: State
 
@@ -96,8 +96,8 @@ def lock_state(optimizer: torch.optim.Optimizer, locked: bool) -> None:
 
 
 @contextlib.contextmanager
-def showing(optimizer: torch.optim.Optimizer, stand_ins: Sequence[StandIn]) -> Iterator[None]:
-    """Let the optimizer see only `stand_ins`. Its own groups are changed in place, since wrappers share them."""
+def swap_params(optimizer: torch.optim.Optimizer, shard_params: Sequence[ShardParam]) -> Iterator[None]:
+    """Let the optimizer see only `shard_params`. Its own groups are changed in place, since wrappers share them."""
     groups = optimizer.param_groups
     keys = "params", "param_names", "fused"
     own: list[State] = [{key: group[key] for key in keys if key in group} for group in groups]
@@ -111,10 +111,10 @@ def showing(optimizer: torch.optim.Optimizer, stand_ins: Sequence[StandIn]) -> I
             group["fused"] = True
     lock_state(optimizer, False)
     try:
-        for tensor, slot, index, state in stand_ins:
+        for tensor, info, index, state in shard_params:
             groups[index]["params"].append(tensor)
             if names:
-                groups[index]["param_names"].append(names[id(slot.parameter)])
+                groups[index]["param_names"].append(names[id(info.parameter)])
             if "step" in state and (groups[index].get("fused") or groups[index].get("capturable")):
                 state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=tensor.device)
             if state:
@@ -124,7 +124,7 @@ def showing(optimizer: torch.optim.Optimizer, stand_ins: Sequence[StandIn]) -> I
         lock_state(optimizer, True)
         for group, kept in zip(groups, own, strict=True):
             group.update(kept)
-        for tensor, _, _, state in stand_ins:
+        for tensor, _, _, state in shard_params:
             if (left := optimizer.state.pop(tensor, state)) is not state:
                 state.clear()
                 state.update(left)

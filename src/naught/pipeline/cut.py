@@ -12,7 +12,7 @@ from torch import nn
 from naught.config import Config
 from naught.errors import ConfigError
 from naught.pipeline.schedule import default_schedule
-from naught.zero.partition import Scope
+from naught.zero.scopes import Scope
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _LOOKUP = 8  # a table's element costs this many times less than a matrix's: it has a gradient, but no product

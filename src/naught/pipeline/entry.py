@@ -7,23 +7,23 @@ from typing import Any
 
 from torch import Tensor
 
-from naught.engine.admission import Order
-from naught.engine.core import Engine
+from naught.engine.engine import Engine
+from naught.engine.validation import ShardSpec
 from naught.errors import UsageError
 from naught.pipeline.cut import cut_model
 from naught.pipeline.executor import Pipeline
 
 
-def arrange(order: Order) -> None:
+def arrange(spec: ShardSpec) -> None:
     """Give each parameter its pipeline ranks."""
-    if order.config.pipeline_parallel > 1:
-        order.cut = cut_model(order.roots, order.scopes, order.config)
-        order.homes |= order.cut.holders()
+    if spec.config.pipeline_parallel > 1:
+        spec.cut = cut_model(spec.roots, spec.scopes, spec.config)
+        spec.homes |= spec.cut.holders()
 
 
-def connect(engine: Engine, order: Order) -> None:
-    if order.cut is not None:
-        engine.pipeline = Pipeline(engine, order.cut)
+def connect(engine: Engine, spec: ShardSpec) -> None:
+    if spec.cut is not None:
+        engine.pipeline = Pipeline(engine, spec.cut)
 
 
 def listed_batches(micro_batches: Iterable[Any]) -> list[Any]:

@@ -20,9 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from naught import private
-from naught.comm.conductor import Subject, Verb
-from naught.comm.itinerary import LONGEST
-from naught.engine.core import Engine
+from naught.comm.prediction import LONGEST
+from naught.comm.scheduler import Op, Schedulable
+from naught.engine.engine import Engine
 from naught.errors import UsageError
 from naught.pipeline.cut import Cut
 from naught.pipeline.links import Link, Message
@@ -30,7 +30,7 @@ from naught.pipeline.passes import Pass
 from naught.pipeline.schedule import Action, Do, Schedule, make_schedule
 from naught.pipeline.standins import Tracker
 from naught.zero.gradient import Gradient
-from naught.zero.partition import Scope
+from naught.zero.scopes import Scope
 from naught.zero.unit import Unit
 
 _CALL = "naught.forward_backward() of "
@@ -41,13 +41,13 @@ class Pipeline:
 
     def __init__(self, engine: Engine, cut: Cut) -> None:
         self.engine, self.cut = engine, cut
-        group, resources = engine.peers.pipeline, engine.resources
+        group, resources = engine.groups.pipeline, engine.resources
         self.links = {
             do: Link(group, step, resources.pipeline, resources.device)
             for do, step in ((Do.FORWARD, 1), (Do.BACKWARD, -1))
         }
         self.units = {chunk: self._units_of(chunk) for chunk in range(group.rank, cut.last + 1, cut.ranks)}
-        self._usable = {c: {id(s.parameter) for unit in units for s in unit.slots} for c, units in self.units.items()}
+        self._usable = {c: {id(s.parameter) for unit in units for s in unit.infos} for c, units in self.units.items()}
         self.current: Pass | None = None
         self._running = False
         self._hooks = contextlib.ExitStack()
@@ -58,11 +58,11 @@ class Pipeline:
         """A module around the pieces runs in every chunk, so its own parameters serve all chunks on their rank."""
         cut, pieces = self.cut, {piece.module for piece in self.cut.pieces}
         scopes = [scope for scope in cut.scopes if scope.module not in pieces or chunk in cut.homes[scope.module]]
-        units = {id(slot.parameter): unit for unit in self.engine.units for slot in unit.slots}
+        units = {id(info.parameter): unit for unit in self.engine.units for info in unit.infos}
         return list(dict.fromkeys(units[id(p)] for scope in scopes for p in scope.parameters if id(p) in units))
 
     def _refuse_direct_call(self, module: nn.Module, args: Any) -> None:
-        if not self._running and not all(self.engine.slots[id(each)].lent for each in module.parameters()):
+        if not self._running and not all(self.engine.infos[id(each)].lent for each in module.parameters()):
             raise UsageError(
                 f"With pipeline_parallel={self.cut.ranks} no rank has the whole model, so its {type(module).__name__} "
                 "cannot be called directly. Use naught.forward_backward(model, loss_fn, micro_batches), under "
@@ -71,21 +71,21 @@ class Pipeline:
 
     def tracker(self, chunk: int) -> Tracker:
         def elsewhere(parameter: Tensor) -> str | None:
-            slot = self.engine.slots.get(id(parameter))
-            return None if slot is None or id(parameter) in self._usable[chunk] else f"the parameter {slot.name}"
+            info = self.engine.infos.get(id(parameter))
+            return None if info is None or id(parameter) in self._usable[chunk] else f"the parameter {info.name}"
 
         return Tracker(elsewhere)
 
     def run(self, loss_fn: Callable[[Any], Any], batches: Sequence[Any]) -> Tensor:
-        engine, config, line = self.engine, self.engine.config, self.engine.peers.pipeline.control
+        engine, config, line = self.engine, self.engine.config, self.engine.groups.pipeline.control
         if self._running:
             raise UsageError("naught.forward_backward was called inside its own loss_fn. Call the model there.")
         training = torch.is_grad_enabled()
-        calls = engine.resources.conductor.pause(f"{_CALL}{len(batches)}")
+        calls = engine.resources.scheduler.drain(f"{_CALL}{len(batches)}")
         most = max(int(call.removeprefix(_CALL)) for call in calls if call.startswith(_CALL))
         if engine.tensor is not None:
             engine.tensor.agree()  # on the seed that is drawn next
-        facts = line.share([len(batches), training, int(torch.randint(2**62, (), device="cpu"))])
+        facts = line.all_gather_object([len(batches), training, int(torch.randint(2**62, (), device="cpu"))])
         if any(each[:2] != facts[0][:2] for each in facts):
             story = ", ".join(f"{count} to {'train on' if learns else 'evaluate'}" for count, learns, _ in facts)
             raise UsageError(
@@ -100,9 +100,9 @@ class Pipeline:
                 run = _Run(self, schedule, loss_fn, batches, facts[0][2])
                 outcome = run.play()
         except BaseException as error:
-            line.give_up(error if isinstance(error, Exception) else RuntimeError(type(error).__name__))
+            line.abort(error if isinstance(error, Exception) else RuntimeError(type(error).__name__))
             raise
-        outcomes = line.share(outcome)
+        outcomes = line.all_gather_object(outcome)
         for refusal in (each["refusal"] for each in outcomes if each["refusal"]):
             raise run.error or UsageError(refusal)
         loss, dtype = outcomes[-1]["loss"]
@@ -140,7 +140,7 @@ class _Run:
         self._pipeline, self._schedule, self._loss_fn, self._batches = pipeline, schedule, loss_fn, batches
         self._engine = engine = pipeline.engine
         self._seed = seed
-        self._actions = schedule.actions[engine.peers.pipeline.rank]
+        self._actions = schedule.actions[engine.groups.pipeline.rank]
         self._passes: dict[tuple[int, int], Pass] = {}
         self._losses: list[Tensor] = []
         self._refusal: str | None = None  # from then on, passes only tell their neighbours so
@@ -148,8 +148,8 @@ class _Run:
         engine.backward.passes += schedule.training
         self._reduces = schedule.training and engine.backward.reducing
         self._subjects = self._subjects_of_actions()
-        self._ahead: deque[tuple[Subject, Verb]] = deque(
-            (subject, Verb.HOLD if isinstance(subject, Unit) else Verb.REDUCE_SUMS)
+        self._ahead: deque[tuple[Schedulable, Op]] = deque(
+            (subject, Op.HOLD if isinstance(subject, Unit) else Op.REDUCE_SUMS)
             for action, subjects in zip(self._actions, self._subjects, strict=True)
             if action.do is not Do.RELEASE
             for subject in subjects
@@ -164,7 +164,7 @@ class _Run:
         for index, (do, chunk, _) in enumerate(self._actions):
             units = self._pipeline.units[chunk]
             if do is Do.REDUCE and self._reduces and not self._schedule.naive:
-                flats = [f for unit in units for f in unit.flats if any(s.parameter.requires_grad for s in f.slots)]
+                flats = [f for unit in units for f in unit.flats if any(s.parameter.requires_grad for s in f.infos)]
                 found.append([self._engine.backward.gradients[flat] for flat in reversed(flats)])
             elif do is Do.GATHER and not self._schedule.naive:
                 use = next(each for each in self._actions[index:] if each.computes and each.chunk == chunk)
@@ -180,7 +180,7 @@ class _Run:
 
     def play(self) -> dict[str, Any]:
         engine, links = self._engine, self._pipeline.links
-        backward, conductor = engine.backward, engine.peers.conductor
+        backward, scheduler = engine.backward, engine.groups.scheduler
         for do, link in links.items():
             link.expect(sum(a.do is do and self._has(a) and bool(self._schedule.source(a)) for a in self._actions))
         backward.residency.release_idle()
@@ -202,21 +202,21 @@ class _Run:
                         self._compute(action)
                     if self._schedule.naive:
                         backward.residency.release_idle()
-                        conductor.pause("the end of a pass")
+                        scheduler.drain("the end of a pass")
         backward.residency.release_idle()
         if self._reduces:
             backward.flush()
             engine.resources.finish_reductions()
         for link in links.values():
             link.finish()
-        conductor.pause("the end of naught.forward_backward()")
+        scheduler.drain("the end of naught.forward_backward()")
         loss = mean(self._losses)
         return {"refusal": self._refusal, "loss": [loss.item(), str(loss.dtype).removeprefix("torch.")]}
 
     def _has(self, action: Action) -> bool:
         return action.micro_batch < len(self._batches)
 
-    def _following(self) -> list[tuple[Subject, Verb]]:
+    def _following(self) -> list[tuple[Schedulable, Op]]:
         """Take the next operation off the list, and return those after it."""
         self._ahead.popleft()
         return [each for each, _ in zip(self._ahead, range(LONGEST), strict=False)]
@@ -227,11 +227,11 @@ class _Run:
 
     def _reduce(self, everything: bool) -> None:
         while self._due and (everything or self._due[0] in self._complete):
-            self._engine.peers.conductor.need(self._due.popleft(), Verb.REDUCE_SUMS, self._following())
+            self._engine.groups.scheduler.request(self._due.popleft(), Op.REDUCE_SUMS, self._following())
 
     def _compute(self, action: Action) -> None:
         link = self._pipeline.links[action.do]
-        self._engine.peers.control.doing = f"the {action} in naught.forward_backward()"
+        self._engine.groups.control.doing = f"the {action} in naught.forward_backward()"
         incoming = link.receive() if self._schedule.source(action) else None
         if incoming is not None:
             self._refusal = self._refusal or incoming.note.get("refusal")

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from naught import streams
-from naught.comm.peers import Group
+from naught.comm.groups import Group
 from naught.comm.transport import Transport, as_bytes
 from naught.streams import DONE, Pending
 

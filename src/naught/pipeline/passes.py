@@ -19,13 +19,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from naught import private
-from naught.activations.checkpoints import version
+from naught.activations.store import version
 from naught.errors import UsageError
 from naught.pipeline.cut import Cut
 from naught.pipeline.links import Message, describe
 from naught.pipeline.standins import StandIn, Tracker, uncuttable
 from naught.zero.guard import tensors_in
-from naught.zero.partition import Scope
+from naught.zero.scopes import Scope
 
 _SAMPLE = 4096  # elements of a tensor that go into its digest
 _SAME_DATA = (

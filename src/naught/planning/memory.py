@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from naught.memory.staging import SLOTS
-from naught.memory.store import piece
+from naught.memory.store import tile_size
 from naught.planning.setting import Setting
 from naught.planning.states import States, model_states, on_device
 
@@ -174,14 +174,14 @@ class _Rank:
     def _window(self, device: torch.device) -> int:
         """The elements that the engine handles at once."""
         widest = max(sum(flat.sizes) for flat in self.flats) // (self.policy.ranks if self.config.stage else 1)
-        return min(widest, piece(device))
+        return min(widest, tile_size(device))
 
     def _boxes(self) -> float:
         """The transports' buffers, and the update's."""
         policy = self.policy
         total = 4.0 * self._window(self.device) * (policy.update_device == self.device)
         if policy.ranks > 1:
-            columns = min(self._window(self.device), piece(self.device) // (policy.ranks - 1))
+            columns = min(self._window(self.device), tile_size(self.device) // (policy.ranks - 1))
             total += (
                 4 * columns * (policy.ranks if self.setting.machine.gpu else 2 * policy.ranks - (not policy.shared))
             )
@@ -196,9 +196,9 @@ class _Rank:
         """The bytes of the stores' buffers on the device, and on a GPU's host."""
         config, tier, cpu = self.config, self.setting.tier, torch.device("cpu")
         states = {tier(config.offload_optimizer), "device" if self.policy.resident else tier(config.offload_parameters)}
-        window, slots = 4 * piece(self.device), SLOTS[self.device.type]
+        window, infos = 4 * tile_size(self.device), SLOTS[self.device.type]
         # A disk that keeps up leaves about half of a CPU's buffers untouched, and those take no memory.
-        near = len(states - {"device"}) * slots * window // (1 if self.setting.machine.gpu else 2)
+        near = len(states - {"device"}) * infos * window // (1 if self.setting.machine.gpu else 2)
         if tier(config.offload_activations) != "device":
-            near += slots * (window if self.setting.machine.gpu else min(window, int(self.setting.checkpoints.max())))
-        return near, near + ("disk" in states) * SLOTS["cpu"] * 4 * piece(cpu)
+            near += infos * (window if self.setting.machine.gpu else min(window, int(self.setting.checkpoints.max())))
+        return near, near + ("disk" in states) * SLOTS["cpu"] * 4 * tile_size(cpu)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from naught import private
-from naught.engine.admission import listed
+from naught.engine.validation import listed
 from naught.errors import ConfigError
 from naught.optim.kinds import Kind, kind_of
 from naught.optim.sharded import foreign

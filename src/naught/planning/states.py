@@ -40,7 +40,7 @@ def _held(setting: Setting, flats: Counter[FlatShape]) -> States:
         if not flat.trainable:
             continue
         gradient = policy.gradient_dtype(flat.dtype).itemsize
-        states["gradients", "device"] += count * layout.whole.size * gradient * policy.holds_gradients
+        states["gradients", "device"] += count * layout.full.size * gradient * policy.holds_gradients
         states["gradients", optimizer] += count * owned.size * gradient * (not policy.gradient_in_place)
         values = owned.size * policy.has_master(flat.dtype)
         for span, kept in zip(layout.spans, flat.states, strict=True):

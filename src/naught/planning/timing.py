@@ -67,7 +67,7 @@ class Step:
         self.units = np.maximum(1, made.by_chunk(made.weights > 0))
         self.weights = made.by_chunk(made.weights)
         layout = Layout((1,), self.policy.ranks)
-        self.kept = self.policy.kept(layout, 0).size / layout.whole.size  # the part of the weights that a rank has
+        self.kept = self.policy.kept(layout, 0).size / layout.full.size  # the part of the weights that a rank has
         self.trained = made.by_chunk(made.trained)
 
     def _by_rank(self, per_chunk: np.ndarray) -> np.ndarray:

@@ -27,8 +27,8 @@ from torch.utils.flop_counter import flop_registry
 from naught import private
 from naught.errors import ConfigError, NaughtError
 from naught.tensor.plan import Plan
-from naught.zero.partition import Scope
 from naught.zero.policy import is_real
+from naught.zero.scopes import Scope
 
 ROWS, SPLIT = 1, 2  # the marks
 _LARGEST_REAL = 2**26  # bytes
@@ -177,7 +177,7 @@ class _Tracer:
         if not self._depth:
             self.begin(None)
 
-    def add_up(self, module: nn.Module, args: Any, output: Tensor) -> None:
+    def all_reduce(self, module: nn.Module, args: Any, output: Tensor) -> None:
         storage = self._of(output)
         storage.marks &= ~SPLIT
         self.segments[-1].summed[storage.marks] += output.nbytes
@@ -222,7 +222,7 @@ def _watching(
             if own and is_real(own[0]) and own[0].itemsize == 2 and next(module.children(), None) is None:
                 undo.enter_context(module.register_forward_pre_hook(partial(_cast, own[0])))
             if plan is not None and module in plan.styles and not plan.styles[module].opens:
-                undo.enter_context(module.register_forward_hook(tracer.add_up))
+                undo.enter_context(module.register_forward_hook(tracer.all_reduce))
         for piece in pieces:
             undo.enter_context(piece.module.register_forward_pre_hook(tracer.enter, with_kwargs=True))
             undo.enter_context(piece.module.register_forward_hook(tracer.leave))

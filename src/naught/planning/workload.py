@@ -22,9 +22,9 @@ from naught.planning.logits import Logits
 from naught.planning.optimizers import Kept, states_of
 from naught.planning.tracing import Segment, trace
 from naught.tensor.plan import Plan, make_plan
-from naught.zero.guard import find_slot
-from naught.zero.partition import find_scopes
+from naught.zero.guard import find_info
 from naught.zero.policy import Policy
+from naught.zero.scopes import find_scopes
 
 _AMOUNTS = [each.name for each in dataclasses.fields(Segment)][1:]
 _MAPPED = 2**25  # bytes
@@ -87,7 +87,7 @@ class Workload:
         self.parameters = list(model.parameters())
         if not self.parameters:
             raise ConfigError("The model has no parameters, so there is nothing to plan.")
-        if any(find_slot(parameter) is not None for parameter in self.parameters):
+        if any(find_info(parameter) is not None for parameter in self.parameters):
             raise UsageError(
                 "This model is sharded already. Plan before naught.shard; naught.report tells what it holds."
             )

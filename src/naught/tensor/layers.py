@@ -14,37 +14,39 @@ from naught.comm.transport import Transport
 from naught.errors import UsageError
 from naught.tensor.operations import features, joined, summed
 from naught.tensor.plan import Kind, Style, is_transposed
-from naught.zero.flat import Slot, piece_of
+from naught.zero.flat import ParamInfo, tp_shard_of
 from naught.zero.guard import Sharded
 
 
-def piece(slot: Slot) -> Tensor:
+def tile_size(info: ParamInfo) -> Tensor:
     """This tensor rank's piece of a parameter, whether or not its unit is running."""
-    if type(slot.parameter) is Sharded:
-        return torch.compiler.disable(slot.host.borrow)(slot)
-    if not slot.lent or slot.split is None:
-        return slot.parameter
-    if torch.is_grad_enabled() and slot.parameter.requires_grad:
+    if type(info.parameter) is Sharded:
+        return torch.compiler.disable(info.engine.borrow)(info)
+    if not info.lent or info.split is None:
+        return info.parameter
+    if torch.is_grad_enabled() and info.parameter.requires_grad:
         raise UsageError(
-            f"{slot.name} is split over tensor ranks, so it cannot get a gradient inside naught.gathered. "
+            f"{info.name} is split over tensor ranks, so it cannot get a gradient inside naught.gathered. "
             "Run the model under torch.no_grad(), or after the block."
         )
-    return piece_of(slot.parameter, slot.split)
+    return tp_shard_of(info.parameter, info.split)
 
 
 class Linear:
-    def __init__(self, layer: nn.Module, style: Style, weight: Slot, bias: Slot | None, transport: Transport) -> None:
+    def __init__(
+        self, layer: nn.Module, style: Style, weight: ParamInfo, bias: ParamInfo | None, transport: Transport
+    ) -> None:
         assert weight.split is not None
         self.style, self.weight, self.bias, self.split, self.transport = style, weight, bias, weight.split, transport
         self.transposed = is_transposed(layer)
         self.gathers = style.kind is Kind.COLUMN and style.whole  # off while a loss is to take the piece
 
     def pieces(self) -> tuple[Tensor, Tensor | None]:
-        return piece(self.weight), None if self.bias is None else piece(self.bias)
+        return tile_size(self.weight), None if self.bias is None else tile_size(self.bias)
 
     def __call__(self, input: Tensor) -> Tensor:
         stray = type(self.weight.parameter) is Sharded
-        with self.weight.host.saving() if stray else contextlib.nullcontext():
+        with self.weight.engine.saving() if stray else contextlib.nullcontext():
             weight, bias = self.pieces()
             weight = weight.T if self.transposed else weight
             if self.style.kind is Kind.COLUMN:
@@ -56,7 +58,7 @@ class Linear:
             return output if bias is None else output + bias.to(output.dtype)
 
     def _check(self, input: Tensor) -> None:
-        wanted = (self.split.shape if self.style.whole else self.split.piece_shape)[self.split.dim]
+        wanted = (self.split.shape if self.style.whole else self.split.tp_shard_shape)[self.split.dim]
         if input.shape[-1] != wanted:
             raise UsageError(
                 f"The layer of {self.weight.name} takes {wanted} features on this tensor rank, but got "
@@ -68,7 +70,7 @@ class Linear:
 class Table:
     """Calls the embedding's own forward, since a subclass may scale its rows."""
 
-    def __init__(self, layer: nn.Embedding, weight: Slot, transport: Transport) -> None:
+    def __init__(self, layer: nn.Embedding, weight: ParamInfo, transport: Transport) -> None:
         assert weight.split is not None
         self._layer, self._weight, self._transport = layer, weight, transport
         self._rows, self._size = weight.split.ranges[0], weight.split.shape[0]
@@ -79,7 +81,7 @@ class Table:
         layer, (start, stop) = self._layer, self._rows
         # An index outside the whole table is left so, for torch to refuse.
         foreign = ((input >= 0) & (input < start)) | ((input >= stop) & (input < self._size))
-        padding, weight = layer.padding_idx, piece(self._weight)
+        padding, weight = layer.padding_idx, tile_size(self._weight)
         layer.padding_idx = padding - start if padding is not None and start <= padding < stop else None
         vars(layer)["weight"] = weight  # found before the parameter of that name
         try:

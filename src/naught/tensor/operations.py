@@ -25,7 +25,7 @@ class _Summed(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, transport: Transport) -> Tensor:
         ctx.transport = transport
         total = values.clone(memory_format=torch.contiguous_format)
-        transport.add_up(total)
+        transport.all_reduce(total)
         return total
 
     @staticmethod
@@ -41,7 +41,7 @@ class _Joined(torch.autograd.Function):
         pieces = piece.new_empty(split.ranks, *piece.shape[:-1], widths[0])
         pieces[split.rank, ..., : piece.shape[-1]] = piece
         if pieces.numel():
-            transport.gather(pieces.view(-1))
+            transport.all_gather(pieces.view(-1))
         return torch.cat([each[..., :width] for each, width in zip(pieces, widths, strict=True)], -1)
 
     @staticmethod

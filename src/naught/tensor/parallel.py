@@ -19,9 +19,9 @@ from naught.tensor.operations import entered
 from naught.tensor.plan import Kind, Plan, Style
 from naught.tensor.randomness import Randomness
 from naught.tensor.vocabulary import CausalLoss, Vocabulary
-from naught.zero.flat import Slot
-from naught.zero.partition import Scope
+from naught.zero.flat import ParamInfo
 from naught.zero.resources import Resources
+from naught.zero.scopes import Scope
 
 _SAMPLE = 64  # elements of each input that the ranks compare
 _WAITS = 8  # calls in which they compare inputs that lie on a GPU, which makes the host wait
@@ -33,17 +33,17 @@ class TensorParallel:
         plan: Plan,
         roots: Sequence[nn.Module],
         scopes: Sequence[Scope],
-        slots: Mapping[int, Slot],
+        infos: Mapping[int, ParamInfo],
         resources: Resources,
     ) -> None:
-        self._peers, self._transport = resources.peers, resources.tensor
+        self._peers, self._transport = resources.groups, resources.tensor
         self._randomness = Randomness(resources.device, self._transport.rank)
         self._undo = undo = contextlib.ExitStack()
         self._linears: dict[nn.Module, Linear] = {}
         self._calls = 0
         self._open: str | None = None  # the column layer whose piece no row layer has taken yet
         for layer, style in plan.layers.items():
-            self._replace(layer, "forward", self._forward_of(layer, style, slots))
+            self._replace(layer, "forward", self._forward_of(layer, style, infos))
         for module, style in plan.styles.items():
             if style.opens or style.closes:
                 self._replace(
@@ -68,11 +68,11 @@ class TensorParallel:
             for root in roots:
                 undo.enter_context(root.register_forward_hook(self._leave))
 
-    def _forward_of(self, layer: Any, style: Style, slots: Mapping[int, Slot]) -> Callable[..., Tensor]:
-        weight = slots[id(layer.weight)]
+    def _forward_of(self, layer: Any, style: Style, infos: Mapping[int, ParamInfo]) -> Callable[..., Tensor]:
+        weight = infos[id(layer.weight)]
         if style.kind is Kind.TABLE:
             return Table(layer, weight, self._transport)
-        self._linears[layer] = Linear(layer, style, weight, slots.get(id(layer.bias)), self._transport)
+        self._linears[layer] = Linear(layer, style, weight, infos.get(id(layer.bias)), self._transport)
         return self._linears[layer]
 
     def _replace(self, module: nn.Module, name: str, value: Any) -> None:
@@ -116,7 +116,7 @@ class TensorParallel:
         control.doing, self._calls = "a forward pass with the other tensor ranks", self._calls + 1
         seen = [_sample(each, each.is_cpu or self._calls <= _WAITS) for each in inputs]
         digest, state = hashlib.sha256(repr(seen).encode()).digest(), self._randomness.state()
-        answers = control.swap(digest + state)
+        answers = control.all_gather_bytes(digest + state)
         if len({answer[: len(digest)] for answer in answers}) > 1:
             raise UsageError(
                 f"The tensor {name_ranks(control.world_ranks)} got different inputs, but they compute one forward pass "

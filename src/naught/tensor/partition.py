@@ -21,5 +21,5 @@ class Partition:
     def join(self, piece: Tensor, numel: int) -> Tensor:
         rows = piece.new_empty(self._transport.size, -(-numel // self._transport.size))
         rows[self._transport.rank, : len(piece)] = piece
-        self._transport.gather(rows.view(-1))
+        self._transport.all_gather(rows.view(-1))
         return rows.view(-1)[:numel]

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from naught import deepspeed
-from naught.deepspeed import keys, syntax
-from naught.deepspeed.values import AUTO
+from naught import deepspeed_config
+from naught.deepspeed_config import keys, syntax
+from naught.deepspeed_config.values import AUTO
 from naught.errors import ConfigError
 from naught.train.options import BETAS, Options, flag
 
@@ -42,8 +42,8 @@ class DeepSpeedFile:
             self._refuse(_FLAGS[conflict.name], f"has {conflict.key} {_spelt(conflict.value)}")
         self._check_schedule()
 
-    def _read(self, ranks: int | None = None, **auto: Any) -> deepspeed.Settings:
-        return deepspeed.read(self._source, deepspeed.Auto(**auto), ranks=ranks)
+    def _read(self, ranks: int | None = None, **auto: Any) -> deepspeed_config.Settings:
+        return deepspeed_config.read(self._source, deepspeed_config.Auto(**auto), ranks=ranks)
 
     def _refuse(self, name: str, fact: str) -> NoReturn:
         raise ConfigError(
@@ -94,7 +94,7 @@ class DeepSpeedFile:
             changes.update(batch_size=batch.size or resumed_batch, micro_batch=batch.micro_batch)
             if batch.accumulation and not batch.micro_batch:
                 changes["micro_batch"] = max(1, changes["batch_size"] // (data_ranks * batch.accumulation))
-        elif self._own.batch != deepspeed.Batch():
+        elif self._own.batch != deepspeed_config.Batch():
             if batch.size is None and batch.micro_batch is None:
                 rows = max(1, usual_batch // (data_ranks * (batch.accumulation or 1)))
                 batch = dataclasses.replace(batch, micro_batch=rows)
@@ -114,7 +114,7 @@ class DeepSpeedFile:
 
     def parts(
         self, options: Options, lr: float, warmup: int, steps: int
-    ) -> tuple[deepspeed.Optimizer | None, deepspeed.Scheduler | None]:
+    ) -> tuple[deepspeed_config.Optimizer | None, deepspeed_config.Scheduler | None]:
         """Return the file's optimizer and scheduler with nothing left open, after a trial of both."""
         auto: dict[str, Any] = {"lr": lr, "betas": BETAS, "eps": 1e-8, "weight_decay": options.weight_decay}
         settings = self._read(**auto, warmup_steps=warmup, total_steps=steps)
@@ -129,7 +129,7 @@ class DeepSpeedFile:
             total = scheduler.params["total_num_steps"]
             length = "steps" if "steps" in self._given else "epochs"
             self._refuse(length, f"has scheduler.params.total_num_steps {total}, so its schedule ends before the run")
-        trial = _trial(optimizer or deepspeed.Optimizer("AdamW", {}))
+        trial = _trial(optimizer or deepspeed_config.Optimizer("AdamW", {}))
         if scheduler:
             scheduler.build(trial)
         return optimizer, scheduler
@@ -138,7 +138,7 @@ class DeepSpeedFile:
         return [f"{self._path}: {remark}" for remark in self._read(ranks, **self._flags).remarks()]
 
 
-def _trial(optimizer: deepspeed.Optimizer) -> torch.optim.Optimizer:
+def _trial(optimizer: deepspeed_config.Optimizer) -> torch.optim.Optimizer:
     return optimizer.build([torch.zeros(1, requires_grad=True)])
 
 

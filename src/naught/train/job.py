@@ -7,7 +7,7 @@ import json
 import math
 from dataclasses import dataclass
 
-from naught.deepspeed import Optimizer, Scheduler
+from naught.deepspeed_config import Optimizer, Scheduler
 from naught.train.data.tokens import Tokens
 from naught.train.models.language import Shape
 from naught.train.options import FINAL_LR, Options

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import naught
 from naught import hardware
-from naught.engine.finding import engine_of
+from naught.engine.lookup import engine_of
 from naught.errors import CheckpointError
 from naught.sizes import in_bytes
 from naught.train.data.batches import IGNORED, Batch, Order, Sequences
@@ -159,9 +159,9 @@ class Run:
         """Return a row for each value, with a column for each rank."""
         table = torch.zeros(len(values), self.job.ranks, dtype=torch.float64)
         table[:, self.rank] = torch.tensor(values, dtype=torch.float64)
-        control = engine_of(self.model).peers.everyone.control
+        control = engine_of(self.model).groups.world.control
         control.doing = f"the end of step {self.step}"
-        control.add_up(table)
+        control.all_reduce(table)
         return table
 
     def _show(self, metrics: dict[str, float], seconds: float, positions: float, force: bool) -> None:

@@ -28,7 +28,7 @@ from naught.train.models.language import LanguageModel, open_model
 from naught.train.options import Options, flag
 from naught.train.output import Output, unused_folder
 from naught.train.progress import Progress, counted
-from naught.zero.partition import find_scopes
+from naught.zero.scopes import find_scopes
 
 BUILT_IN_STEPS = 300
 HELD_OUT_FRACTION, HELD_OUT_MOST = 0.05, 32

@@ -11,7 +11,7 @@ import torch
 
 from naught import private
 from naught.errors import UsageError
-from naught.zero.flat import Slot
+from naught.zero.flat import ParamInfo
 from naught.zero.gradient import Gradient
 from naught.zero.policy import is_real
 from naught.zero.residency import Residency
@@ -27,9 +27,9 @@ class Backward:
         self.residency = Residency(self.notice, resources.policy.config.keep_gathered)
         self.gradients = {flat: Gradient(flat) for unit in units for flat in unit.flats}
         self._units = {flat: unit for unit in units for flat in unit.flats}
-        self._nodes: dict[Slot, torch.autograd.graph.Node] = {}
+        self._nodes: dict[ParamInfo, torch.autograd.graph.Node] = {}
         self._handles: list[Any] = []
-        self._awaited: dict[tuple[int | None, Gradient], set[Slot]] = {}
+        self._awaited: dict[tuple[int | None, Gradient], set[ParamInfo]] = {}
         self._running = False
         self.is_directed = False
         self._on_complete: Callable[[Gradient], None] | None = None
@@ -37,28 +37,28 @@ class Backward:
         self.expected_passes = 1  # stages 0 and 1 reduce in the pass that was the last one in the step before
         self.arrivals = 0  # gradients taken, ever
 
-    def attach(self, slots: Iterable[Slot]) -> None:
+    def attach(self, infos: Iterable[ParamInfo]) -> None:
         """Hook every parameter that could ever get a gradient, so that unfreezing needs no telling.
 
         Torch gives a parameter a new node when its dtype or device changes, even for a moment.
         """
         receive = weakref.WeakMethod(self._receive)  # autograd's references are hidden from the garbage collector
 
-        def hook_for(reference: weakref.ref[Slot]) -> Any:
+        def hook_for(reference: weakref.ref[ParamInfo]) -> Any:
             def hook(gradients: tuple[torch.Tensor | None]) -> tuple[None] | None:
-                method, slot = receive(), reference()
-                return None if method is None or slot is None else (method(slot, gradients[0]),)
+                method, info = receive(), reference()
+                return None if method is None or info is None else (method(info, gradients[0]),)
 
             return torch.compiler.disable(hook)
 
         with private.unguarded(), torch.inference_mode(False):
-            for slot in (slot for slot in slots if slot.flat in self.gradients and is_real(slot.flat.dtype)):
-                trainable = slot.parameter.requires_grad
-                node = torch.autograd.graph.get_gradient_edge(slot.parameter.requires_grad_()).node
-                slot.parameter.requires_grad_(trainable)
-                if node is not self._nodes.get(slot):
-                    self._nodes[slot] = node
-                    self._handles.append(node.register_prehook(hook_for(weakref.ref(slot))))
+            for info in (info for info in infos if info.flat in self.gradients and is_real(info.flat.dtype)):
+                trainable = info.parameter.requires_grad
+                node = torch.autograd.graph.get_gradient_edge(info.parameter.requires_grad_()).node
+                info.parameter.requires_grad_(trainable)
+                if node is not self._nodes.get(info):
+                    self._nodes[info] = node
+                    self._handles.append(node.register_prehook(hook_for(weakref.ref(info))))
 
     @property
     def reducing(self) -> bool:
@@ -86,26 +86,26 @@ class Backward:
             self.passes += not self.is_directed
             private.after_backward(self._finish)
 
-    def _receive(self, slot: Slot, values: torch.Tensor | None) -> None:
+    def _receive(self, info: ParamInfo, values: torch.Tensor | None) -> None:
         self.notice()
-        gradient = self.gradients[slot.flat]
+        gradient = self.gradients[info.flat]
         key = private.backward_id(), gradient
         if (awaited := self._awaited.get(key)) is None:
-            awaited = self._awaited[key] = {each for each in slot.flat.slots if private.will_run(self._nodes[each])}
+            awaited = self._awaited[key] = {each for each in info.flat.infos if private.will_run(self._nodes[each])}
         with private.unguarded():
-            frozen = not slot.parameter.requires_grad
+            frozen = not info.parameter.requires_grad
         if values is not None and not frozen:
-            self.add(slot, values, self._scale_in_force())
-        awaited.discard(slot)
+            self.add(info, values, self._scale_in_force())
+        awaited.discard(info)
         if not awaited:
-            self.residency.done_with(self._units[slot.flat])
+            self.residency.done_with(self._units[info.flat])
             if self._on_complete is not None:
                 self._on_complete(gradient)
             elif self.reducing and gradient.unsent:
-                self._resources.conductor.need(gradient, gradient.verb)
+                self._resources.scheduler.request(gradient, gradient.op)
 
     def _scale_in_force(self) -> float:
-        scale = self._resources.peers.everyone.loss_scale
+        scale = self._resources.groups.world.loss_scale
         if scale is None and self._resources.policy.config.precision == "fp16":
             raise UsageError(
                 'With precision="fp16" the loss must be scaled, or small gradients round to zero. '
@@ -113,12 +113,12 @@ class Backward:
             )
         return scale or 1.0
 
-    def add(self, slot: Slot, values: torch.Tensor, scale: float) -> None:
+    def add(self, info: ParamInfo, values: torch.Tensor, scale: float) -> None:
         """Take a gradient of `scale` times the loss. The loss may be another model's, with another scale."""
         values = values.detach() if values.requires_grad else values
         if scale != self._resources.loss_scale:
             values = values * (self._resources.loss_scale / scale)
-        self.gradients[slot.flat].add(slot, values, hold=self._on_complete is not None or not self.reducing)
+        self.gradients[info.flat].add(info, values, hold=self._on_complete is not None or not self.reducing)
         self.arrivals += 1
 
     @torch.compiler.disable
@@ -129,19 +129,19 @@ class Backward:
             self.flush()
             self._resources.finish_reductions()
             # So that a collective of the user's own may follow, though the ranks took different paths.
-            self._resources.conductor.pause("the end of backward")
+            self._resources.scheduler.drain("the end of backward")
 
     def flush(self) -> None:
         """Reduce all that this rank has not sent."""
-        unsent = [(gradient, gradient.verb) for gradient in reversed(self.gradients.values()) if gradient.unsent]
-        for index, (gradient, verb) in enumerate(unsent):
+        unsent = [(gradient, gradient.op) for gradient in reversed(self.gradients.values()) if gradient.unsent]
+        for index, (gradient, op) in enumerate(unsent):
             if gradient.unsent:  # it may have gone with another rank's request in the meantime
-                self._resources.conductor.need(gradient, verb, then=unsent[index + 1 :])
+                self._resources.scheduler.request(gradient, op, then=unsent[index + 1 :])
 
     def stepped(self) -> None:
         """All ranks expect the same number of passes, or equal passes could leave one waiting to reduce alone."""
         if self._resources.policy.holds_gradients:
-            counts = self._resources.peers.control.swap(self.passes.to_bytes(8, "big"))
+            counts = self._resources.groups.control.all_gather_bytes(self.passes.to_bytes(8, "big"))
             self.expected_passes = int.from_bytes(max(counts), "big") or self.expected_passes
         self.passes = 0
 

@@ -12,53 +12,53 @@ import torch
 
 from naught.comm.transport import Transport
 from naught.layout import Span
-from naught.memory.store import piece
-from naught.zero.flat import Flat, Slot
+from naught.memory.store import tile_size
+from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.gradient import Gradient
 from naught.zero.policy import master_dtype
 from naught.zero.resources import Resources
 
-_Batch = list[tuple[Slot, Span]]
+_Batch = list[tuple[ParamInfo, Span]]
 
 
-def reconcile(slots: Sequence[Slot], gradients: Mapping[Flat, Gradient], resources: Resources) -> None:
+def reconcile(infos: Sequence[ParamInfo], gradients: Mapping[FlatBuffer, Gradient], resources: Resources) -> None:
     """Average the reduced shards of these parameters over their copies. All ranks give the same parameters."""
-    kinds: dict[tuple[tuple[int, ...], bool, torch.dtype], list[Slot]] = {}
-    for slot in slots:
-        if slot.placement.replicated or len(slot.placement.homes) > 1 or resources.replicas.size > 1:
-            key = slot.placement.homes, slot.placement.replicated, master_dtype(slot.flat.dtype)
-            kinds.setdefault(key, []).append(slot)
+    kinds: dict[tuple[tuple[int, ...], bool, torch.dtype], list[ParamInfo]] = {}
+    for info in infos:
+        if info.placement.replicated or len(info.placement.homes) > 1 or resources.replicas.size > 1:
+            key = info.placement.homes, info.placement.replicated, master_dtype(info.flat.dtype)
+            kinds.setdefault(key, []).append(info)
     for (homes, replicated, dtype), members in kinds.items():
         here = members[0].placement.here
         if here:
-            for slot in members:
-                gradients[slot.flat].begin_rewrite(slot)
-        for batch in _batches(members, piece(resources.device)):
+            for info in members:
+                gradients[info.flat].begin_rewrite(info)
+        for batch in _batches(members, tile_size(resources.device)):
             sizes = [span.size * here for _, span in batch]
             values = torch.empty(sum(sizes), dtype=dtype, device=resources.device)
             parts = list(zip(batch, values.split(sizes), strict=True)) if here else []
-            for (slot, span), part in parts:
-                gradients[slot.flat].read(slot, span, part)
+            for (info, span), part in parts:
+                gradients[info.flat].read(info, span, part)
             for transport in [resources.tensor] * replicated + [resources.replicas]:
                 if here and transport.size > 1:
-                    transport.run(partial(transport.add_up, values))
+                    transport.run(partial(transport.all_reduce, values))
                     values.div_(transport.size)
             if len(homes) > 1:
                 _average(resources.pipeline, homes, values)
-            for (slot, span), part in parts:
-                gradients[slot.flat].rewrite(slot, span, part)
+            for (info, span), part in parts:
+                gradients[info.flat].rewrite(info, span, part)
 
 
-def _batches(slots: Sequence[Slot], most: int) -> Iterator[_Batch]:
+def _batches(infos: Sequence[ParamInfo], most: int) -> Iterator[_Batch]:
     """Norms and biases are small and many, so they travel together."""
     batch: _Batch = []
     size = 0
-    for slot in slots:
-        for span in slot.owned.pieces(most):
+    for info in infos:
+        for span in info.owned.tiles(most):
             if size + span.size > most:
                 yield batch
                 batch, size = [], 0
-            batch.append((slot, span))
+            batch.append((info, span))
             size += span.size
     if batch:
         yield batch
@@ -70,6 +70,6 @@ def _average(transport: Transport, homes: Sequence[int], values: torch.Tensor) -
     arrived = {rank: torch.empty_like(values) for rank in others}
     sends = [[values] * (rank in others) for rank in range(transport.size)]
     receives = [[arrived[rank]] if rank in others else [] for rank in range(transport.size)]
-    transport.run(partial(transport.exchange, sends, receives), list(arrived.values()))
+    transport.run(partial(transport.all_to_all, sends, receives), list(arrived.values()))
     if others:
         torch.mean(torch.stack([arrived.get(rank, values) for rank in homes]), 0, out=values)

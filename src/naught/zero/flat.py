@@ -13,7 +13,7 @@ from torch import nn
 from naught.comm.shared import Shared
 from naught.layout import Layout, Span
 from naught.memory.arena import Arena, Resident
-from naught.memory.store import Access, Stored, piece, walk
+from naught.memory.store import Stored, read_into, tile_size, write_from
 from naught.mesh import Placement, Split
 from naught.streams import DONE, Pending
 from naught.zero.policy import is_real, master_dtype
@@ -21,17 +21,17 @@ from naught.zero.resources import Resources
 
 
 @dataclass(eq=False)
-class Slot:
+class ParamInfo:
     """A parameter's place in a flat buffer. Where tensor ranks split it, `shape` and `span` are this rank's piece."""
 
     name: str
     parameter: nn.Parameter
     shape: torch.Size
     given_dtype: torch.dtype
-    flat: Flat = field(repr=False)
+    flat: FlatBuffer = field(repr=False)
     span: Span
     placement: Placement
-    host: Any = field(default=None, repr=False)  # the engine, which the parameter's guard calls
+    engine: Any = field(default=None, repr=False)  # the engine, which the parameter's guard calls
     lent: int = 0  # how many `naught.gathered` blocks the user holds it in
 
     @cached_property
@@ -49,7 +49,7 @@ class Slot:
         return self.placement.split
 
     @property
-    def whole_shape(self) -> torch.Size:
+    def full_shape(self) -> torch.Size:
         return self.shape if self.split is None else torch.Size(self.split.shape)
 
     def share(self, span: Span, values: torch.Tensor) -> tuple[Span, torch.Tensor]:
@@ -60,40 +60,20 @@ class Slot:
             span = self.split.local(span)
         return span.shifted(self.span.start), values
 
-    def view(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole[self.span.start : self.span.stop].view(self.shape)
+    def view(self, full: torch.Tensor) -> torch.Tensor:
+        return full[self.span.start : self.span.stop].view(self.shape)
 
 
-def piece_of(whole: torch.Tensor, split: Split | None) -> torch.Tensor:
+def tp_shard_of(full: torch.Tensor, split: Split | None) -> torch.Tensor:
     """One tensor rank's piece of a tensor."""
     if split is None:
-        return whole
-    parts = [whole.narrow(split.dim, each.start, each.size) for each in split.ranges]
+        return full
+    parts = [full.narrow(split.dim, each.start, each.size) for each in split.ranges]
     return parts[0] if len(parts) == 1 else torch.cat(parts, split.dim)
 
 
-def read_into(out: torch.Tensor, stored: Stored, start: int = 0) -> None:
-    """Fill `out` from `stored`, beginning at its element `start`."""
-    if (view := stored.view(out.device)) is not None:
-        out.copy_(view[start : start + out.numel()])
-        return
-    span = Span(start, start + out.numel())
-    pieces = list(span.pieces(piece(out.device)))
-    for (values,), each in zip(walk(([Access(stored, *each)] for each in pieces), out.device), pieces, strict=True):
-        out[each.within(span)].copy_(values)
-
-
-def write_from(values: torch.Tensor, stored: Stored, start: int = 0) -> None:
-    """Store `values`, beginning at the element `start` of `stored`."""
-    span = Span(start, start + values.numel())
-    for each in span.pieces(piece(values.device)):
-        window = stored.open(*each, values.device, read=False)
-        window.get().copy_(values[each.within(span)])
-        window.close(True)
-
-
-class Flat:
-    """`weights` and `master` hold the span `owned`, and `copy` the span `kept` around it. `whole` is all the weights,
+class FlatBuffer:
+    """`weights` and `master` hold the span `owned`, and `copy` the span `kept` around it. `full` is all the weights,
     while they are at hand.
 
     A flat buffer that is not `here`, but on other pipeline ranks, has the same layout and no memory.
@@ -115,19 +95,19 @@ class Flat:
         placed = [(name, parameter, each) for (name, parameter), each in zip(named, placements, strict=True)]
         # Pieces may differ in size. All get the room of the largest, so that tensor ranks cut their shards alike.
         self.layout = Layout(
-            tuple(at.split.room if at.split else p.numel() for _, p, at in placed), resources.peers.size
+            tuple(at.split.room if at.split else p.numel() for _, p, at in placed), resources.groups.size
         )
         self.owned = resources.policy.owned(self.layout, resources.transport.rank)
         self.kept = resources.policy.kept(self.layout, resources.transport.rank)
-        self.slots: list[Slot] = []
+        self.infos: list[ParamInfo] = []
         for (name, parameter, at), (start, _) in zip(placed, self.layout.spans, strict=True):
-            shape = torch.Size(at.split.piece_shape) if at.split else parameter.shape
-            self.slots.append(
-                Slot(name, parameter, shape, parameter.dtype, self, Span(start, start + shape.numel()), at)
+            shape = torch.Size(at.split.tp_shard_shape) if at.split else parameter.shape
+            self.infos.append(
+                ParamInfo(name, parameter, shape, parameter.dtype, self, Span(start, start + shape.numel()), at)
             )
         self.trainable = any(parameter.requires_grad for _, parameter in named)
         self.master: Stored | None = None
-        self.whole: torch.Tensor | None = None
+        self.full: torch.Tensor | None = None
         with torch.inference_mode(False):
             self._nothing = torch.full((), torch.nan if is_real(dtype) else 0, device=resources.device).to(dtype)
         self.weights = self.copy = Resident(self._nothing.new_empty(0))
@@ -138,15 +118,15 @@ class Flat:
         """The owned weights at the best precision that is kept: what the optimizer updates."""
         return self.weights if self.master is None else self.master
 
-    def placeholder(self, slot: Slot) -> torch.Tensor:
+    def placeholder(self, info: ParamInfo) -> torch.Tensor:
         """The data of a released parameter: the true shape on one element, so that even a stray read is safe."""
-        return self._nothing.expand(slot.shape)
+        return self._nothing.expand(info.shape)
 
     def allocate(self, whole_store: Arena) -> None:
         resources = self.resources
         if resources.policy.resident:
-            self.whole = whole = whole_store.allocate(self.layout.whole.size, self.dtype).tensor
-            self.weights = self.copy = Resident(whole[self.kept.start : self.kept.stop])
+            self.full = full = whole_store.allocate(self.layout.full.size, self.dtype).tensor
+            self.weights = self.copy = Resident(full[self.kept.start : self.kept.stop])
         else:
             self.weights = self.copy = resources.weight_store.allocate(self.kept.size, self.dtype)
         if self.kept != self.owned:
@@ -165,7 +145,7 @@ class Flat:
             self.trainable = True
             if self.here and self.resources.policy.has_master(self.dtype):
                 self.master = self.resources.optimizer_store.allocate(self.owned.size, master_dtype(self.dtype))
-                for each in Span(0, self.owned.size).pieces(piece(self.resources.device)):
+                for each in Span(0, self.owned.size).tiles(tile_size(self.resources.device)):
                     values = torch.empty(each.size, dtype=self.dtype, device=self.resources.device)
                     read_into(values, self.weights, each.start)
                     write_from(values, self.master, each.start)
@@ -188,8 +168,8 @@ class Flat:
             write_from(own, self.weights, start)
         for side in (span & self.kept).without(self.owned) if self.here else ():
             self._copy_here()[side.within(self.kept)].copy_(values[side.within(span)])
-        if self.whole is not None and not self.resources.policy.resident:
-            self.whole[span.start : span.stop].copy_(values)
+        if self.full is not None and not self.resources.policy.resident:
+            self.full[span.start : span.stop].copy_(values)
 
     def publish(self) -> None:
         """Start to bring every rank's copy up to date with the shards. All ranks call it in one order.
@@ -202,25 +182,25 @@ class Flat:
 
     def _publish(self) -> None:
         policy, transport = self.resources.policy, self.resources.transport
-        level = transport if self.kept == self.layout.whole else transport.between
-        level.gather(self._copy_here(), policy.rounds_weights(self.dtype))
-        if policy.one_copy and isinstance(transport.within, Shared):
-            transport.within.ring()  # the other rails' parts of the shared copy are then there too
+        level = transport if self.kept == self.layout.full else transport.inter_node
+        level.all_gather(self._copy_here(), policy.quantizes_weights(self.dtype))
+        if policy.one_copy and isinstance(transport.intra_node, Shared):
+            transport.intra_node.ring()  # the other rails' parts of the shared copy are then there too
 
     def await_copy(self) -> None:
         self._publishing.wait()
         self._publishing = DONE
 
-    def fill(self, whole: torch.Tensor) -> None:
-        """Gather all the weights into `whole`. It is work for the stream, so it follows any publishing."""
+    def fill(self, full: torch.Tensor) -> None:
+        """Gather all the weights into `full`. It is work for the stream, so it follows any publishing."""
         transport = self.resources.transport
-        read_into(whole[self.kept.start : self.kept.stop], self.copy)
+        read_into(full[self.kept.start : self.kept.stop], self.copy)
         if self.kept == self.owned:
-            transport.gather(whole, self.resources.policy.rounds_weights(self.dtype))
+            transport.all_gather(full, self.resources.policy.quantizes_weights(self.dtype))
         else:
-            transport.within.gather(whole)
+            transport.intra_node.all_gather(full)
 
     def close(self) -> None:
         self.weights = self.copy = Resident(self._nothing.new_empty(0))
-        self.master = self.whole = None
+        self.master = self.full = None
         self._publishing = DONE

@@ -13,9 +13,9 @@ from torch import nn
 from naught import private
 from naught.zero import tied
 from naught.zero.backward import Backward
-from naught.zero.partition import Scope
 from naught.zero.policy import DTYPES, is_real
 from naught.zero.resources import Resources
+from naught.zero.scopes import Scope
 from naught.zero.unit import Unit
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -127,11 +127,11 @@ class Forward:
         )
 
     def _end_pass(self) -> None:
-        if not self._open and private.backward_id() is None and not self._resources.peers.control.failure:
+        if not self._open and private.backward_id() is None and not self._resources.groups.control.failure:
             if not torch.is_grad_enabled():
                 self._backward.residency.end_pass()
             # So that a collective of the user's own may follow, though the ranks took different paths.
-            self._resources.conductor.pause("the end of forward")
+            self._resources.scheduler.drain("the end of forward")
 
     def unwind(self) -> None:
         """End forward passes that a KeyboardInterrupt left open: torch calls no hook for one."""

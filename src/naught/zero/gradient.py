@@ -19,18 +19,18 @@ from typing import NamedTuple
 
 import torch
 
-from naught.comm.conductor import Verb
+from naught.comm.scheduler import Op
 from naught.comm.transport import Part, add_into
 from naught.layout import Span
 from naught.memory.arena import Resident
 from naught.memory.pool import Pool
-from naught.memory.store import Access, Stored, piece, walk
+from naught.memory.store import Access, Stored, read_into, tile_size, walk, write_from
 from naught.streams import DONE, Pending
-from naught.zero.flat import Flat, Slot, read_into, write_from
+from naught.zero.flat import FlatBuffer, ParamInfo
 
 
 @dataclass
-class Tally:
+class GradState:
     """Where one parameter's gradient stands on this rank."""
 
     used: bool = False  # False is `grad is None`. True on every rank, once settled, if on any
@@ -51,7 +51,7 @@ class Tally:
 class _Target(NamedTuple):
     """What a reduction finds in the shard for one parameter, and this rank's own part to add to it."""
 
-    tally: Tally
+    tally: GradState
     rescale: float | None  # None: the shard has no value yet
     part: Part | None
 
@@ -60,7 +60,7 @@ class _Piece(NamedTuple):
     """A span of the shard that is reduced at once, and the parameters in it, each with its span and its place."""
 
     span: Span
-    members: list[tuple[Slot, Span, slice]]
+    members: list[tuple[ParamInfo, Span, slice]]
 
 
 @dataclass
@@ -93,18 +93,18 @@ class Gradient:
     number: int
     slight = False
 
-    def __init__(self, flat: Flat) -> None:
+    def __init__(self, flat: FlatBuffer) -> None:
         self.flat, self.name = flat, flat.name
         self._resources = resources = flat.resources
         self.dtype = resources.policy.gradient_dtype(flat.dtype)
-        self.tallies = {slot: Tally() for slot in flat.slots}
+        self.tallies = {info: GradState() for info in flat.infos}
         self.shard: Stored | None = None
         self.sums: torch.Tensor | None = None
         self._cut = flat.layout.shard(resources.transport.rank)
-        self._own = {slot: own for slot in flat.slots if (own := slot.span & self._cut).size}
+        self._own = {info: own for info in flat.infos if (own := info.span & self._cut).size}
         self._pieces = [
-            _Piece(each, [(slot, at, at.within(each)) for slot, own in self._own.items() if (at := own & each).size])
-            for each in self._cut.pieces(resources.transport.columns)
+            _Piece(each, [(info, at, at.within(each)) for info, own in self._own.items() if (at := own & each).size])
+            for each in self._cut.tiles(resources.transport.columns)
         ]
         self._pending: Pending = DONE
         self._holding = False
@@ -114,78 +114,78 @@ class Gradient:
         return any(tally.held or tally.fresh is not None for tally in self.tallies.values())
 
     @property
-    def verb(self) -> Verb:
+    def op(self) -> Op:
         # At stage 0 a reduction overwrites the sums, so none may leave them out.
-        return Verb.REDUCE_SUMS if self._holding or self._resources.policy.config.stage == 0 else Verb.REDUCE
+        return Op.REDUCE_SUMS if self._holding or self._resources.policy.config.stage == 0 else Op.REDUCE
 
     def allocate(self) -> Stored:
         if self.shard is None:
             flat, resources = self.flat, self._resources
             flat.thaw()
             if resources.policy.holds_gradients:
-                self.sums = resources.arena.allocate(flat.layout.whole.size, self.dtype).tensor
+                self.sums = resources.arena.allocate(flat.layout.full.size, self.dtype).tensor
             if self.sums is not None and resources.policy.gradient_in_place:
                 self.shard = Resident(self.sums[flat.owned.start : flat.owned.stop])
             else:
                 self.shard = resources.optimizer_store.allocate(flat.owned.size, self.dtype)
         return self.shard
 
-    def add(self, slot: Slot, values: torch.Tensor, hold: bool) -> None:
+    def add(self, info: ParamInfo, values: torch.Tensor, hold: bool) -> None:
         """Take a gradient that has no graph. `hold` says that no reduction will follow in this pass."""
-        tally = self.tallies[slot]
+        tally = self.tallies[info]
         values = (values.to_dense() if values.layout is not torch.strided else values).contiguous().view(-1)
         if tally.fresh is not None:
             values, tally.fresh = tally.fresh + values, None
         tally.used = True
         if hold or self._holding:
-            self._hold(slot, tally, values)
+            self._hold(info, tally, values)
         else:
             tally.fresh = values
 
-    def _hold(self, slot: Slot, tally: Tally, values: torch.Tensor) -> None:
+    def _hold(self, info: ParamInfo, tally: GradState, values: torch.Tensor) -> None:
         self.allocate()
         self._pending.wait()
         if self.sums is None:
             # The oldest reductions make room, so a rank holds one chunk's sums though reductions overlap compute.
-            resources, size = self._resources, self.flat.layout.whole.size
+            resources, size = self._resources, self.flat.layout.full.size
             while resources.reductions and not resources.pool.has_spare(size, self.dtype):
                 resources.finish_reductions(but=len(resources.reductions) - 1)
             self.sums = resources.pool.lend(size, self.dtype)
-        spans = [slot.span]
+        spans = [info.span]
         if self._resources.policy.gradient_in_place:
-            spans, own = slot.span.without(self._cut), slot.span & self._cut
-            rescale, target = self._claim(slot), self.sums[own.start : own.stop]
+            spans, own = info.span.without(self._cut), info.span & self._cut
+            rescale, target = self._claim(info), self.sums[own.start : own.stop]
             if rescale not in (None, 1.0):
                 target.mul_(rescale)
             if own.size:
-                _put(target, values[own.within(slot.span)], add=rescale is not None)
+                _put(target, values[own.within(info.span)], add=rescale is not None)
         for span in spans:
-            _put(self.sums[span.start : span.stop], values[span.within(slot.span)], add=tally.held)
+            _put(self.sums[span.start : span.stop], values[span.within(info.span)], add=tally.held)
         tally.held = self._holding = True
 
-    def _claim(self, slot: Slot) -> float | None:
+    def _claim(self, info: ParamInfo) -> float | None:
         """Note that the shard is about to be added to. Return what to multiply its value by first, if it has one."""
-        tally = self.tallies[slot]
-        factor = slot.placement.gain / (self._resources.peers.size * self._resources.loss_scale)
+        tally = self.tallies[info]
+        factor = info.placement.gain / (self._resources.groups.size * self._resources.loss_scale)
         rescale = tally.factor / factor if tally.filled else None
         tally.filled, tally.factor = True, factor
         return rescale
 
-    def start(self, verb: Verb) -> None:
+    def start(self, op: Op) -> None:
         """Start a reduction with all that this rank has not sent yet."""
         resources, shard = self._resources, self.allocate()
         if any(tally.fresh is not None for tally in self.tallies.values()):
             resources.finish_reductions(but=1)  # autograd's tensors stay alive until their reduction ends
         parts: list[Part] = []
-        targets: dict[Slot, _Target] = {}
-        for slot, tally in self.tallies.items():
-            mine = self._take(slot, tally, verb)
+        targets: dict[ParamInfo, _Target] = {}
+        for info, tally in self.tallies.items():
+            mine = self._take(info, tally, op)
             parts += mine
-            rescale = self._claim(slot)
-            if slot in self._own:
-                targets[slot] = _Target(tally, rescale, mine[0] if mine and mine[0].span == slot.span else None)
-        narrow = verb is Verb.REDUCE and self.flat.dtype.itemsize < self.dtype.itemsize
-        self._holding &= verb is Verb.REDUCE
+            rescale = self._claim(info)
+            if info in self._own:
+                targets[info] = _Target(tally, rescale, mine[0] if mine and mine[0].span == info.span else None)
+        narrow = op is Op.REDUCE and self.flat.dtype.itemsize < self.dtype.itemsize
+        self._holding &= op is Op.REDUCE
         loans = []
         if self.sums is not None and not resources.policy.holds_gradients and not self._holding:
             loans, self.sums = [self.sums], None
@@ -193,30 +193,32 @@ class Gradient:
         self._pending = _Repaid(resources.transport.submit(work, (), "reduce", self.name), loans, resources.pool)
         resources.reductions.append(self._pending)
 
-    def _take(self, slot: Slot, tally: Tally, verb: Verb) -> list[Part]:
+    def _take(self, info: ParamInfo, tally: GradState, op: Op) -> list[Part]:
         if tally.fresh is not None:
             values, tally.fresh = tally.fresh, None
-            return [Part(slot.span, values)]
-        if not tally.held or verb is Verb.REDUCE:
+            return [Part(info.span, values)]
+        if not tally.held or op is Op.REDUCE:
             return []
         assert self.sums is not None
         tally.held = False
-        spans = slot.span.without(self._cut) if self._resources.policy.gradient_in_place else [slot.span]
+        spans = info.span.without(self._cut) if self._resources.policy.gradient_in_place else [info.span]
         return [Part(span, self.sums[span.start : span.stop]) for span in spans]
 
-    def _reduce(self, shard: Stored, parts: Sequence[Part], targets: Mapping[Slot, _Target], wire: torch.dtype) -> None:
-        transport, flat, rounded = self._resources.transport, self.flat, self._resources.policy.rounds_gradients
-        filled = {slot for slot, target in targets.items() if target.rescale is not None}
+    def _reduce(
+        self, shard: Stored, parts: Sequence[Part], targets: Mapping[ParamInfo, _Target], wire: torch.dtype
+    ) -> None:
+        transport, flat, quantized = self._resources.transport, self.flat, self._resources.policy.quantizes_gradients
+        filled = {info for info, target in targets.items() if target.rescale is not None}
         stops = (
-            [Access(shard, *each.shifted(-flat.owned.start), any(slot in filled for slot, *_ in members), write=True)]
+            [Access(shard, *each.shifted(-flat.owned.start), any(info in filled for info, *_ in members), write=True)]
             for each, members in self._pieces
         )
         for target in targets.values():
             target.tally.squares = []
         for (out,), (each, members) in zip(walk(stops, transport.device), self._pieces, strict=True):
             views = [out[place] for _, _, place in members]
-            for (slot, span, _), view in zip(members, views, strict=True):
-                _, rescale, part = targets[slot]
+            for (info, span, _), view in zip(members, views, strict=True):
+                _, rescale, part = targets[info]
                 if rescale not in (None, 1.0):
                     view.mul_(rescale)
                 if part is not None:
@@ -224,43 +226,43 @@ class Gradient:
                     _put(view, own, add=rescale is not None)
                 elif rescale is None:
                     view.zero_()
-            transport.reduce(parts, flat.layout, each.shifted(-self._cut.start), out, wire, rounded)
-            for (slot, _, _), view in zip(members, views, strict=True):
-                targets[slot].tally.squares.append(_square(view))
+            transport.reduce(parts, flat.layout, each.shifted(-self._cut.start), out, wire, quantized)
+            for (info, _, _), view in zip(members, views, strict=True):
+                targets[info].tally.squares.append(_square(view))
         if self.sums is not None and flat.owned != self._cut:
-            transport.gather(self.sums)
+            transport.all_gather(self.sums)
 
-    def read(self, slot: Slot, span: Span, out: torch.Tensor) -> None:
+    def read(self, info: ParamInfo, span: Span, out: torch.Tensor) -> None:
         """Fill `out` with the true gradient in a span that this rank owns. The gradient must be settled."""
         read_into(out, self.allocate(), span.start - self.flat.owned.start)
-        self.tallies[slot].true(out, out)
+        self.tallies[info].true(out, out)
 
-    def begin_rewrite(self, slot: Slot) -> None:
+    def begin_rewrite(self, info: ParamInfo) -> None:
         """Prepare for `rewrite`, which must then cover all that this rank owns of a settled gradient."""
-        tally, shard = self.tallies[slot], self.allocate()
+        tally, shard = self.tallies[info], self.allocate()
         tally.squares = []
-        if (rescale := self._claim(slot)) != 1:  # all copies get the same factor, so they round alike
-            for span in slot.owned.pieces(piece(self._resources.device)):
+        if (rescale := self._claim(info)) != 1:  # all copies get the same factor, so they round alike
+            for span in info.owned.tiles(tile_size(self._resources.device)):
                 values = torch.zeros(span.size, dtype=self.dtype, device=self._resources.device)
                 if rescale is not None:
                     read_into(values, shard, span.start - self.flat.owned.start)
                     values.mul_(rescale)
                 write_from(values, shard, span.start - self.flat.owned.start)
 
-    def rewrite(self, slot: Slot, span: Span, values: torch.Tensor) -> None:
+    def rewrite(self, info: ParamInfo, span: Span, values: torch.Tensor) -> None:
         """Replace the true gradient in a span that this rank owns."""
-        tally = self.tallies[slot]
+        tally = self.tallies[info]
         stored = (values / tally.factor).to(self.dtype)
         write_from(stored, self.allocate(), span.start - self.flat.owned.start)
         tally.squares.append(_square(stored[(span & self._cut).within(span)]))
 
-    def drop(self, slot: Slot, to_none: bool) -> None:
+    def drop(self, info: ParamInfo, to_none: bool) -> None:
         """Forget a parameter's gradient. A reduction that is under way writes only to what is then unfilled."""
-        self.tallies[slot] = Tally(used=self.tallies[slot].used and not to_none)
+        self.tallies[info] = GradState(used=self.tallies[info].used and not to_none)
         if self._holding:
             self._holding = any(tally.held for tally in self.tallies.values())
 
     def close(self) -> None:
-        self.tallies = {slot: Tally() for slot in self.tallies}
+        self.tallies = {info: GradState() for info in self.tallies}
         self.shard = self.sums = None
         self._pending = DONE

@@ -18,29 +18,29 @@ from torch import nn
 
 from naught import private
 from naught.errors import UsageError
-from naught.zero.flat import Slot
+from naught.zero.flat import ParamInfo
 
 
 class Host(Protocol):
     """What a guard asks of the engine."""
 
-    def borrow(self, slot: Slot) -> torch.Tensor:
+    def borrow(self, info: ParamInfo) -> torch.Tensor:
         """A differentiable view of the whole weight."""
 
     def saving(self) -> contextlib.AbstractContextManager[object]:
         """The context in which to compute with borrowed weights."""
 
-    def assign(self, slot: Slot, value: torch.Tensor) -> None: ...
+    def assign(self, info: ParamInfo, value: torch.Tensor) -> None: ...
 
     def check_open(self) -> None: ...
 
-    def has_gradient(self, slot: Slot) -> bool: ...
+    def has_gradient(self, info: ParamInfo) -> bool: ...
 
-    def drop_gradient(self, slot: Slot, to_none: bool) -> None: ...
+    def drop_gradient(self, info: ParamInfo, to_none: bool) -> None: ...
 
 
 # The engine owns its slots, and a parameter carries nothing of ours.
-_slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()
+_infos: weakref.WeakValueDictionary[int, ParamInfo] = weakref.WeakValueDictionary()
 
 _VALUE_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
 _NEED_NO_VALUE = {
@@ -62,19 +62,19 @@ WRITE_FIX = "Write inside `with naught.gathered(module):`, on every rank, so tha
 SAVE_FIX = "Use naught.full_state_dict(model) for the weights, or naught.save for a checkpoint."
 
 
-def register(slot: Slot) -> None:
-    _slots[id(slot.parameter)] = slot
+def register(info: ParamInfo) -> None:
+    _infos[id(info.parameter)] = info
 
 
-def find_slot(parameter: torch.Tensor) -> Slot | None:
-    return _slots.get(id(parameter))
+def find_info(parameter: torch.Tensor) -> ParamInfo | None:
+    return _infos.get(id(parameter))
 
 
-def _slot_of(tensor: torch.Tensor) -> Slot:
-    slot = tensor.slot if isinstance(tensor, ReadOnly | Withheld) else find_slot(tensor)
-    if slot is None:
+def _info_of(tensor: torch.Tensor) -> ParamInfo:
+    info = tensor.info if isinstance(tensor, ReadOnly | Withheld) else find_info(tensor)
+    if info is None:
         raise UsageError("This parameter's sharded model was deleted, and its weights with it. Keep the model.")
-    return slot
+    return info
 
 
 def _describe(func: Callable[..., Any]) -> tuple[str, str | None]:
@@ -127,30 +127,30 @@ def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dic
     """Run `func` on the real weights, and mark the views of them that it returns."""
     for target in _written(name, args, kwargs):
         if isinstance(target, Sharded | ReadOnly):
-            raise UsageError(f"{name}() would write to the sharded parameter {_slot_of(target).name}. {WRITE_FIX}")
-    borrowed: list[tuple[Slot, torch.Tensor, int]] = []
+            raise UsageError(f"{name}() would write to the sharded parameter {_info_of(target).name}. {WRITE_FIX}")
+    borrowed: list[tuple[ParamInfo, torch.Tensor, int]] = []
 
     def borrow(value: Any) -> Any:
         if isinstance(value, Withheld):
             raise value.refusal(name)
         if not isinstance(value, Sharded | ReadOnly):
             return value
-        slot = _slot_of(value)
-        if slot.split:
-            slot.host.check_open()
+        info = _info_of(value)
+        if info.split:
+            info.engine.check_open()
             raise UsageError(
-                f"{name}() needs all of {slot.name}, which is split over tensor ranks. Call its module, or read it "
+                f"{name}() needs all of {info.name}, which is split over tensor ranks. Call its module, or read it "
                 "inside `with naught.gathered(module):`, on every rank."
             )
-        weight = value.plain() if isinstance(value, ReadOnly) else slot.host.borrow(slot)
-        borrowed.append((slot, weight, private.version(slot.parameter)))
+        weight = value.plain() if isinstance(value, ReadOnly) else info.engine.borrow(info)
+        borrowed.append((info, weight, private.version(info.parameter)))
         return weight
 
     def mark(value: Any) -> Any:
         if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
-            for slot, weight, _ in borrowed:
+            for info, weight, _ in borrowed:
                 if value.untyped_storage().data_ptr() == weight.untyped_storage().data_ptr():
-                    return ReadOnly.of(value, slot)
+                    return ReadOnly.of(value, info)
         return value
 
     with private.unguarded():
@@ -160,12 +160,12 @@ def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dic
         return copy if name == "__deepcopy__" else func(copy, *args[1:], **kwargs)
     if not borrowed:
         raise UsageError(f"{name}() got a sharded parameter inside an object that naught cannot open. {WRITE_FIX}")
-    with borrowed[0][0].host.saving():
+    with borrowed[0][0].engine.saving():
         result = func(*args, **kwargs)
     with private.unguarded():
-        for slot, _, version in borrowed:
-            if private.version(slot.parameter) != version:
-                raise UsageError(f"{name}() wrote to the sharded parameter {slot.name}. {WRITE_FIX}")
+        for info, _, version in borrowed:
+            if private.version(info.parameter) != version:
+                raise UsageError(f"{name}() wrote to the sharded parameter {info.name}. {WRITE_FIX}")
         return private.tree_map(mark, result)
 
 
@@ -179,7 +179,7 @@ def _differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 
     def viewed(value: Any) -> Any:
         if isinstance(value, Sharded):
-            return (slot := _slot_of(value)).host.borrow(slot)
+            return (info := _info_of(value)).engine.borrow(info)
         return value.plain() if isinstance(value, ReadOnly) else value
 
     with private.unguarded():
@@ -206,31 +206,31 @@ class Sharded(nn.Parameter):
             return _access_grad(args[0], name, *args[1:])
         if _needs_no_value(name, attribute, args, kwargs):
             with private.unguarded():
-                if (attribute or name) in _TELL_SHAPE and args and (slot := find_slot(args[0])) and slot.split:
-                    args = args[0].new_empty(()).expand(slot.whole_shape), *args[1:]
+                if (attribute or name) in _TELL_SHAPE and args and (info := find_info(args[0])) and info.split:
+                    args = args[0].new_empty(()).expand(info.full_shape), *args[1:]
                 return func(*args, **kwargs)
         if args and isinstance(args[0], Sharded):
-            slot = _slot_of(args[0])
+            info = _info_of(args[0])
             if name in _LAYOUT:
-                return func(torch.empty(slot.whole_shape, device="meta"), *args[1:], **kwargs)
+                return func(torch.empty(info.full_shape, device="meta"), *args[1:], **kwargs)
             if name == "__set__":
-                return _set_data(slot, args[1])
+                return _set_data(info, args[1])
             if name == "copy_" and not torch.is_grad_enabled():  # what load_state_dict does
-                slot.host.assign(slot, args[1])
+                info.engine.assign(info, args[1])
                 return args[0]
             if name in _RAW_MEMORY:
-                raise UsageError(f"{name}() of the sharded parameter {slot.name} is not its memory. {SAVE_FIX}")
+                raise UsageError(f"{name}() of the sharded parameter {info.name} is not its memory. {SAVE_FIX}")
             if name == "register_post_accumulate_grad_hook":
                 raise UsageError(
-                    f"The hook would never run, because naught takes the gradient of {slot.name} before it reaches "
+                    f"The hook would never run, because naught takes the gradient of {info.name} before it reaches "
                     "`.grad`. Use register_hook, or naught.full_grad after backward."
                 )
         return _serve(func, name, args, kwargs)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        slot = find_slot(self)
+        info = find_info(self)
         return (
-            f"Sharded parameter {slot.name if slot else 'of a deleted model'}: shape {tuple(self.shape)}, "
+            f"Sharded parameter {info.name if info else 'of a deleted model'}: shape {tuple(self.shape)}, "
             f"{self.dtype}, on {self.device}. Its values are there inside `with naught.gathered(module):`."
         )
 
@@ -238,47 +238,47 @@ class Sharded(nn.Parameter):
         return format(self.item(), format_spec) if format_spec else repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise UsageError(f"The sharded parameter {_slot_of(self).name} cannot be pickled or copied. {SAVE_FIX}")
+        raise UsageError(f"The sharded parameter {_info_of(self).name} cannot be pickled or copied. {SAVE_FIX}")
 
     __deepcopy__ = __reduce_ex__
 
 
-def _set_data(slot: Slot, value: torch.Tensor) -> None:
+def _set_data(info: ParamInfo, value: torch.Tensor) -> None:
     """Allow `parameter.data = parameter.data`, which is what a `.to()` that changes nothing comes to."""
-    if not (isinstance(value, ReadOnly) and value.slot is slot and value.shape == slot.shape and value.is_contiguous()):
+    if not (isinstance(value, ReadOnly) and value.info is info and value.shape == info.shape and value.is_contiguous()):
         raise UsageError(
-            f"The data of the sharded parameter {slot.name} cannot be replaced or converted. Choose device and "
+            f"The data of the sharded parameter {info.name} cannot be replaced or converted. Choose device and "
             f"precision in naught.shard. {WRITE_FIX}"
         )
 
 
 def _access_grad(parameter: Sharded, access: str, value: torch.Tensor | None = None) -> torch.Tensor | None:
-    slot = _slot_of(parameter)
+    info = _info_of(parameter)
     if access == "__get__":
-        return Withheld.of(slot) if slot.host.has_gradient(slot) else None
+        return Withheld.of(info) if info.engine.has_gradient(info) else None
     if value is not None:
-        raise UsageError(f"The gradient of the sharded parameter {slot.name} can only be set to None. Use backward.")
-    slot.host.drop_gradient(slot, True)
+        raise UsageError(f"The gradient of the sharded parameter {info.name} can only be set to None. Use backward.")
+    info.engine.drop_gradient(info, True)
     return None
 
 
 class ReadOnly(torch.Tensor):
     """A view of a sharded parameter's weights. A write to it would miss the master copy and the other ranks."""
 
-    slot: Slot
+    info: ParamInfo
     taken_at: int
 
     @staticmethod
-    def of(view: torch.Tensor, slot: Slot) -> ReadOnly:
+    def of(view: torch.Tensor, info: ParamInfo) -> ReadOnly:
         marked = view.as_subclass(ReadOnly)
-        marked.slot, marked.taken_at = slot, private.version(slot.parameter)
+        marked.info, marked.taken_at = info, private.version(info.parameter)
         return marked
 
     def plain(self) -> torch.Tensor:
-        slot = self.slot
-        if not slot.flat.resources.policy.resident and private.version(slot.parameter) != self.taken_at:
+        info = self.info
+        if not info.flat.resources.policy.resident and private.version(info.parameter) != self.taken_at:
             raise UsageError(
-                f"This view of the sharded parameter {slot.name} was taken before the weights last changed, and is "
+                f"This view of the sharded parameter {info.name} was taken before the weights last changed, and is "
                 "stale. Take it again, or keep a `.clone()` if you want the old values."
             )
         return self.as_subclass(torch.Tensor)
@@ -294,24 +294,24 @@ class ReadOnly(torch.Tensor):
             with private.unguarded():
                 return func(*args, **kwargs)
         if name == "__set__":
-            raise UsageError(f"This is a view of the sharded parameter {_slot_of(args[0]).name}. {WRITE_FIX}")
+            raise UsageError(f"This is a view of the sharded parameter {_info_of(args[0]).name}. {WRITE_FIX}")
         return _serve(func, name, args, kwargs)
 
 
 class Withheld(torch.Tensor):
     """Stands for a gradient that exists, in pieces on all ranks. It can be zeroed, but not read."""
 
-    slot: Slot
+    info: ParamInfo
 
     @staticmethod
-    def of(slot: Slot) -> Withheld:
-        marked = slot.flat.placeholder(slot).as_subclass(Withheld)
-        marked.slot = slot
+    def of(info: ParamInfo) -> Withheld:
+        marked = info.flat.placeholder(info).as_subclass(Withheld)
+        marked.info = info
         return marked
 
     def refusal(self, name: str) -> UsageError:
         return UsageError(
-            f"{name}() needs the gradient of {self.slot.name}, which is sharded. Read it with "
+            f"{name}() needs the gradient of {self.info.name}, which is sharded. Read it with "
             "naught.full_grad(parameter), clip with naught.clip_grad_norm_(model, max_norm), scale fp16 losses with "
             "naught.backward(model, loss), and pass every optimizer to naught.shard."
         )
@@ -321,7 +321,7 @@ class Withheld(torch.Tensor):
         kwargs = kwargs or {}
         name, attribute = _describe(func)
         if name == "zero_":
-            args[0].slot.host.drop_gradient(args[0].slot, False)
+            args[0].info.engine.drop_gradient(args[0].info, False)
         if name in ("zero_", "detach_", "detach") or (name, attribute) == ("__get__", "data"):
             return args[0]
         if _needs_no_value(name, attribute, args, kwargs):
@@ -330,7 +330,7 @@ class Withheld(torch.Tensor):
         raise next(leaf for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, Withheld)).refusal(name)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"Sharded gradient of {self.slot.name}: read it with naught.full_grad(parameter)."
+        return f"Sharded gradient of {self.info.name}: read it with naught.full_grad(parameter)."
 
     def __format__(self, format_spec: str) -> str:
         return repr(self)

@@ -52,20 +52,20 @@ class Policy:
 
     def owned(self, layout: Layout, rank: int) -> Span:
         """The elements that `rank` updates."""
-        return layout.whole if self.config.stage == 0 else layout.shard(rank)
+        return layout.full if self.config.stage == 0 else layout.shard(rank)
 
     def kept(self, layout: Layout, rank: int) -> Span:
         """The weights that `rank` keeps up to date: its shard, its rail's shards (Note [Rails]), or all."""
         if self.resident and not self.one_copy:
-            return layout.whole
+            return layout.full
         shards = self.hosts if self.one_copy or self.config.host_copy else 1
         return Span(0, shards * layout.width).shifted(rank // shards * shards * layout.width)
 
-    def rounds_weights(self, dtype: torch.dtype) -> bool:
+    def quantizes_weights(self, dtype: torch.dtype) -> bool:
         return self.config.quantize in (True, "weights") and is_real(dtype) and self._far
 
     @property
-    def rounds_gradients(self) -> bool:
+    def quantizes_gradients(self) -> bool:
         return self.config.quantize in (True, "gradients") and self._far
 
     @property

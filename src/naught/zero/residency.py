@@ -17,15 +17,15 @@ import torch
 from torch import nn
 
 from naught import private
-from naught.comm.conductor import Subject, Verb
+from naught.comm.scheduler import Op, Schedulable
 from naught.errors import UsageError
-from naught.zero.flat import Flat, Slot
+from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.unit import State, Unit
 
 
 class _SavedWeight(NamedTuple):
     unit: Unit
-    slot: Slot
+    info: ParamInfo
     version: int
     dtype: torch.dtype
     geometry: tuple[int, torch.Size, tuple[int, ...]]
@@ -42,13 +42,13 @@ class Residency:
         self._in_backward, self._budget = in_backward, budget
         self.forward_only = False
         self._gathered: dict[Unit, bool] = {}  # oldest use first; True once the unit is not expected to be needed
-        self._by_memory: dict[int, tuple[Unit, Flat]] = {}
+        self._by_memory: dict[int, tuple[Unit, FlatBuffer]] = {}
         self._held: set[Unit] = set()
 
     def _idle(self) -> list[Unit]:
         return [each for each in self._gathered if each.state is State.GATHERED and each not in self._held]
 
-    def hold(self, unit: Unit, then: Sequence[tuple[Subject, Verb]]) -> None:
+    def hold(self, unit: Unit, then: Sequence[tuple[Schedulable, Op]]) -> None:
         """Start to gather a unit, and keep it until `let_go`: a pipeline runs several micro-batches through it."""
         self._held.add(unit)
         unit.request(then)
@@ -68,9 +68,7 @@ class Residency:
         unit.gather()
         if not unit.resident:
             if self._gathered.pop(unit, None) is None:
-                self._by_memory |= {
-                    flat.whole.data_ptr(): (unit, flat) for flat in unit.flats if flat.whole is not None
-                }
+                self._by_memory |= {flat.full.data_ptr(): (unit, flat) for flat in unit.flats if flat.full is not None}
             self._gathered[unit] = False
 
     def done_with(self, unit: Unit) -> None:
@@ -98,8 +96,8 @@ class Residency:
     def _release(self, unit: Unit) -> None:
         del self._gathered[unit]
         for flat in unit.flats:
-            assert flat.whole is not None
-            del self._by_memory[flat.whole.data_ptr()]
+            assert flat.full is not None
+            del self._by_memory[flat.full.data_ptr()]
         unit.release()
 
     def saving(self, over_others: bool) -> contextlib.AbstractContextManager[object]:
@@ -125,24 +123,24 @@ class Residency:
             return None
         unit, flat = found
         element = offset * tensor.dtype.itemsize // flat.dtype.itemsize
-        slot = flat.slots[bisect.bisect_right(flat.slots, element, key=lambda slot: slot.span.start) - 1]
+        info = flat.infos[bisect.bisect_right(flat.infos, element, key=lambda info: info.span.start) - 1]
         with private.unguarded():
-            version = private.version(slot.parameter)
-        return _SavedWeight(unit, slot, version, tensor.dtype, (offset, tensor.shape, tensor.stride()))
+            version = private.version(info.parameter)
+        return _SavedWeight(unit, info, version, tensor.dtype, (offset, tensor.shape, tensor.stride()))
 
     def fetch(self, saved: _SavedWeight) -> torch.Tensor:
-        unit, slot, version, dtype, (offset, shape, stride) = saved
+        unit, info, version, dtype, (offset, shape, stride) = saved
         with private.unguarded():
-            if private.version(slot.parameter) != version:
+            if private.version(info.parameter) != version:
                 raise UsageError(
-                    f"Backward needs {slot.name} as it was in the forward pass, but a step or a write has changed it "
+                    f"Backward needs {info.name} as it was in the forward pass, but a step or a write has changed it "
                     "since. Call backward before optimizer.step(), or run the forward pass again."
                 )
         self._in_backward()
         if self._gathered.get(unit) is not False or next(reversed(self._gathered)) is not unit:
             self.gather(unit)
-        assert slot.flat.whole is not None
-        return slot.flat.whole.view(dtype).as_strided(shape, stride, offset)
+        assert info.flat.full is not None
+        return info.flat.full.view(dtype).as_strided(shape, stride, offset)
 
     def close(self) -> None:
         self._gathered.clear()

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import deque
 from typing import Any, NoReturn
 
-from naught.comm.choice import open_collective
-from naught.comm.conductor import Conductor
-from naught.comm.peers import Peers
+from naught.comm.groups import ProcessGroups
+from naught.comm.scheduler import CollectiveScheduler
+from naught.comm.selection import open_collective
 from naught.comm.transport import Transport
 from naught.errors import UsageError
 from naught.memory.arena import Arena
@@ -19,14 +19,14 @@ from naught.zero.policy import Policy
 
 
 class Resources:
-    def __init__(self, policy: Policy, peers: Peers, transport: Transport) -> None:
+    def __init__(self, policy: Policy, groups: ProcessGroups, transport: Transport) -> None:
         config, device = policy.config, policy.device
-        self.policy, self.peers, self.transport, self.device = policy, peers, transport, device
+        self.policy, self.groups, self.transport, self.device = policy, groups, transport, device
         # `transport` serves the shard group. These serve the mesh's other groups, and the whole job.
-        self.tensor, self.pipeline = open_collective(peers.tensor, device), open_collective(peers.pipeline, device)
-        self.replicas = open_collective(peers.replicas, device)
-        same_ranks = peers.mesh.data_only and transport.within is transport
-        self.everyone = transport if same_ranks else open_collective(peers.everyone, device)
+        self.tensor, self.pipeline = open_collective(groups.tensor, device), open_collective(groups.pipeline, device)
+        self.replicas = open_collective(groups.replicas, device)
+        same_ranks = groups.mesh.data_only and transport.intra_node is transport
+        self.world = transport if same_ranks else open_collective(groups.world, device)
         self.pool = Pool(device, config.keep_gathered)
         self.arena = Arena(device)
         self._stores: dict[str | None, Store] = {None: self.arena}
@@ -43,11 +43,11 @@ class Resources:
         )
 
     @property
-    def conductor(self) -> Conductor:
+    def scheduler(self) -> CollectiveScheduler:
         """The ranks' conductor, which models share, set to wait as long as this model allows."""
-        if self.peers.control.timeout != self.policy.config.timeout:
-            self.peers.everyone.set_timeout(self.policy.config.timeout)
-        return self.peers.conductor
+        if self.groups.control.timeout != self.policy.config.timeout:
+            self.groups.world.set_timeout(self.policy.config.timeout)
+        return self.groups.scheduler
 
     def store(self, tier: str | None) -> Store:
         if tier not in self._stores:
@@ -60,8 +60,8 @@ class Resources:
 
     @property
     def transports(self) -> list[Transport]:
-        levels = self.transport, self.transport.within, self.transport.between
-        return list(dict.fromkeys([*levels, self.tensor, self.pipeline, self.replicas, self.everyone]))
+        levels = self.transport, self.transport.intra_node, self.transport.inter_node
+        return list(dict.fromkeys([*levels, self.tensor, self.pipeline, self.replicas, self.world]))
 
     def finish_reductions(self, but: int = 0) -> None:
         """Wait until at most `but` reductions are under way. Each keeps a unit's whole gradient alive."""

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from naught import private
-from naught.comm.conductor import Subject, Verb
+from naught.comm.scheduler import Op, Schedulable
 from naught.errors import UsageError
 from naught.memory.pool import Pool
 from naught.streams import Pending
-from naught.zero.flat import Flat, Slot
+from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.guard import WRITE_FIX, Sharded
 from naught.zero.resources import Resources
 
@@ -48,9 +48,9 @@ class Unit:
     number: int
     slight = False
 
-    def __init__(self, name: str, flats: list[Flat], resources: Resources) -> None:
+    def __init__(self, name: str, flats: list[FlatBuffer], resources: Resources) -> None:
         self.name, self.flats = name, flats
-        self.slots = [slot for flat in flats for slot in flat.slots]
+        self.infos = [info for flat in flats for info in flat.infos]
         self._resources = resources
         self.resident = resources.policy.resident
         self.state = State.GATHERED if self.resident else State.RELEASED
@@ -61,19 +61,19 @@ class Unit:
         self._arriving: _Arrival | None = None
         self._marks: list[tuple[int, int]] = []
 
-    def start(self, verb: Verb) -> _Arrival:
+    def start(self, op: Op) -> _Arrival:
         pool = self._resources.pool
-        wholes = [pool.lend(flat.layout.whole.size, flat.dtype) for flat in self.flats]
+        wholes = [pool.lend(flat.layout.full.size, flat.dtype) for flat in self.flats]
         pending = self._resources.transport.submit(partial(self._fill, list(wholes)), wholes, "gather", self.name)
         return _Arrival(wholes, pending, pool)
 
     def _fill(self, wholes: list[torch.Tensor]) -> None:
-        for flat, whole in zip(self.flats, wholes, strict=True):
-            flat.fill(whole)
+        for flat, full in zip(self.flats, wholes, strict=True):
+            flat.fill(full)
 
-    def request(self, then: Sequence[tuple[Subject, Verb]]) -> None:
+    def request(self, then: Sequence[tuple[Schedulable, Op]]) -> None:
         """Start a gather that `gather` will wait for. `then` is what this rank will ask for next."""
-        arrival = self._resources.conductor.need(self, Verb.HOLD, then)
+        arrival = self._resources.scheduler.request(self, Op.HOLD, then)
         assert isinstance(arrival, _Arrival)
         if self.state is State.RELEASED:
             self._arriving = arrival
@@ -85,15 +85,15 @@ class Unit:
             raise closed(self.name)
         if self.state is State.ELSEWHERE:
             raise UsageError(
-                f"{self.slots[0].name} is on another pipeline rank. Run the model with naught.forward_backward, and "
+                f"{self.infos[0].name} is on another pipeline rank. Run the model with naught.forward_backward, and "
                 "read its weights inside `with naught.gathered(module):`, on every rank."
             )
         if self.state is State.RELEASED:
-            arrival, self._arriving = self._arriving or self._resources.conductor.need(self, Verb.GATHER), None
+            arrival, self._arriving = self._arriving or self._resources.scheduler.request(self, Op.GATHER), None
             assert isinstance(arrival, _Arrival)
             arrival.pending.wait()
-            for flat, whole in zip(self.flats, arrival.wholes, strict=True):
-                flat.whole = whole
+            for flat, full in zip(self.flats, arrival.wholes, strict=True):
+                flat.full = full
             self.state = State.GATHERED
         elif self.resident:
             for flat in self.flats:
@@ -102,7 +102,7 @@ class Unit:
     @property
     def nbytes(self) -> int:
         """The memory that its whole weights take up now."""
-        return sum(flat.whole.untyped_storage().nbytes() for flat in self.flats if flat.whole is not None)
+        return sum(flat.full.untyped_storage().nbytes() for flat in self.flats if flat.full is not None)
 
     def release(self) -> None:
         if self._arriving is not None:
@@ -110,9 +110,9 @@ class Unit:
             self._arriving = None
         if self.state is State.GATHERED and not self.resident:
             for flat in self.flats:
-                assert flat.whole is not None
-                self._resources.pool.take_back(flat.whole)
-                flat.whole = None
+                assert flat.full is not None
+                self._resources.pool.take_back(flat.full)
+                flat.full = None
             self.state = State.RELEASED
 
     def bind(self) -> None:
@@ -120,47 +120,47 @@ class Unit:
         self._depth += 1
         if self._depth == 1:
             self.state = State.BOUND
-            for slot in self.slots:
-                self.show(slot, data=not self.resident)
+            for info in self.infos:
+                self.show(info, data=not self.resident)
             self._marks = self._mark()
 
     def unbind(self) -> None:
         self._depth -= 1
         if self._depth == 0 and self.state is State.BOUND:
-            marks = zip(self.slots, self._marks, self._mark(), strict=True)
-            written = [slot.name for slot, before, after in marks if before != after and not slot.lent]
+            marks = zip(self.infos, self._marks, self._mark(), strict=True)
+            written = [info.name for info, before, after in marks if before != after and not info.lent]
             self.state = State.GATHERED
-            for slot in self.slots:
-                self.show(slot, data=bool(written) or not self.resident)
+            for info in self.infos:
+                self.show(info, data=bool(written) or not self.resident)
             if written:
                 raise UsageError(f"A forward pass wrote to the sharded parameter {written[0]}. {WRITE_FIX}")
 
     def _mark(self) -> list[tuple[int, int]]:
-        return [(private.version(slot.parameter), slot.parameter.data_ptr()) for slot in self.slots]
+        return [(private.version(info.parameter), info.parameter.data_ptr()) for info in self.infos]
 
-    def show(self, slot: Slot, data: bool = True) -> None:
+    def show(self, info: ParamInfo, data: bool = True) -> None:
         """Give a parameter the class, and with `data` the data, that the unit's state calls for."""
-        if slot.lent:
+        if info.lent:
             return
-        parameter, whole = slot.parameter, slot.flat.whole
+        parameter, full = info.parameter, info.flat.full
         if data:
             parameter.__class__ = nn.Parameter
-            shown = whole is not None and (self.resident or self.state is State.BOUND)
-            parameter.data = slot.view(whole) if whole is not None and shown else slot.flat.placeholder(slot)
+            shown = full is not None and (self.resident or self.state is State.BOUND)
+            parameter.data = info.view(full) if full is not None and shown else info.flat.placeholder(info)
         parameter.__class__ = nn.Parameter if self.state is State.BOUND else Sharded
 
-    def take_back(self, slot: Slot) -> None:
+    def take_back(self, info: ParamInfo) -> None:
         """Show a parameter again after the user has held it, and may have written to it."""
-        self.show(slot)
+        self.show(info)
         if self.state is State.BOUND:
             self._marks = self._mark()
 
-    def borrow(self, slot: Slot) -> torch.Tensor:
+    def borrow(self, info: ParamInfo) -> torch.Tensor:
         """A view of a gathered weight that passes gradients on to its parameter, and outlives a release."""
-        parameter, whole = slot.parameter, slot.flat.whole
-        assert whole is not None
+        parameter, full = info.parameter, info.flat.full
+        assert full is not None
         with private.unguarded():
-            shown, parameter.data = parameter.data, slot.view(whole)
+            shown, parameter.data = parameter.data, info.view(full)
             view = parameter.view_as(parameter)
             parameter.data = shown
         return view
@@ -169,8 +169,8 @@ class Unit:
         self.state, self._arriving = State.CLOSED, None
         for flat in self.flats:
             flat.close()
-        for slot in self.slots:
-            self.show(slot)
+        for info in self.infos:
+            self.show(info)
 
 
 def closed(name: str) -> UsageError:

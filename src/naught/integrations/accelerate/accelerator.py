@@ -13,7 +13,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from naught import api, deepspeed
+from naught import api, deepspeed_config
 from naught.config import Config, Precision
 from naught.errors import ConfigError, UsageError
 from naught.integrations import choice, stepwise
@@ -66,7 +66,7 @@ class Accelerator(accelerate.Accelerator):
         if self.scaler_handler is not None:
             raise ConfigError("GradScalerKwargs has no effect, as naught scales the loss. Set Config's loss_scale.")
         self.scaler = None
-        self._source: deepspeed.Source | None = None
+        self._source: deepspeed_config.Source | None = None
         self._clip = 0.0
         precision = precision_of(self.mixed_precision)
         config = self._configure(naught, precision)
@@ -76,7 +76,7 @@ class Accelerator(accelerate.Accelerator):
         if isinstance(chosen := launch.choose(given), Config):
             return chosen
         steps: int = self.gradient_accumulation_steps  # type: ignore[has-type]
-        auto = deepspeed.Auto(precision=precision, accumulation=steps if steps > 1 else None)
+        auto = deepspeed_config.Auto(precision=precision, accumulation=steps if steps > 1 else None)
         settings = choice.agreed(chosen, auto, _NAMES)
         settings.warn()
         self._source, self._clip = chosen, 1.0 if settings.clip is None else settings.clip

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 
-from naught import deepspeed
+from naught import deepspeed_config
 from naught.errors import ConfigError
 
 
-def made_real(objects: Sequence[Any], source: deepspeed.Source | None, accelerator: Any) -> list[Any]:
+def made_real(objects: Sequence[Any], source: deepspeed_config.Source | None, accelerator: Any) -> list[Any]:
     """Return `objects` with the configuration's optimizer and scheduler in the place of their dummies."""
     optimizer: Any = next((each for each in objects if isinstance(each, DummyOptim | torch.optim.Optimizer)), None)
     scheduler = next((each for each in objects if isinstance(each, DummyScheduler)), None)
@@ -24,14 +24,18 @@ def made_real(objects: Sequence[Any], source: deepspeed.Source | None, accelerat
         raise ConfigError("A DummyScheduler must be prepared in the same call as its optimizer.")
     if source is None or optimizer is None:
         return list(objects)
-    auto = deepspeed.Auto(lr=optimizer.lr, weight_decay=optimizer.weight_decay) if dummy else deepspeed.Auto()
+    auto = (
+        deepspeed_config.Auto(lr=optimizer.lr, weight_decay=optimizer.weight_decay)
+        if dummy
+        else deepspeed_config.Auto()
+    )
     if scheduler is not None:
         # Loops for accelerate count every rank's batches, and DeepSpeed counts updates.
         total, ranks = scheduler.total_num_steps, 1 if accelerator.split_batches else accelerator.num_processes
         lr = optimizer.lr if dummy else optimizer.param_groups[0]["lr"]
         warmup = max(1, scheduler.warmup_num_steps)
         auto = dataclasses.replace(auto, lr=lr, warmup_steps=warmup, total_steps=total and -(-total // ranks))
-    settings = deepspeed.read(source, auto)  # where they differ, the file wins
+    settings = deepspeed_config.read(source, auto)  # where they differ, the file wins
     build: Any = scheduler and scheduler.lr_scheduler_callable
     _check(settings, "optimizer", "DummyOptim", dummy)
     _check(settings, "scheduler", "DummyScheduler", scheduler is not None and not build)
@@ -43,7 +47,7 @@ def made_real(objects: Sequence[Any], source: deepspeed.Source | None, accelerat
     return [made.get(id(each), each) for each in objects]
 
 
-def _check(settings: deepspeed.Settings, section: str, dummy: str, given: bool) -> None:
+def _check(settings: deepspeed_config.Settings, section: str, dummy: str, given: bool) -> None:
     if given and getattr(settings, section) is None:
         raise ConfigError(f"{settings.origin} has no {section} for {dummy} to stand for. Prepare a real one.")
     if not given and getattr(settings, section) is not None:

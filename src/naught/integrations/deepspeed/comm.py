@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from naught.comm.peers import join
+from naught.comm.groups import join
 from naught.config import Config
 from naught.errors import ConfigError
 

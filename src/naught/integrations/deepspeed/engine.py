@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 
 from naught import api
 from naught.checkpoint.folder import Folder
-from naught.deepspeed import Batch, Settings
-from naught.engine.finding import engine_of
+from naught.deepspeed_config import Batch, Settings
+from naught.engine.lookup import engine_of
 from naught.errors import UsageError
 from naught.integrations.deepspeed import saving
 from naught.integrations.deepspeed.comm import get_local_rank

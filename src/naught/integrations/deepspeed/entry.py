@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from naught import api, deepspeed
+from naught import api, deepspeed_config
 from naught.config import Config
 from naught.errors import ConfigError
 from naught.integrations.deepspeed.comm import get_local_rank, init_distributed
@@ -39,9 +39,9 @@ def initialize(
     mpu: Any = None,
     dist_init_required: bool | None = None,
     collate_fn: Callable[[Any], Any] | None = None,
-    config: deepspeed.Source | None = None,
+    config: deepspeed_config.Source | None = None,
     mesh_param: Any = None,
-    config_params: deepspeed.Source | None = None,
+    config_params: deepspeed_config.Source | None = None,
     **fields: Any,
 ) -> tuple[Engine, Optimizer | None, DataLoader[Any] | None, Any]:
     """Shard `model`, and return the engine, the optimizer, the loader of `training_data` and the scheduler.
@@ -61,7 +61,7 @@ def initialize(
     source = _source(getattr(args, "deepspeed_config", None), config, config_params)
     init_distributed(dist_init_required=dist_init_required)
     own = [name for name, given in (("optimizer", optimizer), ("scheduler", lr_scheduler)) if given is not None]
-    settings = deepspeed.read(source, deepspeed.Auto(precision=fields.get("precision")), without=own)
+    settings = deepspeed_config.read(source, deepspeed_config.Auto(precision=fields.get("precision")), without=own)
     if settings.optimizer is not None:
         fields.setdefault("elementwise", settings.optimizer.elementwise)
     sharding = Config.from_deepspeed(settings, **fields)
@@ -79,7 +79,7 @@ def initialize(
     return engine, optimizer, engine.training_dataloader, scheduler
 
 
-def _source(from_args: Any, config: Any, config_params: Any) -> deepspeed.Source:
+def _source(from_args: Any, config: Any, config_params: Any) -> deepspeed_config.Source:
     given = config if config is not None else config_params
     if given is not None and from_args is not None and given != from_args:
         raise ConfigError("initialize has two configs, args.deepspeed_config and config=. Keep one.")
@@ -88,7 +88,7 @@ def _source(from_args: Any, config: Any, config_params: Any) -> deepspeed.Source
     return from_args if given is None else given
 
 
-def _optimizer(given: Any, settings: deepspeed.Settings, parameters: Iterable[Any]) -> Optimizer | None:
+def _optimizer(given: Any, settings: deepspeed_config.Settings, parameters: Iterable[Any]) -> Optimizer | None:
     if given is None and settings.optimizer is None:
         return None
     if settings.clip is None:
@@ -98,7 +98,7 @@ def _optimizer(given: Any, settings: deepspeed.Settings, parameters: Iterable[An
     return given(list(parameters)) if callable(given) else given
 
 
-def _scheduler(given: Any, settings: deepspeed.Settings, optimizer: Optimizer | None) -> Any:
+def _scheduler(given: Any, settings: deepspeed_config.Settings, optimizer: Optimizer | None) -> Any:
     if optimizer is None:
         if given is not None or settings.scheduler is not None:
             raise ConfigError("There is a scheduler but no optimizer. Pass optimizer=, or add one to the config.")

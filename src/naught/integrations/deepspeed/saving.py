@@ -14,8 +14,8 @@ from torch import nn
 
 from naught import api, textfile
 from naught.checkpoint.folder import Folder, path_of, sync
-from naught.checkpoint.subject import together
-from naught.engine.finding import engine_of
+from naught.checkpoint.stateful import together
+from naught.engine.lookup import engine_of
 from naught.errors import CheckpointError, ConfigError, NaughtWarning
 
 LATEST = "latest"
@@ -72,8 +72,8 @@ def save_whole(folder: Folder, name: str, model: nn.Module, without_frozen: bool
 def _on_all(model: nn.Module, call: str, work: Callable[[], Any]) -> list[Any]:
     """Return each rank's `work()`, or raise on all."""
     engine = engine_of(model)
-    engine.meet(f"engine.{call}()")
-    return together(engine.peers.everyone.control, work, f"{call} failed")
+    engine.barrier(f"engine.{call}()")
+    return together(engine.groups.world.control, work, f"{call} failed")
 
 
 def _on_first(model: nn.Module, call: str, work: Callable[[], Any]) -> Any:

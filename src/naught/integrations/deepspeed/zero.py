@@ -13,7 +13,7 @@ from torch import nn
 from naught import api
 from naught.errors import ConfigError
 from naught.integrations.deepspeed.comm import init_distributed
-from naught.zero.guard import find_slot
+from naught.zero.guard import find_info
 
 _GROUPS = ("mpu", "data_parallel_group", "sequence_data_parallel_group", "zero_param_parallel_group")
 
@@ -41,7 +41,7 @@ def GatheredParameters(
 ) -> Iterator[None]:
     """`naught.gathered` for parameters. Those that are not sharded yet can be read and written as they are."""
     given = [] if not enabled or params is None else [params] if isinstance(params, torch.Tensor) else params
-    sharded = [parameter for parameter in given if find_slot(parameter) is not None]
+    sharded = [parameter for parameter in given if find_info(parameter) is not None]
     with api.gathered(nn.ParameterList(sharded)):
         # The lowest rank that writes would win, so those below `modifier_rank` take their writes back.
         outranked = bool(sharded and modifier_rank and dist.get_rank() < modifier_rank)

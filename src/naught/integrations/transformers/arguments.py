@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from naught import deepspeed
+from naught import deepspeed_config
 from naught.config import Config
 from naught.errors import ConfigError
 from naught.integrations import choice, stepwise
@@ -97,9 +97,9 @@ def check(args: Any) -> None:
         )
 
 
-def settings_of(source: deepspeed.Source, args: Any, steps: int | None = None) -> deepspeed.Settings:
+def settings_of(source: deepspeed_config.Source, args: Any, steps: int | None = None) -> deepspeed_config.Settings:
     """Fill in "auto", and refuse other values that contradict `args`, as the Trainer does for DeepSpeed."""
-    auto = deepspeed.Auto(
+    auto = deepspeed_config.Auto(
         micro_batch=args.per_device_train_batch_size,
         accumulation=args.gradient_accumulation_steps,
         clip=max(0, args.max_grad_norm or 0),

@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 import naught
 from naught.comm import rendezvous
-from naught.comm.choice import this_host
 from naught.comm.control import ADVICE, SILENT
+from naught.comm.selection import this_host
 from naught.errors import ConfigError, NaughtError, RankError, UsageError
 from naught.train.advice import advise_on, exhausted
 from naught.train.job import Job

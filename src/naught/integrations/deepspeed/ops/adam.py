@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from naught.deepspeed.optimizer import optimizer_of
+from naught.deepspeed_config.optimizer import optimizer_of
 
 
 def FusedAdam(params: Iterable[Any], lr: float = 1e-3, **options: Any) -> torch.optim.Optimizer:

@@ -9,9 +9,9 @@ import torch
 
 from naught.checkpoint import values
 from naught.checkpoint.reader import Checkpoint
-from naught.checkpoint.subject import EXTRA_STATE, Model, Subject, Weight
+from naught.checkpoint.stateful import EXTRA_STATE, Model, Stateful, Weight
 from naught.errors import CheckpointError
-from naught.optim.pieces import PiecewiseUpdate
+from naught.optim.elementwise import ElementwiseUpdate
 from naught.zero.policy import is_real
 
 
@@ -20,17 +20,17 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def match_models(checkpoint: Checkpoint, subject: Subject) -> dict[Weight, str]:
+def match_models(checkpoint: Checkpoint, stateful: Stateful) -> dict[Weight, str]:
     """Return the key of each parameter's tensor."""
     records = checkpoint.contents["models"]
-    if len(records) != len(subject.models):
+    if len(records) != len(stateful.models):
         raise CheckpointError(
-            f"{checkpoint.folder} holds {len(records)} model(s), but naught.load got {len(subject.models)}. "
+            f"{checkpoint.folder} holds {len(records)} model(s), but naught.load got {len(stateful.models)}. "
             "Pass the same list as to naught.save."
         )
     keys: dict[Weight, str] = {}
     owners: dict[str, Weight] = {}
-    for model, record in zip(subject.models, records, strict=True):
+    for model, record in zip(stateful.models, records, strict=True):
         problems = _differences(checkpoint, model, record)
         for name, weight in model.weights.items() if not problems else ():
             key = record["parameters"][name]["tensor"]
@@ -82,10 +82,10 @@ def _unlike(name: str, saved: Any, shape: tuple[int, ...], dtype: torch.dtype) -
     return []
 
 
-def match_optimizers(checkpoint: Checkpoint, subject: Subject, keys: Mapping[Weight, str]) -> list[str]:
+def match_optimizers(checkpoint: Checkpoint, stateful: Stateful, keys: Mapping[Weight, str]) -> list[str]:
     """Return what the user should know: parameters may have been frozen or unfrozen since."""
     records, notes = checkpoint.contents["optimizers"], []
-    if not subject.optimizers:
+    if not stateful.optimizers:
         return []
 
     def refusal(problem: str) -> CheckpointError:
@@ -94,18 +94,18 @@ def match_optimizers(checkpoint: Checkpoint, subject: Subject, keys: Mapping[Wei
             "to load the weights alone."
         )
 
-    saved, given = [record["class"] for record in records], [type(each).__name__ for each in subject.optimizers]
+    saved, given = [record["class"] for record in records], [type(each).__name__ for each in stateful.optimizers]
     if saved != given:
         raise refusal(f"holds {' and '.join(saved) or 'no optimizer'}, but naught.load got {' and '.join(given)}")
     names = {key: weight.name for weight, key in keys.items()}
-    for kind, optimizer, record in zip(given, subject.optimizers, records, strict=True):
+    for kind, optimizer, record in zip(given, stateful.optimizers, records, strict=True):
         if (count := len(record["groups"])) != len(optimizer.param_groups):
             raise refusal(f"has {count} group(s) of parameters in {kind}, not {len(optimizer.param_groups)}")
-        groups = {keys[weight]: group for group, weight in subject.members(optimizer)}
+        groups = {keys[weight]: group for group, weight in stateful.members(optimizer)}
         for key, group in groups.items():
             if record["parameters"].get(key, group) != group:
                 raise refusal(f"has {names[key]} in group {record['parameters'][key]} of {kind}, not in group {group}")
-        piecewise = isinstance(subject.update_of(optimizer), PiecewiseUpdate)
+        piecewise = isinstance(stateful.update_of(optimizer), ElementwiseUpdate)
         for key, state in record["state"].items():
             if any(
                 checkpoint.tensors[each].shape != checkpoint.tensors[key].shape

@@ -12,16 +12,16 @@ import torch
 from torch import nn
 
 from naught import errors
-from naught.checkpoint.holdings import placement_of
-from naught.comm.control import Control, name_ranks
-from naught.engine.admission import listed
-from naught.engine.core import Engine
+from naught.checkpoint.shards import placement_of
+from naught.comm.control import ControlPlane, name_ranks
+from naught.engine.engine import Engine
+from naught.engine.validation import listed
 from naught.errors import CheckpointError, NaughtError, RankError, UsageError
 from naught.mesh import Mesh
 from naught.optim.update import Update
 from naught.weights.cell import NO_VALUE, cell_of
-from naught.zero.flat import Slot
-from naught.zero.guard import Sharded, find_slot
+from naught.zero.flat import ParamInfo
+from naught.zero.guard import Sharded, find_info
 
 EXTRA_STATE = "_extra_state"  # how torch ends the name of what `get_extra_state` returns
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -44,20 +44,20 @@ class Weight:
     name: str  # the first
     key: str
     parameter: nn.Parameter
-    slot: Slot | None
+    info: ParamInfo | None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.parameter.shape) if self.slot is None else placement_of(self.slot).shape
+        return tuple(self.parameter.shape) if self.info is None else placement_of(self.info).shape
 
     @property
     def dtype(self) -> torch.dtype:
         """The best that is kept."""
-        return self.parameter.dtype if self.slot is None else self.slot.flat.precise.dtype
+        return self.parameter.dtype if self.info is None else self.info.flat.precise.dtype
 
     @property
     def given_dtype(self) -> torch.dtype:
-        return self.parameter.dtype if self.slot is None else self.slot.given_dtype
+        return self.parameter.dtype if self.info is None else self.info.given_dtype
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Model:
     engine: Engine | None
 
 
-class Subject:
+class Stateful:
     def __init__(self, model: Any, optimizer: Any, call: str) -> None:
         """Meet the other ranks in `call`. A model that is not sharded is this process's own affair."""
         self.call = call
@@ -77,25 +77,25 @@ class Subject:
         self.optimizers = [] if optimizer is None else listed(optimizer, torch.optim.Optimizer, "The optimizer")
         if not self._modules:
             raise UsageError(f"{call} got an empty list of models.")
-        slots = [find_slot(parameter) for module in self._modules for parameter in module.parameters()]
-        self.engines: list[Engine] = list(dict.fromkeys(slot.host for slot in slots if slot is not None))
-        self.control = self.engines[0].peers.everyone.control if self.engines else Control(None)
+        infos = [find_info(parameter) for module in self._modules for parameter in module.parameters()]
+        self.engines: list[Engine] = list(dict.fromkeys(info.engine for info in infos if info is not None))
+        self.control = self.engines[0].groups.world.control if self.engines else ControlPlane(None)
         self.rank, self.size = self.control.rank, self.control.size
         self.weights: dict[int, Weight] = {}
         self.models: list[Model] = []
-        self.meet()
+        self.barrier()
         for engine in self.engines:
             engine.share_buffers()
 
     @property
     def mesh(self) -> list[int]:
         """The numbers of data, pipeline and tensor ranks."""
-        mesh = self.engines[0].peers.mesh if self.engines else Mesh()
+        mesh = self.engines[0].groups.mesh if self.engines else Mesh()
         return [mesh.readers, mesh.pipeline, mesh.tensor]
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         for engine in self.engines:
-            engine.meet(f"{self.call} with {len(self._modules)} model(s) and {len(self.optimizers)} optimizer(s)")
+            engine.barrier(f"{self.call} with {len(self._modules)} model(s) and {len(self.optimizers)} optimizer(s)")
 
     def survey(self) -> None:
         """Fill in `models` and `weights`."""
@@ -118,15 +118,15 @@ class Subject:
             if id(value) not in parameters:
                 model.buffers[name] = value
                 continue
-            slot = find_slot(value)
-            self._check(name, value, slot)
-            model.weights[name] = self.weights.setdefault(id(value), Weight(name, key_of(index, name), value, slot))
-            model.engine = model.engine or (None if slot is None else slot.host)
+            info = find_info(value)
+            self._check(name, value, info)
+            model.weights[name] = self.weights.setdefault(id(value), Weight(name, key_of(index, name), value, info))
+            model.engine = model.engine or (None if info is None else info.engine)
         return model
 
-    def _check(self, name: str, parameter: nn.Parameter, slot: Slot | None) -> None:
-        if slot is not None:
-            if slot.lent:
+    def _check(self, name: str, parameter: nn.Parameter, info: ParamInfo | None) -> None:
+        if info is not None:
+            if info.lent:
                 raise UsageError(f"{self.call} was called inside naught.gathered, which holds {name}. End the block.")
         elif isinstance(parameter, Sharded):
             raise UsageError(f"The sharded model that {name} belongs to was deleted, and its weights with it.")
@@ -158,7 +158,7 @@ class Subject:
         return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
 
 
-def together(control: Control, work: Callable[[], Any], failed: str) -> list[Any]:
+def together(control: ControlPlane, work: Callable[[], Any], failed: str) -> list[Any]:
     """Return what `work` gives on each rank, which JSON must hold. If it fails on one rank, raise on all.
 
     `failed` begins the message for an error that is not naught's own.
@@ -177,7 +177,7 @@ def together(control: Control, work: Callable[[], Any], failed: str) -> list[Any
         problem.__cause__ = error
     answers = []
     with contextlib.suppress(*[RankError] * (problem is not None)):
-        answers = control.share([result, problem and type(problem).__name__, str(problem)])
+        answers = control.all_gather_object([result, problem and type(problem).__name__, str(problem)])
     if problem is not None:
         raise problem
     if ranks := [rank for rank, answer in enumerate(answers) if answer[1]]:

@@ -10,13 +10,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from naught.deepspeed import syntax
-from naught.deepspeed.batch import KEYS, Batch
-from naught.deepspeed.keys import Sorted, members, sort_keys
-from naught.deepspeed.optimizer import Optimizer, optimizer_of
-from naught.deepspeed.scheduler import Scheduler, scheduler_of
-from naught.deepspeed.sharding import fields_of
-from naught.deepspeed.values import AUTO
+from naught.deepspeed_config import syntax
+from naught.deepspeed_config.batch import KEYS, Batch
+from naught.deepspeed_config.keys import Sorted, members, sort_keys
+from naught.deepspeed_config.optimizer import Optimizer, optimizer_of
+from naught.deepspeed_config.scheduler import Scheduler, scheduler_of
+from naught.deepspeed_config.sharding import fields_of
+from naught.deepspeed_config.values import AUTO
 from naught.errors import ConfigError, NaughtWarning
 
 Part = TypeVar("Part", Optimizer, Scheduler)

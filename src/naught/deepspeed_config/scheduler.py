@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from naught.deepspeed.params import check_resolved, checked_params, constructed, kinds_of, typed
-from naught.deepspeed.values import Kind, by_group, flag, number, one_of, whole
+from naught.deepspeed_config.params import check_resolved, checked_params, constructed, kinds_of, typed
+from naught.deepspeed_config.values import Kind, by_group, flag, number, one_of, whole
 from naught.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Scheduler:
         """Return a torch scheduler, which has set the first rate. Step it after each update that was not skipped."""
         import torch
 
-        from naught.deepspeed.stepper import Stepper
+        from naught.deepspeed_config.stepper import Stepper
 
         check_resolved("scheduler", self.params)
         if self.name in _TORCH:

@@ -7,10 +7,10 @@ scheduler = settings.scheduler.build(optimizer)
 size, micro_batch, accumulation = settings.batch.over(8 // config.tensor_parallel)
 """
 
-from naught.deepspeed.batch import Batch
-from naught.deepspeed.optimizer import Optimizer
-from naught.deepspeed.reader import Auto, Conflict, Settings, read
-from naught.deepspeed.scheduler import Scheduler
-from naught.deepspeed.syntax import Source
+from naught.deepspeed_config.batch import Batch
+from naught.deepspeed_config.optimizer import Optimizer
+from naught.deepspeed_config.reader import Auto, Conflict, Settings, read
+from naught.deepspeed_config.scheduler import Scheduler
+from naught.deepspeed_config.syntax import Source
 
 __all__ = ["Auto", "Batch", "Conflict", "Optimizer", "Scheduler", "Settings", "Source", "read"]

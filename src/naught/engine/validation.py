@@ -14,7 +14,7 @@ from torch import nn
 
 from naught import private, trace
 from naught.comm.control import name_ranks
-from naught.comm.peers import Peers, join
+from naught.comm.groups import ProcessGroups, join
 from naught.config import Config, configured
 from naught.errors import ConfigError, NaughtError, UsageError
 from naught.hardware import compute_device
@@ -23,8 +23,8 @@ from naught.optim.kinds import Kind, kind_of
 from naught.optim.sharded import foreign, is_sharded, needs_whole
 from naught.tensor.plan import Plan, make_plan
 from naught.weights import Source, address_of, fingerprint, source_of
-from naught.zero.guard import Sharded, find_slot
-from naught.zero.partition import Scope, find_scopes
+from naught.zero.guard import Sharded, find_info
+from naught.zero.scopes import Scope, find_scopes
 
 T = TypeVar("T")
 # These may differ between ranks, or are compared by their effects.
@@ -33,7 +33,7 @@ _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParalle
 
 
 @dataclass
-class Order:
+class ShardSpec:
     """What to shard, and how. It describes the whole model, and is the same on every rank.
 
     `homes` gives the pipeline ranks that hold a parameter, by its id; all of them hold one that is missing. A rank
@@ -59,9 +59,11 @@ class Order:
         """Tensor rank 0's piece of each parameter that is split, by its id."""
         return {} if self.plan is None else self.plan.splits
 
-    def placement(self, parameter: nn.Parameter, peers: Peers) -> Placement:
-        homes, split = self.homes.get(id(parameter), range(peers.mesh.pipeline)), self.splits.get(id(parameter))
-        return Placement(peers.mesh, peers.position, tuple(sorted(homes)), split and split.of_rank(peers.tensor.rank))
+    def placement(self, parameter: nn.Parameter, groups: ProcessGroups) -> Placement:
+        homes, split = self.homes.get(id(parameter), range(groups.mesh.pipeline)), self.splits.get(id(parameter))
+        return Placement(
+            groups.mesh, groups.position, tuple(sorted(homes)), split and split.of_rank(groups.tensor.rank)
+        )
 
 
 def listed(given: Any, kind: type[T], what: str) -> list[T]:
@@ -73,43 +75,43 @@ def listed(given: Any, kind: type[T], what: str) -> list[T]:
     return list({id(item): item for item in items}.values())
 
 
-def admit(
-    model: Any, optimizer: Any, config: Config | None, fields: Mapping[str, Any], arrange: Callable[[Order], None]
-) -> tuple[Order, Peers]:
+def validate(
+    model: Any, optimizer: Any, config: Config | None, fields: Mapping[str, Any], arrange: Callable[[ShardSpec], None]
+) -> tuple[ShardSpec, ProcessGroups]:
     """Return the order and this rank's shard group, or raise the same complaint on every rank.
 
     `arrange` fills in the order's `homes`.
     """
-    order: Order | None = None
+    spec: ShardSpec | None = None
     complaint: NaughtError | None = None
     try:
-        order = _order(model, optimizer, configured(config, fields))
-        arrange(order)
+        spec = _order(model, optimizer, configured(config, fields))
+        arrange(spec)
         trace.begin()
     except NaughtError as error:
         complaint = error
-    if order is not None and order.device.type == "cuda":
-        torch.cuda.set_device(order.device)
-    peers = join(Config().timeout if order is None else order.config.timeout)
-    peers.conductor.meet("naught.shard()")
-    facts = [] if order is None else list(_facts(order))
-    recipes = [] if order is None else [fingerprint(source) for source in order.sources.values()]
-    answers = peers.control.share([complaint and str(complaint), _digest(facts), recipes])
+    if spec is not None and spec.device.type == "cuda":
+        torch.cuda.set_device(spec.device)
+    groups = join(Config().timeout if spec is None else spec.config.timeout)
+    groups.scheduler.barrier("naught.shard()")
+    facts = [] if spec is None else list(_facts(spec))
+    recipes = [] if spec is None else [fingerprint(source) for source in spec.sources.values()]
+    answers = groups.control.all_gather_object([complaint and str(complaint), _digest(facts), recipes])
     if complaint is not None:
         raise complaint
-    assert order is not None
+    assert spec is not None
     if ranks := [rank for rank, answer in enumerate(answers) if answer[0]]:
         raise ConfigError(f"naught.shard failed on {name_ranks(ranks)}: {answers[ranks[0]][0]}")
     if len({answer[1] for answer in answers}) > 1:
-        raise _difference(peers.control.share(facts))
-    by_tensor = zip(order.sources, *(answer[2] for answer in answers), strict=True)
-    order.differing = frozenset(key for key, *prints in by_tensor if len(set(prints)) > 1)
-    peers.trace.follow(peers.rank, order.device)
-    config = order.config
-    return order, peers.on(Mesh.of(peers.size, config.pipeline_parallel, config.tensor_parallel, config.replicas))
+        raise _difference(groups.control.all_gather_object(facts))
+    by_tensor = zip(spec.sources, *(answer[2] for answer in answers), strict=True)
+    spec.differing = frozenset(key for key, *prints in by_tensor if len(set(prints)) > 1)
+    groups.trace.follow(groups.rank, spec.device)
+    config = spec.config
+    return spec, groups.on(Mesh.of(groups.size, config.pipeline_parallel, config.tensor_parallel, config.replicas))
 
 
-def _order(model: Any, optimizer: Any, config: Config) -> Order:
+def _order(model: Any, optimizer: Any, config: Config) -> ShardSpec:
     models = listed(model, nn.Module, "The model")
     roots = [(str(index) if len(models) > 1 else "", each) for index, each in enumerate(models)]
     parameters = _distinct(named for name, root in roots for named in root.named_parameters(name))
@@ -121,7 +123,7 @@ def _order(model: Any, optimizer: Any, config: Config) -> Order:
             f"The model is wrapped in {type(wrapper).__name__}. naught replaces that: pass the bare model."
         )
     for name, parameter in parameters:
-        if isinstance(parameter, Sharded) or find_slot(parameter) is not None:
+        if isinstance(parameter, Sharded) or find_info(parameter) is not None:
             raise UsageError(
                 f"{name} is sharded already. Call naught.shard once for each model; models that share parameters "
                 "go in one call, as a list."
@@ -146,14 +148,14 @@ def _order(model: Any, optimizer: Any, config: Config) -> Order:
             raise foreign(each, parameter)
     device = compute_device(config.device, (parameter.device for _, parameter in real))
     kinds = [(each, kind_of(each, config.elementwise)) for each in optimizers]
-    order = Order(config, device, roots, parameters, buffers, sources, kinds, find_scopes(roots, config.units))
+    spec = ShardSpec(config, device, roots, parameters, buffers, sources, kinds, find_scopes(roots, config.units))
     if config.tensor_parallel > 1:
-        order.plan = make_plan(roots, config.tensor_plan, config.tensor_parallel)
+        spec.plan = make_plan(roots, config.tensor_plan, config.tensor_parallel)
         for each in (each for each, kind in kinds if kind is not Kind.ELEMENTWISE):
-            split = {id(p) for group in each.param_groups for p in group["params"] if id(p) in order.splits}
+            split = {id(p) for group in each.param_groups for p in group["params"] if id(p) in spec.splits}
             for name in (name for name, parameter in parameters if id(parameter) in split):
                 raise needs_whole(each, name)
-    return order
+    return spec
 
 
 def _distinct(named: Iterator[tuple[str, T]]) -> list[tuple[str, T]]:
@@ -195,24 +197,24 @@ def _check_overlap(parameters: list[tuple[str, nn.Parameter]]) -> None:
             )
 
 
-def _facts(order: Order) -> Iterator[str]:
+def _facts(spec: ShardSpec) -> Iterator[str]:
     """All that must be the same on every rank, in words."""
-    for field in dataclasses.fields(order.config):
+    for field in dataclasses.fields(spec.config):
         if field.name not in _LOCAL_FIELDS:
-            yield f"{field.name}={getattr(order.config, field.name)!r}"
-    yield f"a device of type {order.device.type}"
-    for kind, tensors in ("parameter", order.parameters), ("buffer", order.buffers):
+            yield f"{field.name}={getattr(spec.config, field.name)!r}"
+    yield f"a device of type {spec.device.type}"
+    for kind, tensors in ("parameter", spec.parameters), ("buffer", spec.buffers):
         for name, tensor in tensors:
             traits = ["frozen"] * (kind == "parameter" and not tensor.requires_grad)
-            traits += ["deferred"] * (id(tensor) in order.sources)
+            traits += ["deferred"] * (id(tensor) in spec.sources)
             yield f"the {' '.join([*traits, kind])} {name} of shape {tuple(tensor.shape)} and {tensor.dtype}"
-    for scope in order.scopes:
+    for scope in spec.scopes:
         yield f"the unit {scope.name or 'at the root'}"
-    names = {id(parameter): name for name, parameter in order.parameters}
+    names = {id(parameter): name for name, parameter in spec.parameters}
     for key, name in names.items():
-        if key in order.homes or key in order.splits:
-            yield f"{name} on the pipeline ranks {order.homes.get(key, 'all')}, cut as {order.splits.get(key)}"
-    for optimizer, _ in order.optimizers:
+        if key in spec.homes or key in spec.splits:
+            yield f"{name} on the pipeline ranks {spec.homes.get(key, 'all')}, cut as {spec.splits.get(key)}"
+    for optimizer, _ in spec.optimizers:
         for index, group in enumerate(optimizer.param_groups):
             for parameter in group["params"]:
                 yield f"{names[id(parameter)]} in group {index} of {type(optimizer).__name__}"

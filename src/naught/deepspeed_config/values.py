@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Callable
 from typing import Any
 
-from naught.deepspeed.syntax import literal
+from naught.deepspeed_config.syntax import literal
 from naught.errors import ConfigError
 
 AUTO = "auto"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from naught.deepspeed.keys import ZERO, Sorted
-from naught.deepspeed.values import AUTO
+from naught.deepspeed_config.keys import ZERO, Sorted
+from naught.deepspeed_config.values import AUTO
 from naught.errors import ConfigError
 
 

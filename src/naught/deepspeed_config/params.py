@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from naught.deepspeed.keys import members
-from naught.deepspeed.values import AUTO, Kind, checked, plain
+from naught.deepspeed_config.keys import members
+from naught.deepspeed_config.values import AUTO, Kind, checked, plain
 from naught.errors import ConfigError, suggestion
 
 

@@ -14,16 +14,16 @@ from naught.checkpoint.files import CHUNK
 from naught.checkpoint.reader import Checkpoint
 from naught.layout import Span
 from naught.memory.arena import Resident
-from naught.memory.store import Stored
+from naught.memory.store import Stored, read_into, write_from
 from naught.optim.update import Share
-from naught.zero.flat import Slot, read_into, write_from
+from naught.zero.flat import ParamInfo
 
 CPU = torch.device("cpu")
 
 
-def placement_of(slot: Slot) -> Placement:
+def placement_of(info: ParamInfo) -> Placement:
     """Where a parameter, as its shard group sees it, lies in the model's. All global coordinates come from here."""
-    own, split = boxes.whole(slot.shape), slot.split
+    own, split = boxes.whole(info.shape), info.split
     blocks = [(own, own)]
     if split is not None:
         before, after = own[: split.dim], own[split.dim + 1 :]
@@ -31,7 +31,7 @@ def placement_of(slot: Slot) -> Placement:
             ((*before, Span(0, span.size).shifted(index * span.size), *after), (*before, span, *after))
             for index, span in enumerate(split.ranges)
         ]
-    return Placement(tuple(slot.whole_shape), tuple(slot.shape), tuple(blocks), spare=not slot.placement.counts)
+    return Placement(tuple(info.full_shape), tuple(info.shape), tuple(blocks), spare=not info.placement.counts)
 
 
 class Piece(NamedTuple):
@@ -57,40 +57,40 @@ def pieces_of_tensor(key: str, tensor: torch.Tensor) -> list[Piece]:
     return [Piece(key, box, tensor.dtype, chunks)] if tensor.numel() else []
 
 
-def weights_of(slot: Slot) -> Share:
+def weights_of(info: ParamInfo) -> Share:
     """This rank's part of a parameter, at the best precision that is kept."""
-    span = slot.owned.shifted(-slot.span.start) if slot.flat.here else Span(0, 0)
-    return Share(slot.flat.precise, slot.owned.start - slot.flat.owned.start, span)
+    span = info.owned.shifted(-info.span.start) if info.flat.here else Span(0, 0)
+    return Share(info.flat.precise, info.owned.start - info.flat.owned.start, span)
 
 
-def pieces_of_share(key: str, slot: Slot, share: Share) -> list[Piece]:
-    """The pieces that this rank has to write, of a tensor with the shape of `slot`."""
-    placement, span, resources = placement_of(slot), share.span, slot.flat.resources
+def pieces_of_share(key: str, info: ParamInfo, share: Share) -> list[Piece]:
+    """The pieces that this rank has to write, of a tensor with the shape of `info`."""
+    placement, span, resources = placement_of(info), share.span, info.flat.resources
     if resources.policy.config.stage == 0:  # every rank has all of it
-        span &= slot.flat.layout.shard(resources.transport.rank).shifted(-slot.span.start)
+        span &= info.flat.layout.shard(resources.transport.rank).shifted(-info.span.start)
 
     def chunks(local: Box, box: Box) -> Iterator[tuple[Box, torch.Tensor]]:
-        for slab in boxes.slabs(local, slot.shape, CHUNK):
-            hull = boxes.hull(slab, slot.shape)
+        for slab in boxes.slabs(local, info.shape, CHUNK):
+            hull = boxes.hull(slab, info.shape)
             if (flat := _view(share, hull)) is None:
                 flat = torch.empty(hull.size, dtype=share.stored.dtype, device=CPU)
                 read_into(flat, share.stored, share.position(hull))
-            yield boxes.moved(slab, local, box), flat.as_strided(boxes.sizes(slab), boxes.strides(slot.shape))
+            yield boxes.moved(slab, local, box), flat.as_strided(boxes.sizes(slab), boxes.strides(info.shape))
 
     on_disk = _in_memory(share.stored) is None
     cover = () if placement.spare else placement.cover(span)
     return [Piece(key, box, share.stored.dtype, partial(chunks, local, box), on_disk) for local, box in cover]
 
 
-def fill_share(checkpoint: Checkpoint, key: str, slot: Slot, share: Share, copy: Stored | None = None) -> None:
-    """Read this rank's part of a tensor with the shape of `slot`. `copy` lies like it, and gets the values too."""
-    placement = placement_of(slot)
-    for span in share.span.pieces(CHUNK):
+def fill_share(checkpoint: Checkpoint, key: str, info: ParamInfo, share: Share, copy: Stored | None = None) -> None:
+    """Read this rank's part of a tensor with the shape of `info`. `copy` lies like it, and gets the values too."""
+    placement = placement_of(info)
+    for span in share.span.tiles(CHUNK):
         view = _view(share, span)
         flat = torch.empty(span.size, dtype=share.stored.dtype, device=CPU) if view is None else view
         for local, box in placement.cover(span):
-            first = flat[boxes.hull(local, slot.shape).start - span.start :]
-            checkpoint.fill(key, box, first.as_strided(boxes.sizes(local), boxes.strides(slot.shape)))
+            first = flat[boxes.hull(local, info.shape).start - span.start :]
+            checkpoint.fill(key, box, first.as_strided(boxes.sizes(local), boxes.strides(info.shape)))
         if view is None:
             write_from(flat, share.stored, share.position(span))
         if copy is not None:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from naught.deepspeed.syntax import DEEPEST, is_comment
-from naught.deepspeed.values import AUTO, Kind, checked, flag, number, one_of, plain, text, whole
+from naught.deepspeed_config.syntax import DEEPEST, is_comment
+from naught.deepspeed_config.values import AUTO, Kind, checked, flag, number, one_of, plain, text, whole
 from naught.errors import ConfigError, nearest, suggestion
 
 ZERO = "zero_optimization."

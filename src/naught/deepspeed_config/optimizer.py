@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from naught.deepspeed.keys import members
-from naught.deepspeed.params import check_resolved, checked_params, constructed, kinds_of, typed
-from naught.deepspeed.values import Kind, betas, flag, number
+from naught.deepspeed_config.keys import members
+from naught.deepspeed_config.params import check_resolved, checked_params, constructed, kinds_of, typed
+from naught.deepspeed_config.values import Kind, betas, flag, number
 from naught.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Optimizer:
         """Return the optimizer over parameters or groups of them. A group's own options win."""
         import torch
 
-        from naught.deepspeed import updates
+        from naught.deepspeed_config import updates
 
         check_resolved("optimizer", self.params)
         make = getattr(torch.optim if self.name not in ("Lamb", "Lion") else updates, self.name)

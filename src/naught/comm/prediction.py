@@ -26,7 +26,7 @@ def merge(itineraries: Sequence[Sequence[int]]) -> list[int]:
     return plan
 
 
-class Forecast:
+class Predictor:
     """Expects each leg to go as the last leg that began the same way, if possible after the same kind of leg.
 
     With a tied head and a loss outside the model, forward and backward both begin by gathering the embedding.

@@ -7,7 +7,7 @@ import os
 import select
 import weakref
 
-from naught.comm.control import Control
+from naught.comm.control import ControlPlane
 
 
 def _close_all(descriptors: list[int]) -> None:
@@ -15,20 +15,20 @@ def _close_all(descriptors: list[int]) -> None:
         os.close(descriptors.pop())
 
 
-class Bell:
+class PipeBarrier:
     """Each rank has a pipe that all others ring. A ring from the next turn counts as well as one from this turn:
     its sender has heard from every rank."""
 
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: ControlPlane) -> None:
         self._control = control
         self._own, handle = os.pipe()
         self._descriptors = [self._own]
         self.close = weakref.finalize(self, _close_all, self._descriptors)
-        paths = control.share(f"/proc/{os.getpid()}/fd/{handle}")
+        paths = control.all_gather_object(f"/proc/{os.getpid()}/fd/{handle}")
         with contextlib.suppress(OSError):
             for path in paths[: control.rank] + paths[control.rank + 1 :]:
                 self._descriptors.append(os.open(path, os.O_WRONLY))
-        self.works = all(control.share(len(self._descriptors) == control.size))
+        self.works = all(control.all_gather_object(len(self._descriptors) == control.size))
         os.close(handle)
         self._events = select.poll()
         for descriptor in self._descriptors:  # another rank's pipe reports an error once that rank is gone

@@ -14,7 +14,7 @@ BLOCK = 256
 _LARGEST = 127
 
 
-def rounded_bytes(numel: int) -> int:
+def quantized_bytes(numel: int) -> int:
     return 4 * -(-numel // BLOCK) + numel
 
 

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from naught import streams
 from naught.comm import rendezvous
-from naught.comm.conductor import Conductor
-from naught.comm.control import Control
+from naught.comm.control import ControlPlane
+from naught.comm.scheduler import CollectiveScheduler
 from naught.errors import ConfigError
 from naught.mesh import Mesh
 from naught.trace import Trace
@@ -28,22 +28,22 @@ class Group:
 
     def __init__(self, timeout: timedelta, parts: list[list[int]] | None = None, job: Group | None = None) -> None:
         """All ranks or, given `parts`, the part that has this rank. Every rank makes it at the same point."""
-        self.world = dist.group.WORLD if dist.is_initialized() else None
+        self.default_group = dist.group.WORLD if dist.is_initialized() else None
         # On torch's fake process group one process plays a rank of any number, to measure. Nothing is sent.
-        self.fake = self.world is not None and dist.get_backend() == "fake"
+        self.fake = self.default_group is not None and dist.get_backend() == "fake"
         self._timeout, self._parts = timeout, parts
-        self.control: Control = Control(self._new_group("gloo"), job.control if job else None)
+        self.control: ControlPlane = ControlPlane(self._new_group("gloo"), job.control if job else None)
         self.trace: Trace = job.trace if job else Trace()
         self.control.timeout = timeout.total_seconds()
         self.rank, self.size = self.control.rank, self.control.size
-        self._side_line: Control | None = None
+        self._side_line: ControlPlane | None = None
         self._groups: dict[str, dist.ProcessGroup | None] = {}
         self._streams: dict[torch.device, streams.Stream] = {}
 
     def _new_group(self, backend: str) -> Any:
         backend = "fake" if self.fake else backend
         if self._parts is None:
-            return None if self.world is None else dist.new_group(backend=backend, timeout=self._timeout)
+            return None if self.default_group is None else dist.new_group(backend=backend, timeout=self._timeout)
         if len(self._parts[0]) == 1:
             return None
         return dist.new_subgroups_by_enumeration(self._parts, self._timeout, backend)[0]
@@ -56,7 +56,7 @@ class Group:
 
     def data_group(self, device: torch.device, lane: str = "") -> dist.ProcessGroup | None:
         """The group that tensors travel in: each `lane` is one of its own. Every rank asks at the same point."""
-        nccl = device.type == "cuda" and self.world is not None and "nccl" in dist.get_backend_config()
+        nccl = device.type == "cuda" and self.default_group is not None and "nccl" in dist.get_backend_config()
         backend = "nccl" if nccl else "gloo"
         if backend + lane not in self._groups:
             group = self._groups[backend + lane] = self._new_group(backend)
@@ -64,11 +64,11 @@ class Group:
                 self.control.lines.append(group)
         return self._groups[backend + lane]
 
-    def side_line(self) -> Control:
+    def side_line(self) -> ControlPlane:
         """A second line, for a thread that works while the ranks train. Every rank asks at the same point."""
         if self._side_line is None:
             self._groups["side"] = self._new_group("gloo")
-            self._side_line = Control(self._groups["side"])
+            self._side_line = ControlPlane(self._groups["side"])
             self._side_line.doing = "a save in the background"
         return self._side_line
 
@@ -81,60 +81,62 @@ class Group:
         return self._streams[device]
 
 
-class Peers(Group):
+class ProcessGroups(Group):
     """This rank's shard group on a `mesh`: the ranks that shard a model together. See Note [Mesh].
 
-    `tensor`, `pipeline` and `replicas` are its groups along the other axes, and `everyone` is the whole job, which is
-    this very object where there are none. `conductor.meet` waits for the whole job; all else that the conductor does
+    `tensor`, `pipeline` and `replicas` are its groups along the other axes, and `world` is the whole job, which is
+    this very object where there are none. `scheduler.meet` waits for the whole job; all else that the conductor does
     stays in the shard group.
     """
 
-    def __init__(self, timeout: timedelta, everyone: Peers | None = None, mesh: Mesh | None = None) -> None:
-        super().__init__(timeout, mesh.groups("data") if mesh else None, everyone)
-        self.everyone: Peers = everyone or self
+    def __init__(self, timeout: timedelta, world: ProcessGroups | None = None, mesh: Mesh | None = None) -> None:
+        super().__init__(timeout, mesh.groups("data") if mesh else None, world)
+        self.world: ProcessGroups = world or self
         self.mesh = mesh or Mesh(self.size)
-        self.position = self.mesh.position(self.everyone.rank)
-        self.tensor = Group(timeout, self.mesh.groups("tensor"), self.everyone)
-        self.pipeline = Group(timeout, self.mesh.groups("pipeline"), self.everyone)
-        self.replicas = Group(timeout, self.mesh.groups("replicas"), self.everyone)
+        self.position = self.mesh.position(self.world.rank)
+        self.tensor = Group(timeout, self.mesh.groups("tensor"), self.world)
+        self.pipeline = Group(timeout, self.mesh.groups("pipeline"), self.world)
+        self.replicas = Group(timeout, self.mesh.groups("replicas"), self.world)
         self._levels: dict[int, list[Group]] = {}
-        self.conductor: Conductor = Conductor(self.control, self.trace, everyone.conductor if everyone else None)
-        # Only those of `everyone` are used.
+        self.scheduler: CollectiveScheduler = CollectiveScheduler(
+            self.control, self.trace, world.scheduler if world else None
+        )
+        # Only those of `world` are used.
         self.engines = 0
         self.loss_scale: float | None = None  # set while naught.backward runs, whichever models it passes through
         self._meshes = {self.mesh: self}
 
-    def on(self, mesh: Mesh) -> Peers:
-        """This rank's shard group on `mesh`. Every rank asks `everyone` at the same point."""
+    def on(self, mesh: Mesh) -> ProcessGroups:
+        """This rank's shard group on `mesh`. Every rank asks `world` at the same point."""
         if mesh not in self._meshes:
-            self._meshes[mesh] = Peers(self._timeout, self, mesh)
+            self._meshes[mesh] = ProcessGroups(self._timeout, self, mesh)
         return self._meshes[mesh]
 
     def levels(self, ranks_per_host: int) -> list[Group]:
         """The shard group's ranks on this host, and this rank's rail. Every rank asks at the same point."""
         if ranks_per_host not in self._levels:
             levels = self.mesh.levels(ranks_per_host)
-            self._levels[ranks_per_host] = [Group(self._timeout, parts, self.everyone) for parts in levels]
+            self._levels[ranks_per_host] = [Group(self._timeout, parts, self.world) for parts in levels]
         return self._levels[ranks_per_host]
 
     def set_timeout(self, seconds: float) -> None:
-        for peers in self._meshes.values():
+        for groups in self._meshes.values():
             for group in itertools.chain(
-                [peers, peers.tensor, peers.pipeline, peers.replicas], *peers._levels.values()
+                [groups, groups.tensor, groups.pipeline, groups.replicas], *groups._levels.values()
             ):
                 Group.set_timeout(group, seconds)
 
 
-_joined: list[Peers] = []  # lasts as long as the default process group, which is torch's own global
+_joined: list[ProcessGroups] = []  # lasts as long as the default process group, which is torch's own global
 
 
-def join(timeout: float) -> Peers:
+def join(timeout: float) -> ProcessGroups:
     """Return all the ranks, starting the default process group from a launcher's environment if need be."""
     if not dist.is_initialized() and "WORLD_SIZE" in os.environ and "RANK" in os.environ:
         _start(timeout)
-    world = dist.group.WORLD if dist.is_initialized() else None
-    if not _joined or _joined[0].world is not world or _joined[0].control.failure:
-        _joined[:] = [Peers(timedelta(seconds=timeout))]
+    default_group = dist.group.WORLD if dist.is_initialized() else None
+    if not _joined or _joined[0].default_group is not default_group or _joined[0].control.failure:
+        _joined[:] = [ProcessGroups(timedelta(seconds=timeout))]
     _joined[0].set_timeout(timeout)
     return _joined[0]
 

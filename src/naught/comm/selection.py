@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from naught.comm.peers import Group, Peers
+from naught.comm.groups import Group, ProcessGroups
+from naught.comm.hierarchical import Hierarchical
 from naught.comm.shared import Shared, open_shared
 from naught.comm.transport import Pairwise, Transport
-from naught.comm.two_level import TwoLevel
 from naught.errors import ConfigError
 
 
@@ -24,19 +24,19 @@ def this_host() -> str:
     return " ".join(marks)
 
 
-def open_transport(asked: str, peers: Peers, device: torch.device) -> tuple[Transport, int]:
+def open_transport(asked: str, groups: ProcessGroups, device: torch.device) -> tuple[Transport, int]:
     """Return the shard group's transport, and the number of its hosts. Every rank of the job asks at the same point.
 
     `auto` shares memory within a host wherever that works.
     """
-    each = peers.mesh.ranks_per_host(peers.everyone.control.share(this_host()))
-    levels = peers.levels(each) if 1 < each < peers.size else None
-    near = peers if levels is None else levels[0]
+    each = groups.mesh.ranks_per_host(groups.world.control.all_gather_object(this_host()))
+    levels = groups.levels(each) if 1 < each < groups.size else None
+    near = groups if levels is None else levels[0]
     transport = open_collective(near, device)  # even if it is not used: all ranks must make the same process groups
     if asked != "collective":
-        possible = peers.size == 1 or (device.type == "cpu" and each > 1 and not peers.fake)
+        possible = groups.size == 1 or (device.type == "cpu" and each > 1 and not groups.fake)
         shared: Shared | None = open_shared(near, device) if possible else None
-        if all(peers.control.share(shared is not None)) and shared is not None:
+        if all(groups.control.all_gather_object(shared is not None)) and shared is not None:
             transport = shared
         elif asked == "shared":
             raise ConfigError(
@@ -44,8 +44,8 @@ def open_transport(asked: str, peers: Peers, device: torch.device) -> tuple[Tran
                 'container, and these are not. Set transport="auto".'
             )
     if levels is not None:
-        transport = TwoLevel(peers, transport, open_collective(levels[1], device))
-    return transport, peers.size // each
+        transport = Hierarchical(groups, transport, open_collective(levels[1], device))
+    return transport, groups.size // each
 
 
 def open_collective(group: Group, device: torch.device) -> Transport:

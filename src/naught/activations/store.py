@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from naught import private, streams
 from naught.errors import NaughtError
 from naught.memory.staging import ceil_block
-from naught.memory.store import Access, Store, Stored, piece, walk
+from naught.memory.store import Access, Store, Stored, tile_size, walk
 from naught.streams import DONE, Pending, Stream
 
 
@@ -58,17 +58,17 @@ class Checkpoint:
     fetched: Callable[[], torch.Tensor | None] = lambda: None
 
 
-class Checkpoints:
+class ActivationStore:
     """The arena grows by segments while a first step finds its size, and is then made anew in one piece."""
 
     def __init__(
         self,
         open_store: Callable[[], Store],
         device: torch.device,
-        give_up: Callable[[Exception], None] = lambda _: None,
+        abort: Callable[[Exception], None] = lambda _: None,
     ) -> None:
-        """`give_up` hears of a store that has failed, so that other ranks need not wait for this one."""
-        self._open_store, self._device, self._give_up = open_store, device, give_up
+        """`abort` hears of a store that has failed, so that other ranks need not wait for this one."""
+        self._open_store, self._device, self._give_up = open_store, device, abort
         self.store = open_store()
         self._segments: list[_Segment] = []
         self._freed: collections.deque[tuple[_Segment, tuple[int, int]]] = collections.deque()
@@ -145,7 +145,7 @@ class Checkpoints:
     def _parts(
         self, checkpoint: Checkpoint, data: torch.Tensor, write: bool
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        size = 4 * piece(self._device)
+        size = 4 * tile_size(self._device)
         stops = (
             [Access(checkpoint.stored, start, min(start + size, checkpoint.stop), read=not write, write=write)]
             for start in range(checkpoint.start, checkpoint.stop, size)

@@ -18,34 +18,34 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from naught.comm.control import Control, name_ranks
-from naught.comm.itinerary import LONGEST, Forecast, merge
+from naught.comm.control import ControlPlane, name_ranks
+from naught.comm.prediction import LONGEST, Predictor, merge
 from naught.errors import RankError
 from naught.trace import Trace
 
 _SIGHT = 8  # operations of the plan in which to look for a gather
 
 
-class Verb(enum.IntEnum):
+class Op(enum.IntEnum):
     GATHER = 0
     REDUCE = 1  # gradients as autograd made them
     REDUCE_SUMS = 2  # gradients that were added up on their rank first, in their own precision
     HOLD = 3  # a gather that a pipeline's schedule has placed, so that it is not started any earlier
 
 
-class Delivery(Protocol):
+class Handle(Protocol):
     def discard(self) -> None:
         """This rank took part for the others' sake, and has no use for the result."""
 
 
-class Subject(Protocol):
+class Schedulable(Protocol):
     """What an operation acts on: a unit."""
 
     name: str
     number: int
     slight: bool  # too small for its compute to hide the next gather
 
-    def start(self, verb: Verb) -> Delivery | None:
+    def start(self, op: Op) -> Handle | None:
         """Start this rank's part, without waiting for other ranks to do theirs."""
 
 
@@ -78,79 +78,81 @@ _FORMAT = struct.Struct(f"<B222s?{LONGEST}i")
 
 @dataclass
 class _Entry:
-    subject: Subject
-    verb: Verb
+    subject: Schedulable
+    op: Op
     started: bool = False
-    delivery: Delivery | None = None
+    handle: Handle | None = None
 
     def start(self) -> None:
         if not self.started:
-            self.delivery = self.subject.start(self.verb)
+            self.handle = self.subject.start(self.op)
             self.started = True
 
 
-def _operation(subject: Subject, verb: Verb) -> int:
-    return subject.number * len(Verb) + verb
+def _operation(subject: Schedulable, op: Op) -> int:
+    return subject.number * len(Op) + op
 
 
-class Conductor:
+class CollectiveScheduler:
     """One for all the models that the same ranks shard, so that a rank busy with one still serves the others."""
 
-    def __init__(self, control: Control, trace: Trace, outer: Conductor | None = None) -> None:
+    def __init__(self, control: ControlPlane, trace: Trace, outer: CollectiveScheduler | None = None) -> None:
         """On a mesh there is one for each shard group, and `outer` is that of all ranks."""
         self.control, self._trace, self._outer = control, trace, outer
         self.rounds = 0
-        self._subjects: weakref.WeakValueDictionary[int, Subject] = weakref.WeakValueDictionary()
+        self._subjects: weakref.WeakValueDictionary[int, Schedulable] = weakref.WeakValueDictionary()
         self._enrolled = 0
         self._plan: deque[_Entry] = deque()
-        self._forecast = Forecast()
+        self._forecast = Predictor()
 
-    def enroll(self, subject: Subject) -> None:
+    def enroll(self, subject: Schedulable) -> None:
         """Number a subject. All ranks enroll the same ones in the same order."""
         subject.number = self._enrolled
         self._subjects[subject.number] = subject
         self._enrolled += 1
 
-    def dismiss(self, subjects: Sequence[Subject]) -> None:
-        self._forecast.forget({_operation(subject, verb) for subject in subjects for verb in Verb})
+    def dismiss(self, subjects: Sequence[Schedulable]) -> None:
+        self._forecast.forget({_operation(subject, op) for subject in subjects for op in Op})
         for subject in subjects:
             self._subjects.pop(subject.number, None)
         if self.control.failure:
             self._plan.clear()
 
-    def need(self, subject: Subject, verb: Verb, then: Sequence[tuple[Subject, Verb]] | None = None) -> Delivery | None:
+    def request(
+        self, subject: Schedulable, op: Op, then: Sequence[tuple[Schedulable, Op]] | None = None
+    ) -> Handle | None:
         """Have all ranks start an operation. `then` says what will follow, where the caller knows."""
-        self.control.doing = f"the {'gather' if verb in (Verb.GATHER, Verb.HOLD) else 'reduction'} of {subject.name}"
+        self.control.doing = f"the {'gather' if op in (Op.GATHER, Op.HOLD) else 'reduction'} of {subject.name}"
         if then is None:
-            self._forecast.note(_operation(subject, verb))
-        if not any(entry.subject is subject and entry.verb is verb for entry in self._plan):
+            self._forecast.note(_operation(subject, op))
+        if not any(entry.subject is subject and entry.op is op for entry in self._plan):
             if then is None:
-                itinerary = [each for each in self._forecast.ahead() if each // len(Verb) in self._subjects]
+                itinerary = [each for each in self._forecast.ahead() if each // len(Op) in self._subjects]
             else:
-                itinerary = [_operation(*each) for each in [(subject, verb), *then[: LONGEST - 1]]]
+                itinerary = [_operation(*each) for each in [(subject, op), *then[: LONGEST - 1]]]
             self._round(_Message(_State.WORKING, operations=itinerary))
         while True:
             entry = self._advance()
-            if entry.subject is subject and entry.verb is verb:
-                return entry.delivery
-            if entry.delivery:
-                entry.delivery.discard()
+            if entry.subject is subject and entry.op is op:
+                return entry.handle
+            if entry.handle:
+                entry.handle.discard()
 
-    def pause(self, after: str) -> list[str]:
+    def drain(self, after: str) -> list[str]:
         """Serve the other ranks until none is in the middle of a pass. Return where each one is."""
         return [message.call for message in self._wait(_Message(_State.PAUSING, after))]
 
-    def meet(self, call: str, flag: bool = False) -> bool:
+    def barrier(self, call: str, flag: bool = False) -> bool:
         """Serve the other ranks until all of the job are in `call`. Return whether any raised its flag."""
-        flag = self.meet_shard_group(call, flag)
-        return flag if self._outer is None else self._outer.meet(call, flag)
+        flag = self.shard_group_barrier(call, flag)
+        return flag if self._outer is None else self._outer.barrier(call, flag)
 
-    def meet_shard_group(self, call: str, flag: bool = False) -> bool:
+    def shard_group_barrier(self, call: str, flag: bool = False) -> bool:
         """Like `meet`, for a call that does not concern the other shard groups of a mesh."""
         return any(message.flag for message in self._wait(_Message(_State.MEETING, call, flag)))
 
     def offer(self, call: str) -> bool:
-        """Like `meet_shard_group`, but return False if other ranks are in another call."""
+        """Like `shard_group_barrier`, but return False if other ranks are in another call."""
         return len({message.call for message in self._wait(_Message(_State.OFFERING, call))}) == 1
 
     def _wait(self, mine: _Message) -> list[_Message]:
@@ -166,39 +168,39 @@ class Conductor:
                 return messages
             if least is _State.MEETING:
                 if self._outer is not None:  # raises the same on the ranks of the other groups
-                    self._outer.meet(mine.call)
+                    self._outer.barrier(mine.call)
                 raise self._mismatch(messages)
 
     def _round(self, mine: _Message) -> list[_Message]:
         while self._plan:
-            if delivery := self._advance().delivery:
-                delivery.discard()
+            if handle := self._advance().handle:
+                handle.discard()
         with self._trace.span("wait", f"for the other ranks in {self.control.doing}"):
-            received = self.control.swap(mine.encode())
+            received = self.control.all_gather_bytes(mine.encode())
         self.rounds += 1
         distinct = {data: _Message.decode(data) for data in set(received)}
         for operation in merge([each.operations for each in distinct.values() if each.state is _State.WORKING]):
-            number, verb = divmod(operation, len(Verb))
+            number, op = divmod(operation, len(Op))
             if (subject := self._subjects.get(number)) is None:
                 error = RankError("Another rank is using a model that this rank has deleted. Keep it on every rank.")
-                self.control.give_up(error)
+                self.control.abort(error)
                 raise error
-            self._plan.append(_Entry(subject, Verb(verb)))
+            self._plan.append(_Entry(subject, Op(op)))
         return [distinct[data] for data in received]
 
     def _advance(self) -> _Entry:
         """Start the next operation and the gather after it, which goes ahead of a reduction: compute waits for it."""
         entry = self._plan[0]  # it stays if there is no memory for it, so that a rank which goes on skips nothing
-        if entry.verb in (Verb.GATHER, Verb.HOLD):
+        if entry.op in (Op.GATHER, Op.HOLD):
             entry.start()
-        if entry.verb is not Verb.HOLD:
+        if entry.op is not Op.HOLD:
             self._prefetch()
         entry.start()
         return self._plan.popleft()
 
     def _prefetch(self) -> None:
         near = itertools.islice(self._plan, 1, _SIGHT)
-        for ahead in (each for each in near if each.verb is Verb.GATHER):
+        for ahead in (each for each in near if each.op is Op.GATHER):
             ahead.start()
             if not ahead.subject.slight:
                 break

@@ -78,6 +78,9 @@ class Resident:
         # Pinned, so that an update on the CPU goes on while its last piece travels. torch reuses these buffers.
         return _Slice(home, torch.empty(home.shape, dtype=home.dtype, device=device, pin_memory=home.is_cuda))
 
+    def read_ahead(self, start: int, stop: int, device: torch.device) -> None:
+        pass
+
 
 class Arena:
     """Cuts tensors from blocks, one after another. Nothing is freed before `close`."""

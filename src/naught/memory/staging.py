@@ -227,6 +227,9 @@ class Staged:
             return self._resident.open(start, stop, device, read)
         return _StagedWindow(self, self._staging, first, last, device, read)
 
+    def read_ahead(self, start: int, stop: int, device: torch.device) -> None:
+        pass
+
     def transfer(self, start: int, stop: int, slot: _Slot, write: bool) -> Future[None]:
         """Start to move bytes between the extent and a slot."""
         span = _span(start, stop)

@@ -36,6 +36,9 @@ class Stored(Protocol):
     def open(self, start: int, stop: int, device: torch.device, read: bool = True) -> Window:
         """Start to bring a range of at most `piece` elements to `device`. Without `read` it holds anything."""
 
+    def read_ahead(self, start: int, stop: int, device: torch.device) -> None:
+        """Hint that `read_into` will soon want this range on `device`. Never waits, and changes no result."""
+
 
 class Store(Protocol):
     """Hands out the flat tensors of one tier."""

@@ -8,14 +8,16 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from naught.errors import NaughtError, RankError
+from naught import errors
+from naught.errors import CheckpointError, NaughtError, RankError
 
 _GRACE = 2.0  # seconds in which the other ranks can say what they were doing
 SILENT = "did not answer (dead, stuck, cut off, or busy outside naught)"
@@ -50,6 +52,7 @@ class ControlPlane:
         # And all else that has a `hang_up`.
         self.listeners: weakref.WeakSet[Any] = weakref.WeakSet() if job is None else job.listeners
         self.timeout = 0.0  # seconds
+        self.exchanges = 0  # a count, for tests and reports
         self._lock = threading.Lock()
 
     @property
@@ -64,12 +67,28 @@ class ControlPlane:
     def failure(self) -> NaughtError | None:
         return (self._job or self)._failure
 
-    def all_gather_bytes(self, message: bytes) -> list[bytes]:
-        """Return every rank's message. All must have one length."""
+    def exchange(self, message: bytes, summand: torch.Tensor | None = None) -> tuple[list[bytes], torch.Tensor | None]:
+        """Return every rank's message, and the sum of the ranks' `summand`, a float64 vector on the CPU.
+
+        The sum is bitwise the same on all ranks. It is None unless every rank gave a summand of one length.
+        """
+        self.exchanges += 1
         if self.size == 1:
-            return [message]
+            return [message], None if summand is None else summand.clone()
+        numbers = b"" if summand is None else b"+" + summand.numpy().tobytes()
+        mine = len(message).to_bytes(8, "big") + message + numbers
+        lengths = [int.from_bytes(each, "big") for each in self._all_to_all(len(mine).to_bytes(8, "big"))]
+        messages, summands = [], []
+        for each, length in zip(self._all_to_all(mine.ljust(max(lengths))), lengths, strict=True):
+            end = 8 + int.from_bytes(each[:8], "big")
+            messages.append(each[8:end])
+            summands.append(each[end:length])
+        if summand is None or any(len(each) != len(numbers) for each in summands):
+            return messages, None
+        return messages, torch.from_numpy(np.sum([np.frombuffer(each[1:]) for each in summands], axis=0))
+
+    def _all_to_all(self, message: bytes) -> list[bytes]:
         received = bytearray(len(message) * self.size)
-        # Each rank hears from each directly, so all of them notice at once when one has died.
         with self.watching():
             dist.all_to_all_single(
                 torch.frombuffer(received, dtype=torch.uint8),
@@ -78,17 +97,49 @@ class ControlPlane:
             )
         return [bytes(received[at : at + len(message)]) for at in range(0, len(received), len(message))]
 
+    def all_gather_bytes(self, message: bytes) -> list[bytes]:
+        """Return every rank's message."""
+        return self.exchange(message)[0]
+
     def all_gather_object(self, value: Any) -> list[Any]:
         """Return every rank's value, which is anything that JSON holds."""
-        text = json.dumps(value).encode()
-        longest = max(int.from_bytes(length, "big") for length in self.all_gather_bytes(len(text).to_bytes(8, "big")))
-        return [json.loads(each) for each in self.all_gather_bytes(text.ljust(longest))]
+        return [json.loads(each) for each in self.all_gather_bytes(json.dumps(value).encode())]
 
     def all_reduce(self, values: torch.Tensor) -> None:
-        """Replace a CPU tensor by its sum over the ranks."""
+        """Replace a CPU tensor by its sum over the ranks, computed in float64."""
         if self.size > 1:
-            with self.watching():
-                dist.all_reduce(values, group=self.group)
+            _, total = self.exchange(b"", values.detach().flatten().double())
+            if total is None:
+                raise RankError(f"The ranks are in different calls: this one is in {self.doing}.")
+            values.copy_(total.view(values.shape))
+
+    def run_on_all_ranks(
+        self, work: Callable[[], Any], failed: str, error_type: type[NaughtError] = CheckpointError
+    ) -> list[Any]:
+        """Return every rank's `work()`, which JSON must hold. If it raises on any rank, raise on all.
+
+        A `NaughtError` keeps its type and text. Any other exception becomes an `error_type` that begins with `failed`.
+        """
+        result, problem = None, None
+        try:
+            result = work()
+        except NaughtError as error:
+            problem = error
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+            if isinstance(error, OSError) and error.strerror:
+                reason = error.strerror + (f" ({error.filename})" if error.filename else "")
+            problem = error_type(f"{failed}: {reason}.")
+            problem.__cause__ = error
+        answers = []
+        with contextlib.suppress(*[RankError] * (problem is not None)):
+            answers = self.all_gather_object([result, problem and type(problem).__name__, str(problem)])
+        if problem is not None:
+            raise problem
+        if ranks := [rank for rank, answer in enumerate(answers) if answer[1]]:
+            _, name, message = answers[ranks[0]]
+            raise getattr(errors, name, error_type)(f"On {name_ranks(ranks)}: {message}")
+        return [answer[0] for answer in answers]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -27,11 +27,11 @@ faults: $(VENV)/.ready
 	$(BIN)/python benchmarks/faults/run.py
 
 install-check:
-	$(PYTHON) tests/install_check.py --torch $(TORCH)
+	$(PYTHON) tests/scripts/install_check.py --torch $(TORCH)
 
 # Installs nothing, so that it runs with no network: it takes the project's environment if there is one.
 gpu-check:
-	PYTHONPATH=src $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON)) tests/gpu_check.py
+	PYTHONPATH=src $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON)) tests/scripts/gpu_check.py
 
 $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -36,11 +36,11 @@ def ranks():
 
 @pytest.fixture
 def fresh_ranks():
-    """Like `ranks`, for a test that leaves its processes unfit for another."""
+    """Like `ranks`, for a test that leaves its processes unfit for another, or gives options to `Ranks`."""
     jobs = []
 
-    def start(size):
-        jobs.append(Ranks(size))
+    def start(size, **options):
+        jobs.append(Ranks(size, **options))
         return jobs[-1]
 
     yield start

@@ -36,7 +36,7 @@ def take_own_mounts():
 
 def import_all():
     os.environ["OMP_NUM_THREADS"] = "1"
-    sys.path.append(str(Path(__file__).parents[2] / "tests"))
+    sys.path.append(str(Path(__file__).parents[2] / "tools"))
     import forking
     import torch._dynamo  # the first optimizer imports it
     import torch.distributed.run  # noqa: F401
@@ -52,8 +52,8 @@ def import_all():
 
 def run_case(case, folder, timeout, small_disk):
     from forking import adopt_orphans
-    from harness.hosts import Unavailable
     from trial import Trial
+    from two_hosts import Unavailable
     from verdict import judge
 
     adopt_orphans()

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import psutil
 from cases import SAVE_EVERY
 from forking import Forked, end_with_parent, enter_host
-from harness.hosts import ADDRESSES, Unavailable, two_hosts
 from inject import Events, Injector
+from two_hosts import ADDRESSES, Unavailable, two_hosts
 
 TINY = "--layers 2 --width 64 --sequence 16 --batch-size 8 --held-out 4 --eval-every 0 --sample 0 --device cpu"
 _STOPPED = "Stopped. To go on"

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from compare import free_port, measure, native_precision
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "harness"))
-from hosts import two_hosts
+sys.path.insert(0, str(Path(__file__).parents[2] / "tools"))
+from two_hosts import two_hosts
 
 SYSTEMS = [
     *("naught:3", "naught_keeping:3", "naught_quantized:3", "fsdp2:3", "deepspeed:3"),

@@ -1,4 +1,4 @@
-"""Every private torch API that naught uses, each with its reason. tests/test_private.py holds them to account."""
+"""Every private torch API that naught uses, each with its reason. tests/unit/test_private.py checks them."""
 
 from __future__ import annotations
 

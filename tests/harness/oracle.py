@@ -2,6 +2,7 @@
 
 import torch
 
+import harness
 import naught
 
 
@@ -32,9 +33,9 @@ class Run:
 class OneProcess(Run):
     """The oracle: every rank's micro-batches in turn, and the mean over ranks."""
 
-    def __init__(self, size, device="cpu"):
+    def __init__(self, size, device=None):
         super().__init__(range(size), size)
-        self.device = device
+        self.device = device or harness.device()
 
     def shard(self, model, optimizer=None, **fields):
         for each in model if isinstance(model, list) else [model]:
@@ -58,7 +59,7 @@ class OneRank(Run):
     def __init__(self, rank, size, fields):
         super().__init__([rank], size)
         self.fields, self.models = fields, []
-        self.device = fields.get("device", "cpu")
+        self.device = fields.get("device", harness.device())
 
     def shard(self, model, optimizer=None, **fields):
         self.models.append(naught.shard(model, optimizer, **{"device": self.device} | self.fields | fields)[0])

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import naught
+from harness import device
 from harness.models import VOCABULARY, sgd
 from harness.oracle import draw
 from harness.ranks import transport_of
@@ -46,7 +47,7 @@ def train_beside_the_oracle(build, loss_fn, batch, micro_batches=3, calls=1, ste
         return model, sgd(model)
 
     (model, optimizer), (oracle, plain) = built(), built()
-    naught.shard(model, optimizer, **{"device": "cpu"} | fields)
+    naught.shard(model, optimizer, **{"device": device()} | fields)
     me, size = naught.data_rank(model), naught.data_size(model)
     counts = [micro_batches] * size if isinstance(micro_batches, int) else micro_batches
     for step in range(steps):

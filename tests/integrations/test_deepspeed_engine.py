@@ -22,7 +22,7 @@ import naught
 from naught.deepspeed_config import read
 from naught.integrations import deepspeed
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = {"train_micro_batch_size_per_gpu": 5, "gradient_clipping": 0, "zero_optimization": {"stage": 3}}
 
 

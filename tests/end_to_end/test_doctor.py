@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness.hosts import ADDRESSES, INTERFACE, Unavailable, two_hosts
+from two_hosts import ADDRESSES, INTERFACE, Unavailable, two_hosts
 
 import naught
 from naught.cli import main

@@ -5,10 +5,13 @@ import os
 import sys
 from pathlib import Path
 
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(1, str(Path(__file__).resolve().parents[2] / "tools"))
+
 import torch.distributed as dist
-from harness.hosts import INTERFACE
 from harness.models import Stack, regression, sgd
 from harness.oracle import OneProcess, OneRank, assert_same, draw, play, training
+from two_hosts import INTERFACE
 
 import naught
 from naught.engine.lookup import engine_of

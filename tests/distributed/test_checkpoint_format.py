@@ -129,7 +129,7 @@ def test_a_parameter_that_is_several_blocks_of_the_global_one_is_written_and_rea
     assert torch.equal(sum(written for group in results for _, written in group), matrix)
 
 
-VERSION_1 = Path(__file__).parent / "data/checkpoint-v1"
+VERSION_1 = Path(__file__).parents[1] / "data/checkpoint-v1"
 EXTRA = {
     "step": 2,
     "plain": [None, True, 2**70, -0.5, float("inf"), "é", b"\0", 1j, range(3), (1, {2}, frozenset([3])), deque([4], 5)],

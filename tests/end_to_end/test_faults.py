@@ -22,7 +22,7 @@ from naught.train.ranks.launch import diagnose
 from naught.train.ranks.rank import prepared_or_restarted
 from naught.train.ranks.restarts import Fault, Restarts
 
-FAULT_RUN = Path(__file__).parents[1] / "benchmarks/faults/run.py"
+FAULT_RUN = Path(__file__).parents[2] / "benchmarks/faults/run.py"
 QUICK = "quick-shared", "quick-collective", "quick-hosts"
 KILLED, ABORTED = -signal.SIGKILL, -signal.SIGABRT
 

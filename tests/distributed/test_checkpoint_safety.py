@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import models
+from harness.forking import fork
 from harness.oracle import draw
 from torch import nn
 
@@ -24,7 +25,6 @@ from naught import CheckpointError
 from naught.checkpoint import background, checksum, files, manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore:The save in the background failed")
-forking = multiprocessing.get_context("forkserver")  # with the imports that harness.ranks has it preload
 
 
 def counting(**fields):
@@ -85,12 +85,10 @@ def test_after_each_of_50_kills_at_random_moments_the_last_finished_save_or_a_ne
     folder, chance, interrupted = tmp_path / "checkpoint", random.Random(0), 0
     save_steps(folder, 1)
     for kill in range(50):
-        ours, theirs = forking.Pipe()
+        ours, theirs = multiprocessing.Pipe()
         arguments = tmp_path / f"store{kill}", folder, kill % 3 == 2, theirs
-        ranks = [forking.Process(target=save_for_ever, args=(rank, *arguments)) for rank in range(2)]
+        ranks = [fork(save_for_ever, rank, *arguments) for rank in range(2)]
         try:
-            for process in ranks:
-                process.start()
             heard, times = [], []
             while len(heard) < 4:  # both ranks have loaded, and saved once, which times a save
                 assert ours.poll(60)
@@ -369,9 +367,7 @@ def end_after_a_failed_save(folder):
 def test_the_end_of_the_program_waits_for_the_save_and_fails_if_it_did(tmp_path):
     jobs = [(end_during_a_save, (rank, tmp_path / "store", tmp_path / "late")) for rank in range(2)]
     jobs.append((end_after_a_failed_save, (tmp_path / "full",)))
-    processes = [forking.Process(target=target, args=args) for target, args in jobs]
-    for process in processes:
-        process.start()
+    processes = [fork(target, *args) for target, args in jobs]
     for process in processes:
         process.join(60)
         process.kill()

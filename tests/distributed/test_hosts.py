@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from harness import every_backend, every_stage, meshes
-from harness.hosts import Unavailable, pretending, two_hosts
+from harness.hosts import pretending
 from harness.models import Stack, adamw, language, llama, regression, sgd
 from harness.oracle import draw, training
 from harness.ranks import transport_of
+from two_hosts import Unavailable, two_hosts
 
 import naught
 from naught.engine.lookup import engine_of
@@ -211,7 +212,7 @@ def test_what_cannot_be_done_is_refused_and_what_has_no_effect_is_named(ranks):
 
 
 def test_torchrun_on_two_real_hosts_gives_the_oracles_result_and_a_byte_crosses_once(tmp_path):
-    program = str(Path(__file__).with_name("hosts_job.py"))
+    program = str(Path(__file__).parents[1] / "scripts/hosts_job.py")
     try:
         with two_hosts() as hosts:
             hosts.limit(200e6)

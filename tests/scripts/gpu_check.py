@@ -1,6 +1,6 @@
 """Checks the CUDA path on one GPU, with no network: results against the oracle, then time and memory beside FSDP2.
 
-    python tests/gpu_check.py [--device cpu] [--quick]
+    python tests/scripts/gpu_check.py [--device cpu] [--quick]
 
 One rank really makes its NCCL calls, and two ranks share the GPU over gloo. A feature adds its case with `@case`.
 """
@@ -14,7 +14,11 @@ import tempfile
 import time
 import traceback
 from functools import partial
+from pathlib import Path
 from unittest import mock
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(1, str(Path(__file__).resolve().parents[2] / "tools"))
 
 import torch
 import torch.distributed as dist

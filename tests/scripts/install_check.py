@@ -1,6 +1,6 @@
 """Installs naught into fresh environments as users do, and trains with it from another folder.
 
-    python tests/install_check.py [wheel] [git] [--torch torch==2.13.0]
+    python tests/scripts/install_check.py [wheel] [git] [--torch torch==2.13.0]
 
 `wheel` is built from the working tree, and `git` installs the last commit. It needs a package index and a few minutes,
 so it is no part of the test suite.
@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 EXTRAS = {
     "transformers": "--model gpt2 --data pairs.csv",
     "tensorboard": "--tensorboard",

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def output_of(*arguments):
@@ -27,5 +27,5 @@ def test_the_plain_loop_learns_under_torchrun():
 
 
 def test_the_gpu_check_passes_on_the_cpu():
-    output = output_of("tests/gpu_check.py", "--device", "cpu", "--quick")
+    output = output_of("tests/scripts/gpu_check.py", "--device", "cpu", "--quick")
     assert "ok      every_stage, 2 over gloo" in output and output.count("ms/step") == 3

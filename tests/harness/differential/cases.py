@@ -1,0 +1,119 @@
+"""Draws a case from a seed, plays it on real ranks and in one plain process, and compares what they observe."""
+
+import tempfile
+from random import Random
+
+import torch
+
+import harness
+from harness.differential.operations import FullGrad, FullStateDict, draw_program
+from harness.differential.players import PlainPlayer, ShardedPlayer
+from harness.differential.specs import INPUTS, Model, Spec
+from harness.ranks import transport_of
+
+# As a fraction of the largest value that is observed together. In half precision it is four roundings: masters that
+# differ in their last bit now and then round to different weights.
+TOLERANCES = {None: 1e-5, "fp16": 4 * 2**-11, "bf16": 4 * 2**-8}
+_SMALLEST_SCALE = 0.05  # so that the rounding of the weights themselves stays within the tolerance of a tiny update
+
+
+def _tolerance(model):
+    """Gradients that are summed in half precision are rounded again with every micro-batch."""
+    return TOLERANCES[model.precision] * (2 if model.precision and model.half_gradients else 1)
+
+
+class Case(Spec):
+    size: int = 1
+    models: tuple = (Model(),)
+    program: tuple = ()
+
+    @classmethod
+    def draw(cls, seed):
+        random = Random(seed)
+        size = random.choice([1, 2, 2, 2, 2, 3, 3, 4])
+        models = tuple(Model.draw(random, size) for _ in range(random.choice([1, 1, 2])))
+        return cls(size, models, draw_program(random, size))
+
+
+class Session:
+    """One process's way through a program. `ranks` are those that it stands for."""
+
+    def __init__(self, case, kind, ranks, folder=None, fields=None, device="cpu"):
+        self.size, self.ranks, self.folder, self.fields, self.device = case.size, ranks, folder, fields, device
+        self.clock = 0  # operations begun, which seeds the data
+        self.uneven = False  # whether ranks have made unequal numbers of passes since they last met
+        self.notes = {}  # by data rank, or None for what all ranks see: (label, tolerance, tensors by name)
+        self.players = [kind(spec, seed, self) for seed, spec in enumerate(case.models)]
+        self._tolerances = {player: _tolerance(player.spec) for player in self.players}
+        self._operation = None
+
+    def player(self, index):
+        return self.players[index % len(self.players)]
+
+    def couple(self, *players):
+        """Models that feed each other share their rounding from now on."""
+        self._tolerances |= dict.fromkeys(players, max(self._tolerances[player] for player in players))
+
+    def batch(self, rank, micro=0):
+        generator = torch.Generator().manual_seed((self.clock * 100 + rank) * 100 + micro)
+        return torch.randn(2, 4, INPUTS, generator=generator).to(self.device).unbind()
+
+    def note(self, player, label, values, rank=None):
+        """Keep a tensor, or tensors and Nones by name, to be compared. It stays on its device: a copy would wait."""
+        values = values if isinstance(values, dict) else {"": values}
+        kept = {name: None if value is None else value.detach().clone() for name, value in values.items()}
+        label = f"{label} in operation {self.clock}, {self._operation}"
+        self.notes.setdefault(rank, []).append((label, self._tolerances[player], kept))
+
+    def run(self, operations):
+        for self._operation in operations:
+            self.clock += 1
+            self._operation.run(self, self.player(self._operation.model))
+
+    def play(self, program):
+        self.run(program)
+        self.run([check(index) for index in range(len(self.players)) for check in (FullGrad, FullStateDict)])
+        for notes in self.notes.values():
+            for _, _, values in notes:
+                values |= {name: value.cpu() for name, value in values.items() if value is not None}
+        for player in self.players:
+            player.close()
+        return self.notes
+
+
+def _play(rank, case, folder, transport):
+    return Session(case, ShardedPlayer, [rank], folder, {"transport": transport}, harness.device()).play(case.program)
+
+
+class Mismatch(AssertionError):
+    pass
+
+
+def in_one_process(case):
+    return Session(case, PlainPlayer, range(case.size)).play(case.program)
+
+
+def check(case, ranks, backend):
+    """Raise unless every rank of `ranks(case.size)` observes what the plain process does."""
+    expected = in_one_process(case)
+    with tempfile.TemporaryDirectory(prefix="naught-differential-") as folder:
+        compare(ranks(case.size).run(_play, case, folder, transport_of(backend), backend=backend), expected)
+
+
+def compare(results, expected):
+    assert {key for notes in results for key in notes} == set(expected)
+    for rank, notes in enumerate(results):
+        for key, seen in notes.items():
+            for (_, _, values), (label, tolerance, wanted) in zip(seen, expected[key], strict=True):
+                _compare(values, wanted, tolerance, f"rank {rank}, {label}")
+
+
+def _compare(values, wanted, tolerance, where):
+    scale = max([_SMALLEST_SCALE, *(each.abs().max().item() for each in wanted.values() if each is not None)])
+    for name, other in wanted.items():
+        value = values[name]
+        if value is None or other is None:
+            if value is not other:
+                raise Mismatch(f"{where}: {name} is {value}, but in one process {other}")
+        elif value.shape != other.shape or not (value - other).abs().max() <= tolerance * scale:
+            raise Mismatch(f"{where}: {name} is\n{value}\nbut in one process, to {tolerance * scale:.2g},\n{other}")

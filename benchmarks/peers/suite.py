@@ -1,17 +1,16 @@
-"""Run the workloads under naught and its peers, and hold the results to naught's targets. `make bench` runs this.
+"""Runs compare.py's comparison for several workloads, and holds the results to naught's targets.
 
-    python suite.py --json runs/bench.json --chart docs/images/peers.svg [WORKLOAD ...]
+    python benchmarks/peers/suite.py --json runs/bench.json [WORKLOAD ...]
 
-All of it takes about two hours on 2 cores. Results that the JSON file has already are not measured again, so delete
-it for a new run.
+All of it takes about three hours on 2 cores. A workload that the JSON file has already is not measured again, so that
+an interrupted run can go on. Delete the file for a new run.
 """
 
-import argparse
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
-from compare import measure, native_precision, show
+from compare import HEADER, at_least, compare, parser_with_turn_options, row
+from jobs import BASELINE, Workload, native_precision
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKLOADS = {
@@ -23,81 +22,61 @@ WORKLOADS = {
     "360m": {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"},
     "lora": {"model": SMALL, "lora": 16},
 }
+LARGE = "long", "360m"  # 24 GB hold only one system beside the baseline
 SYSTEMS = [
-    *("compute_only", "ddp:0"),
-    *("naught:1", "naught_collective:1", "ddp:1", "deepspeed:1"),
-    *("naught:2", "naught_collective:2", "fairscale:2", "fsdp2:2", "deepspeed:2"),
     *("naught:3", "naught_collective:3", "fsdp2:3", "deepspeed:3"),
+    *("naught:2", "naught_collective:2", "fsdp2:2", "deepspeed:2", "fairscale:2"),
+    *("ddp:0", "naught:1", "naught_collective:1", "ddp:1", "deepspeed:1"),
 ]
 
 
-def targets(workload: str, results: dict) -> Iterator[tuple[str, str, float, float]]:
-    """Each of naught's systems, with a ratio and the most that it should be."""
-    limit = results["compute_only"]["step"]
-    peers = {name: each for name, each in results.items() if not name.startswith(("naught", "compute_only"))}
+def targets(workload, results):
+    """Yield each of naught's systems with a ratio, and the most that it should be."""
+    peers = {name: each for name, each in results.items() if not name.startswith("naught")}
     for name, own in results.items():
-        if not name.startswith("naught") or not (same := [peers[each] for each in peers if each[-2:] == name[-2:]]):
+        if name in peers or not (same_stage := [peers[each] for each in peers if each[-2:] == name[-2:]]):
             continue
-        rivals = same if "collective" in name else peers.values()
-        fastest, leanest = (min(each[key] for each in rivals) for key in ("step", "gigabytes"))
+        rivals = same_stage if "collective" in name else peers.values()
+        fastest, leanest = (min(each[key] for each in rivals) for key in ("ratio", "gigabytes"))
         if workload not in ("main", "narrow"):
-            yield name, "time / the fastest peer's", own["step"] / fastest, 1
+            yield name, "time / the fastest peer's", own["ratio"] / fastest, 1
         elif "collective" not in name:
-            yield name, "time / compute_only", own["step"] / limit, 1.15 if workload == "main" else 1.3
+            yield name, f"time / {BASELINE}", own["ratio"], 1.15 if workload == "main" else 1.3
             if workload == "main" and name.endswith(":3"):
                 yield name, "memory / the leanest peer's", own["gigabytes"] / leanest, 0.8
         elif workload == "main":
-            yield name, "overhead / the fastest peer's", (own["step"] - limit) / (fastest - limit), 0.6
+            yield name, "overhead / the fastest peer's", (own["ratio"] - 1) / (fastest - 1), 0.6
             yield name, "memory / the leanest peer's", own["gigabytes"] / leanest, 1
         elif fsdp2 := peers.get(f"fsdp2{name[-2:]}"):
-            yield name, "overhead / FSDP2's", (own["step"] - limit) / (fsdp2["step"] - limit), 0.5
+            yield name, "overhead / FSDP2's", (own["ratio"] - 1) / (fsdp2["ratio"] - 1), 0.5
 
 
-def draw(results: dict, path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 4.4), layout="constrained")
-    colours = ["#0072b2" if name.startswith("naught") else "#999" for name in results]
-    sides = figure.subplots(1, 2, sharey=True)
-    for axes, key, label in zip(sides, ("step", "gigabytes"), ("seconds a step", "GB, all ranks"), strict=True):
-        axes.bar_label(axes.barh(list(results), [each[key] for each in results.values()], color=colours), fmt=" %.2f")
-        axes.set(xlabel=label, xmargin=0.16)
-        axes.spines[["top", "right"]].set_visible(False)
-    sides[0].invert_yaxis()
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "naught"}):
-        figure.savefig(path, metadata={"Date": None})
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main():
+    parser = parser_with_turn_options(__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--systems", nargs="+", default=SYSTEMS, help="beside compute_only")
-    parser.add_argument("--warmup", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--systems", nargs="+", default=SYSTEMS, help="as compare.py takes them")
+    parser.add_argument("--together", type=at_least(1), help="systems in memory beside the baseline (default: 1 or 2)")
     parser.add_argument("--json", type=Path, help="where the results are kept")
-    parser.add_argument("--chart", type=Path, help="draw the main workload here")
     args = parser.parse_args()
     for unknown in set(args.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown!r}")
 
     kept = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
-    for workload in args.workloads or WORKLOADS:
-        job = {"precision": native_precision(), "tokens": 256, "accumulate": 1, "lora": 0} | WORKLOADS[workload]
-        print(f"\n{workload}: {job}\n{'system':22}{'s/step':>8}{'GB':>7}{'first loss':>12}{'last loss':>11}")
-        results = kept.setdefault(workload, {})
-        for system in dict.fromkeys(["compute_only", *args.systems]):
-            if "step" not in results.get(system, {}):
-                results[system] = measure(system, job | {"warmup": args.warmup, "steps": args.steps}, 2, 1200)
-                if args.json:
-                    args.json.parent.mkdir(parents=True, exist_ok=True)
-                    args.json.write_text(json.dumps(kept))
-            show(system, results[system])
-        measured = {name: results[name] for name in SYSTEMS if "step" in results.get(name, {})}
-        for name, what, ratio, most in targets(workload, measured) if "compute_only" in measured else ():
-            print(f"{name:22}{what:31}{ratio:5.2f}  {'meets' if ratio <= most else 'MISSES'} {most}")
-        if workload == "main" and args.chart:
-            draw(measured, args.chart)
+    together = args.together
+    for name in args.workloads or WORKLOADS:
+        print(f"\n## {name}\n")
+        if name in kept:
+            print(HEADER, *(row(*each) for each in kept[name].items()), sep="\n")
+        else:
+            args.together = together or (1 if name in LARGE else 2)
+            kept[name] = compare(args.systems, Workload(precision=native_precision(), **WORKLOADS[name]), args)
+        if args.json:
+            args.json.parent.mkdir(parents=True, exist_ok=True)
+            args.json.write_text(json.dumps(kept))
+        print()
+        measured = {system: each for system, each in kept[name].items() if system in SYSTEMS and "ratio" in each}
+        for system, what, ratio, most in targets(name, measured):
+            print(f"{system:22}{what:31}{ratio:5.2f}  {'meets' if ratio <= most else 'MISSES'} {most}")
 
 
 if __name__ == "__main__":

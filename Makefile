@@ -19,7 +19,7 @@ test-all: CASES := --every-case
 test-all: test
 
 bench: $(VENV)/.peers
-	$(BIN)/python benchmarks/peers/suite.py --json runs/bench-$$(git rev-parse --short HEAD).json --chart runs/peers.svg
+	$(BIN)/python benchmarks/peers/suite.py --json runs/bench-$$(git rev-parse --short HEAD).json
 	$(BIN)/python benchmarks/peers/link.py
 	$(BIN)/python benchmarks/scaling.py
 

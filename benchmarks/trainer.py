@@ -6,7 +6,7 @@
 A shared machine drifts by more than the difference that is sought. So the two take turns in the same processes, each
 on its own copy of the model, and each step of the Trainer is set against the mean of the loop's steps around it.
 The Trainer's step includes its data loader, its scheduler and a log line.
-peers/compare.py says how to install DeepSpeed.
+`make bench` installs DeepSpeed.
 """
 
 import argparse

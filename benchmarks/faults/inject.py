@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from naught.checkpoint.files import Sink
+from naught.checkpoint.format.files import Sink
 from naught.optim.sharded import ShardedOptimizer
 from naught.train.loop import Run
 from naught.train.models.gpt import Block

@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from naught.activations import cross_entropy
-from naught.checkpoint import exporting, loading, saving
+from naught.checkpoint import loading, saving
 from naught.checkpoint.background import Saving
 from naught.checkpoint.background import finish as finish_saving
+from naught.checkpoint.export.writer import export as export_weights
 from naught.config import Config, Precision
 from naught.engine.engine import Engine
 from naught.engine.lookup import Models, engine_of, infos_of
@@ -196,7 +197,7 @@ def export(folder: str | os.PathLike[str], model: Models, precision: Precision |
 
     A Hugging Face model gets its config, and a peft model its adapter alone. Models of a list get numbered folders.
     """
-    exporting.export(folder, model, precision)
+    export_weights(folder, model, precision)
 
 
 def close(model: Models) -> None:

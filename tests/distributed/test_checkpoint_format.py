@@ -16,9 +16,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 import naught
-from naught.checkpoint import boxes, checksum, export_checkpoint, files, inspect, shards
-from naught.checkpoint.boxes import Placement
-from naught.checkpoint.reader import Checkpoint
+from naught.checkpoint import export_checkpoint, inspect
+from naught.checkpoint.format import boxes, checksum, files
+from naught.checkpoint.format.boxes import GlobalPlacement
+from naught.checkpoint.format.reader import CheckpointReader
+from naught.checkpoint.state import shards
 from naught.layout import Span
 
 
@@ -35,7 +37,7 @@ def test_ranges_boxes_slabs_and_runs_name_the_same_elements_in_the_same_order():
 
         def elements(*parts, numbers=numbers):
             return [
-                n for box in parts for n in numbers[boxes.within(box, boxes.whole(numbers.shape))].flatten().tolist()
+                n for box in parts for n in numbers[boxes.within(box, boxes.full(numbers.shape))].flatten().tolist()
             ]
 
         span = some_span(chance, numbers.numel())
@@ -56,14 +58,14 @@ def test_any_box_is_read_from_whatever_pieces_the_ranks_wrote(ranks, tmp_path, m
             naught.save(tmp_path, naught.shard(nn.ParameterList(weights))[0])
 
     ranks(3).run(save)
-    checkpoint, chance = Checkpoint(tmp_path), random.Random(0)
+    checkpoint, chance = CheckpointReader(tmp_path), random.Random(0)
     checkpoint.verify()
     assert len(checkpoint.tensors["model/0/0"].pieces) > 2
     for _ in range(200):
         index = chance.randrange(len(weights))
         box = tuple(some_span(chance, size) for size in weights[index].shape)
         monkeypatch.setattr(files, "CHUNK", chance.choice([1, 5, 1000]))
-        expected = weights[index][boxes.within(box, boxes.whole(weights[index].shape))]
+        expected = weights[index][boxes.within(box, boxes.full(weights[index].shape))]
         assert torch.equal(checkpoint.tensor(f"model/0/{index}", box), expected)
     for path in checkpoint.paths:
         assert load_file(path), "the safetensors library reads each file"
@@ -104,7 +106,7 @@ def fused_columns(part, parts):
     """A matrix of 5 rows and 3 x 4 columns, such as a fused qkv, of which a rank has some columns of each third."""
     width = 4 // parts
     columns = [(Span(0, width).shifted(i * width), Span(0, width).shifted(4 * i + part * width)) for i in range(3)]
-    return Placement((5, 12), (5, 3 * width), tuple(((Span(0, 5), a), (Span(0, 5), b)) for a, b in columns))
+    return GlobalPlacement((5, 12), (5, 3 * width), tuple(((Span(0, 5), a), (Span(0, 5), b)) for a, b in columns))
 
 
 def test_a_parameter_that_is_several_blocks_of_the_global_one_is_written_and_read_in_place(ranks, tmp_path):
@@ -117,10 +119,10 @@ def test_a_parameter_that_is_several_blocks_of_the_global_one_is_written_and_rea
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(shards, "placement_of", lambda info: fused_columns(part, 2))
             patch.setattr(shards, "CHUNK", 7)
-            shards.fill_share(Checkpoint(tmp_path), "model/0/0", info, shards.weights_of(info))
+            shards.fill_share(CheckpointReader(tmp_path), "model/0/0", info, shards.weights_of(info))
             for piece in shards.pieces_of_share("key", info, shards.weights_of(info)):
                 for box, values in piece.chunks():
-                    written[boxes.within(box, boxes.whole((5, 12)))] += values
+                    written[boxes.within(box, boxes.full((5, 12)))] += values
         return naught.full_state_dict(model)["0"], written
 
     results = [ranks(2).run(run, part) for part in range(2)]

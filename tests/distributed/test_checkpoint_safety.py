@@ -22,7 +22,8 @@ from torch import nn
 
 import naught
 from naught import CheckpointError
-from naught.checkpoint import background, checksum, files, manifest
+from naught.checkpoint import background
+from naught.checkpoint.format import checksum, files, manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore:The save in the background failed")
 
@@ -184,7 +185,10 @@ def test_a_save_keeps_the_users_files_and_a_second_writer_out(tmp_path):
     naught.save(tmp_path, model, optimizer, 1)
     assert all((tmp_path / name).read_text() == "mine" for name in mine)
     assert names(tmp_path).count("rank-00000.safetensors") == 2
-    with naught.checkpoint.folder.claimed(tmp_path), pytest.raises(CheckpointError, match="Another process is writing"):
+    with (
+        naught.checkpoint.format.folder.claimed(tmp_path),
+        pytest.raises(CheckpointError, match="Another process is writing"),
+    ):
         naught.save(tmp_path, model, optimizer, 1)
     with pytest.raises(CheckpointError, match=r"checkpoint\.json is a file"):
         naught.save(tmp_path / "checkpoint.json", model)

@@ -12,7 +12,8 @@ from torch import nn
 
 import naught
 from naught import CheckpointError, ConfigError, NaughtWarning
-from naught.checkpoint import export_checkpoint, exporting, inspect
+from naught.checkpoint import export_checkpoint, inspect
+from naught.checkpoint.export import plan
 
 IDS = torch.arange(1, 9)[None]
 
@@ -34,10 +35,10 @@ def one_step(model, loss, sharded=None):
     return model, optimizer
 
 
-def export_and_save(rank, folder, model, loss, fields, precision=None, shard_bytes=exporting.SHARD_BYTES):
+def export_and_save(rank, folder, model, loss, fields, precision=None, shard_bytes=plan.SHARD_BYTES):
     model, optimizer = one_step(model, loss, fields)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exporting, "SHARD_BYTES", shard_bytes)
+        patch.setattr(plan, "SHARD_BYTES", shard_bytes)
         naught.export(folder / "export", model, precision)
     naught.save(folder / "checkpoint", model, optimizer, {"step": 1})
     naught.close(model)
@@ -80,7 +81,7 @@ def test_an_export_has_what_save_pretrained_writes_and_from_pretrained_reads_it(
     loaded, report = type(model).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(loaded(IDS).logits, model.eval()(IDS).logits)
-    monkeypatch.setattr(exporting, "SHARD_BYTES", 9000)
+    monkeypatch.setattr(plan, "SHARD_BYTES", 9000)
     export_checkpoint(tmp_path / "checkpoint", tmp_path / "again")
     assert contents(tmp_path / "again") == contents(folder)
 
@@ -147,7 +148,7 @@ def test_an_export_replaces_an_earlier_one_and_leaves_all_else(tmp_path, monkeyp
     naught.save(tmp_path, model)
     others = contents(tmp_path)
     for shard_bytes, count in (10**9, 1), (500, 3), (1000, 2), (10**9, 1):
-        monkeypatch.setattr(exporting, "SHARD_BYTES", shard_bytes)
+        monkeypatch.setattr(plan, "SHARD_BYTES", shard_bytes)
         naught.export(tmp_path, model)
         shards = set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())
         assert len(shards) == count

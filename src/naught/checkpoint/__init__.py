@@ -1,6 +1,6 @@
 """Checkpoints that load under any layout, and exports. docs/checkpoints.md describes both, and the format."""
 
-from naught.checkpoint.exporting import export_checkpoint
+from naught.checkpoint.export.writer import export_checkpoint
 from naught.checkpoint.summary import Summary, inspect
 
 __all__ = ["Summary", "export_checkpoint", "inspect"]

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 import naught
-from naught.checkpoint import files, randomness, shards, values
-from naught.checkpoint.description import describe
-from naught.checkpoint.reader import tensor_from
-from naught.checkpoint.shards import Piece
-from naught.checkpoint.stateful import Model, Stateful, Weight, key_of, together
+from naught.checkpoint.export.description import describe
+from naught.checkpoint.format import files, values
+from naught.checkpoint.format.reader import tensor_from
+from naught.checkpoint.state import randomness, shards
+from naught.checkpoint.state.shards import Piece
+from naught.checkpoint.state.stateful import Model, Stateful, Weight, key_of
 from naught.errors import CheckpointError
 from naught.optim.update import Share, Update, is_elementwise
 
@@ -23,7 +24,7 @@ UNSAVED_OPTIONS = {"params", "param_names", "fused", "foreach", "capturable", "d
 Tensors = dict[str, torch.Tensor]
 
 
-def tiles_of(weight: Weight, rank: int) -> list[Piece]:
+def pieces_of_weight(weight: Weight, rank: int) -> list[Piece]:
     """What this rank writes of a parameter."""
     if weight.info is not None:
         return shards.pieces_of_share(weight.key, weight.info, shards.weights_of(weight.info))
@@ -37,10 +38,10 @@ class Contents:
         self._subject, self._extra = stateful, extra
         self.pieces: list[Piece] = []
         self.record: dict[str, Any] = {"tensors": {}}
-        self._digests = together(stateful.control, self._survey, failed)
+        self._digests = stateful.run_on_all_ranks(self._survey, failed)
         self._exports = [describe(index, model) for index, model in enumerate(stateful.models)]
         stateful.barrier()
-        together(stateful.control, self._collect, failed)
+        stateful.run_on_all_ranks(self._collect, failed)
 
     def _survey(self) -> list[str]:
         self._subject.survey()
@@ -73,7 +74,7 @@ class Contents:
         stateful, record, rank = self._subject, self.record, self._subject.rank
         tensors: Tensors = {}
         for weight in stateful.weights.values():
-            self._add(weight.key, weight.dtype, weight.shape, tiles_of(weight, rank))
+            self._add(weight.key, weight.dtype, weight.shape, pieces_of_weight(weight, rank))
         record["optimizers"] = [self._optimizer(index, each, tensors) for index, each in enumerate(stateful.optimizers)]
         own = {
             "random": values.encode(randomness.capture(stateful.device), "random", f"rank/{rank}/random", tensors),

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from naught import private
-from naught.checkpoint import background, boxes, folder, randomness, shards, validation
-from naught.checkpoint.reader import Checkpoint
-from naught.checkpoint.stateful import EXTRA_STATE, Model, Stateful, Weight, plain_name, together
+from naught.checkpoint import background
+from naught.checkpoint.format import boxes, folder
+from naught.checkpoint.format.reader import CheckpointReader
+from naught.checkpoint.state import randomness, shards, validation
+from naught.checkpoint.state.stateful import EXTRA_STATE, Model, Stateful, Weight, plain_name
 from naught.errors import CheckpointError, NaughtWarning
 from naught.optim.update import State, Update, first_state
 from naught.zero.policy import master_dtype
@@ -24,12 +26,12 @@ def load(where: folder.Folder, model: Any, optimizer: Any) -> Any:
     stateful = Stateful(model, optimizer, "naught.load()")
     control = stateful.control
     failed = f"Could not load {path}"
-    together(control, background.finish, failed)
+    stateful.run_on_all_ranks(background.finish, failed)
     loader = _Loader(stateful, path)
-    if len(set(together(control, loader.match, failed))) > 1:
+    if len(set(stateful.run_on_all_ranks(loader.match, failed))) > 1:
         raise CheckpointError(f"The ranks see different checkpoints in {path}. Give all the same, shared folder.")
-    together(control, loader.verify, failed)
-    together(control, loader.read_own, failed)
+    stateful.run_on_all_ranks(loader.verify, failed)
+    stateful.run_on_all_ranks(loader.read_own, failed)
     infos = {
         each: [w.info for w in stateful.weights.values() if w.info and w.info.engine is each]
         for each in stateful.engines
@@ -38,7 +40,7 @@ def load(where: folder.Folder, model: Any, optimizer: Any) -> Any:
         engine.finalize("naught.load()")
         engine.grad_sync.drop(infos[engine], to_none=True)
     try:
-        together(control, loader.apply, failed)
+        stateful.run_on_all_ranks(loader.apply, failed)
     except CheckpointError as error:
         raise CheckpointError(f"{error} The model is partly loaded: load a checkpoint before you use it.") from error
     finally:
@@ -59,7 +61,7 @@ class _Loader:
     def match(self) -> str:
         stateful = self._subject
         stateful.survey()
-        self._checkpoint = checkpoint = Checkpoint(self._path)
+        self._checkpoint = checkpoint = CheckpointReader(self._path)
         with checkpoint.parsing():
             self._keys = validation.match_models(checkpoint, stateful)
             self.notes = validation.match_optimizers(checkpoint, stateful, self._keys)
@@ -97,7 +99,7 @@ class _Loader:
                 self._load_state(optimizer, update, group, weight, record["state"].get(self._keys[weight]))
         for weight, key in self._keys.items():
             if (info := weight.info) is None:
-                self._checkpoint.fill(key, boxes.whole(weight.shape), weight.parameter.detach())
+                self._checkpoint.fill(key, boxes.full(weight.shape), weight.parameter.detach())
                 torch.autograd.graph.increment_version(weight.parameter)
                 weight.parameter.grad = None
             else:
@@ -137,7 +139,7 @@ class _Loader:
         optimizer.state.pop(weight.parameter, None)
         for name, key in keys.items():
             other[name] = torch.empty_like(weight.parameter, dtype=kinds[name])
-            checkpoint.fill(key, boxes.whole(weight.shape), other[name])
+            checkpoint.fill(key, boxes.full(weight.shape), other[name])
         if other := other or first_state(optimizer, weight.parameter):
             optimizer.state[weight.parameter] = other
 
@@ -152,7 +154,7 @@ class _Loader:
             elif isinstance(buffer, torch.Tensor):
                 with torch.inference_mode(buffer.is_inference()), torch.no_grad():
                     if "tensor" in buffers[name]:
-                        self._checkpoint.fill(buffers[name]["tensor"], boxes.whole(buffer.shape), buffer.detach())
+                        self._checkpoint.fill(buffers[name]["tensor"], boxes.full(buffer.shape), buffer.detach())
                     else:
                         buffer.copy_(self._checkpoint.value(buffers[name]))
         if (engine := model.engine) is not None:

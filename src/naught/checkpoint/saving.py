@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from naught.checkpoint import background, boxes, files, folder
+from naught.checkpoint import background
 from naught.checkpoint.background import Saving
 from naught.checkpoint.contents import Contents, merge
-from naught.checkpoint.shards import CPU, Piece
-from naught.checkpoint.stateful import Stateful, together
+from naught.checkpoint.format import boxes, files, folder
+from naught.checkpoint.state.shards import CPU, Piece
+from naught.checkpoint.state.stateful import Stateful
 from naught.comm.control import ControlPlane
 from naught.memory.arena import aligned, zeroed
 
@@ -25,11 +26,11 @@ def save(where: folder.Folder, model: Any, optimizer: Any, extra: Any, in_backgr
     stateful = Stateful(model, optimizer, "naught.save(background=True)" if in_background else "naught.save()")
     control = stateful.control
     failed = f"Could not save to {path} (a checkpoint that was there is unharmed)"
-    together(control, background.finish, failed)
+    stateful.run_on_all_ranks(background.finish, failed)
     writer = _Writer(path, Contents(stateful, extra, failed), failed)
     try:
-        data = together(control, writer.claim if stateful.rank == 0 else str, failed)[0]
-        together(control, partial(writer.begin, data, stateful.rank, copy=in_background), failed)
+        data = stateful.run_on_all_ranks(writer.claim if stateful.rank == 0 else str, failed)[0]
+        stateful.run_on_all_ranks(partial(writer.begin, data, stateful.rank, copy=in_background), failed)
         if in_background:
             line = stateful.engines[0].groups.world.side_line() if stateful.engines else control
     except BaseException:
@@ -71,8 +72,8 @@ class _Writer:
 
     def finish(self, control: ControlPlane) -> None:
         try:
-            records = together(control, self._write, self._failed)
-            together(control, partial(self._commit, records) if control.rank == 0 else str, self._failed)
+            records = control.run_on_all_ranks(self._write, self._failed)
+            control.run_on_all_ranks(partial(self._commit, records) if control.rank == 0 else str, self._failed)
         finally:
             self.close()
 

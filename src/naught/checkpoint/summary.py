@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from naught.checkpoint import folder, values
-from naught.checkpoint.reader import Checkpoint
+from naught.checkpoint.format import folder, values
+from naught.checkpoint.format.reader import CheckpointReader
 from naught.sizes import bytes_cell
 
 _LONGEST_EXTRA = 200  # characters
@@ -82,7 +82,7 @@ def inspect(where: folder.Folder, verify: bool = True, progress: Callable[[int, 
 
     `progress(done, total)` hears of the bytes that were verified.
     """
-    checkpoint, done = Checkpoint(folder.path_of(where)), 0
+    checkpoint, done = CheckpointReader(folder.path_of(where)), 0
 
     def advance(nbytes: int) -> None:
         nonlocal done
@@ -127,7 +127,7 @@ def _brief(extra: Any) -> str:
     return text if len(text) <= _LONGEST_EXTRA else f"{text[:_LONGEST_EXTRA]}..."
 
 
-def _step(checkpoint: Checkpoint) -> int | None:
+def _step(checkpoint: CheckpointReader) -> int | None:
     contents = checkpoint.contents
     states = [state["other"] for record in contents["optimizers"] for state in record["state"].values()]
     for holders in [contents["extra"]], states:
@@ -138,7 +138,7 @@ def _step(checkpoint: Checkpoint) -> int | None:
     return None
 
 
-def _tensors(checkpoint: Checkpoint) -> list[TensorSummary]:
+def _tensors(checkpoint: CheckpointReader) -> list[TensorSummary]:
     contents, states = checkpoint.contents, Counter[str]()
     for record in contents["optimizers"]:
         for key, state in record["state"].items():

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from naught.checkpoint.folder import claimed, sync
+from naught.checkpoint.format.folder import claimed, sync
 from naught.errors import CheckpointError, ConfigError
 
 RECORD_VERSION = 2

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from naught import api
-from naught.checkpoint import manifest
+from naught.checkpoint.format import manifest
 from naught.errors import CheckpointError, ConfigError
 
 Folder = str | os.PathLike[str]

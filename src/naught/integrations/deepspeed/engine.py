@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from naught import api
-from naught.checkpoint.folder import Folder
+from naught.checkpoint.format.folder import Folder
 from naught.deepspeed_config import Batch, Settings
 from naught.engine.lookup import engine_of
 from naught.errors import UsageError

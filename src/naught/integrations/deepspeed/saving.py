@@ -13,8 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from naught import api, textfile
-from naught.checkpoint.folder import Folder, path_of, sync
-from naught.checkpoint.stateful import together
+from naught.checkpoint.format.folder import Folder, path_of, sync
 from naught.engine.lookup import engine_of
 from naught.errors import CheckpointError, ConfigError, NaughtWarning
 
@@ -73,7 +72,7 @@ def _on_all(model: nn.Module, call: str, work: Callable[[], Any]) -> list[Any]:
     """Return each rank's `work()`, or raise on all."""
     engine = engine_of(model)
     engine.barrier(f"engine.{call}()")
-    return together(engine.groups.world.control, work, f"{call} failed")
+    return engine.groups.world.control.run_on_all_ranks(work, f"{call} failed")
 
 
 def _on_first(model: nn.Module, call: str, work: Callable[[], Any]) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from naught import api
-from naught.checkpoint import values
+from naught.checkpoint.format import values
 from naught.errors import CheckpointError, ConfigError
 from naught.integrations import stepwise
 

@@ -13,7 +13,8 @@ from torch import nn
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from naught import api
-from naught.checkpoint import manifest, randomness
+from naught.checkpoint.format import manifest
+from naught.checkpoint.state import randomness
 from naught.errors import CheckpointError, NaughtWarning
 
 _BEST = "best-weights"  # where a checkpoint without an optimizer keeps the weights for load_best_model_at_end

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from naught.checkpoint.checksum import MATRIX, Checksums, folded
+from naught.checkpoint.format.checksum import MATRIX, Checksums, folded
 from naught.errors import CheckpointError
 from naught.layout import Span
 from naught.weights.safetensors_file import DTYPES

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 
 from naught import private
-from naught.checkpoint.files import DTYPE_NAMES
-from naught.checkpoint.stateful import Model, key_of
-from naught.checkpoint.validation import some
+from naught.checkpoint.format.files import DTYPE_NAMES
+from naught.checkpoint.state.stateful import Model, key_of
+from naught.checkpoint.state.validation import some
 from naught.errors import CheckpointError, RankError
 
 Tensors = dict[str, torch.Tensor]

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from naught.checkpoint import values
-from naught.checkpoint.reader import Checkpoint
-from naught.checkpoint.stateful import EXTRA_STATE, Model, Stateful, Weight
+from naught.checkpoint.format import values
+from naught.checkpoint.format.reader import CheckpointReader
+from naught.checkpoint.state.stateful import EXTRA_STATE, Model, Stateful, Weight
 from naught.errors import CheckpointError
 from naught.optim.elementwise import ElementwiseUpdate
 from naught.zero.policy import is_real
@@ -20,7 +20,7 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def match_models(checkpoint: Checkpoint, stateful: Stateful) -> dict[Weight, str]:
+def match_models(checkpoint: CheckpointReader, stateful: Stateful) -> dict[Weight, str]:
     """Return the key of each parameter's tensor."""
     records = checkpoint.contents["models"]
     if len(records) != len(stateful.models):
@@ -47,7 +47,7 @@ def match_models(checkpoint: Checkpoint, stateful: Stateful) -> dict[Weight, str
     return keys
 
 
-def _differences(checkpoint: Checkpoint, model: Model, record: Mapping[str, Any]) -> list[str]:
+def _differences(checkpoint: CheckpointReader, model: Model, record: Mapping[str, Any]) -> list[str]:
     problems = []
     for kind, ours, theirs in (
         ("parameter", model.weights, record["parameters"]),
@@ -64,7 +64,7 @@ def _differences(checkpoint: Checkpoint, model: Model, record: Mapping[str, Any]
     return problems + buffer_differences(checkpoint, model, record["buffers"])
 
 
-def buffer_differences(checkpoint: Checkpoint, model: Model, buffers: Mapping[str, Any]) -> list[str]:
+def buffer_differences(checkpoint: CheckpointReader, model: Model, buffers: Mapping[str, Any]) -> list[str]:
     problems = []
     for name, buffer in model.buffers.items():
         if name in buffers and not name.endswith(EXTRA_STATE) and isinstance(buffer, torch.Tensor):
@@ -82,7 +82,7 @@ def _unlike(name: str, saved: Any, shape: tuple[int, ...], dtype: torch.dtype) -
     return []
 
 
-def match_optimizers(checkpoint: Checkpoint, stateful: Stateful, keys: Mapping[Weight, str]) -> list[str]:
+def match_optimizers(checkpoint: CheckpointReader, stateful: Stateful, keys: Mapping[Weight, str]) -> list[str]:
     """Return what the user should know: parameters may have been frozen or unfrozen since."""
     records, notes = checkpoint.contents["optimizers"], []
     if not stateful.optimizers:

@@ -12,7 +12,7 @@ Box = tuple[Span, ...]  # one span for each dimension
 Shape = Sequence[int]
 
 
-def whole(shape: Shape) -> Box:
+def full(shape: Shape) -> Box:
     return tuple(Span(0, size) for size in shape)
 
 
@@ -59,7 +59,7 @@ def boxes_of(span: Span, shape: Shape) -> Iterator[Box]:
     while start < span.stop:
         index, column = divmod(start, row)
         if column == 0 and (rows := (span.stop - start) // row):
-            yield (Span(index, index + rows), *whole(shape[1:]))
+            yield (Span(index, index + rows), *full(shape[1:]))
             start += rows * row
         else:
             part = Span(column, min(row, span.stop - index * row))
@@ -88,7 +88,7 @@ def runs(box: Box, shape: Shape) -> Iterator[Span]:
         yield from (run.shifted(index * row) for index in range(*box[0]) for run in inner)
 
 
-class Placement(NamedTuple):
+class GlobalPlacement(NamedTuple):
     """Where a rank's tensor lies in the global one."""
 
     shape: tuple[int, ...]  # of the global tensor
@@ -97,8 +97,8 @@ class Placement(NamedTuple):
     spare: bool = False  # whether ranks outside this shard group hold the same blocks, and write them
 
     @staticmethod
-    def of_whole(shape: Shape) -> Placement:
-        return Placement(tuple(shape), tuple(shape), ((whole(shape), whole(shape)),))
+    def of_full(shape: Shape) -> GlobalPlacement:
+        return GlobalPlacement(tuple(shape), tuple(shape), ((full(shape), full(shape)),))
 
     def cover(self, span: Span) -> Iterator[tuple[Box, Box]]:
         """The local boxes that a row-major range of the local tensor consists of, each with its global box."""

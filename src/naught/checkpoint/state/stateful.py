@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,12 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from naught import errors
-from naught.checkpoint.shards import placement_of
-from naught.comm.control import ControlPlane, name_ranks
+from naught.checkpoint.state.shards import placement_of
+from naught.comm.control import ControlPlane
 from naught.engine.engine import Engine
 from naught.engine.validation import listed
-from naught.errors import CheckpointError, NaughtError, RankError, UsageError
+from naught.errors import UsageError
 from naught.mesh import Mesh
 from naught.optim.update import Update
 from naught.weights.cell import NO_VALUE, cell_of
@@ -97,6 +95,11 @@ class Stateful:
         for engine in self.engines:
             engine.barrier(f"{self.call} with {len(self._modules)} model(s) and {len(self.optimizers)} optimizer(s)")
 
+    def run_on_all_ranks(self, work: Callable[[], Any], failed: str) -> list[Any]:
+        """`ControlPlane.run_on_all_ranks`, for work that reads or writes the models' tensors."""
+        with torch.inference_mode(False), torch.no_grad():
+            return self.control.run_on_all_ranks(work, failed)
+
     def survey(self) -> None:
         """Fill in `models` and `weights`."""
         self.models = [self._survey(index, module) for index, module in enumerate(self._modules)]
@@ -156,31 +159,3 @@ class Stateful:
             return self.engines[0].resources.device
         devices = [weight.parameter.device for weight in self.weights.values()]
         return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
-
-
-def together(control: ControlPlane, work: Callable[[], Any], failed: str) -> list[Any]:
-    """Return what `work` gives on each rank, which JSON must hold. If it fails on one rank, raise on all.
-
-    `failed` begins the message for an error that is not naught's own.
-    """
-    result, problem = None, None
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            result = work()
-    except NaughtError as error:
-        problem = error
-    except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
-        if isinstance(error, OSError) and error.strerror:
-            reason = error.strerror + (f" ({error.filename})" if error.filename else "")
-        problem = CheckpointError(f"{failed}: {reason}.")
-        problem.__cause__ = error
-    answers = []
-    with contextlib.suppress(*[RankError] * (problem is not None)):
-        answers = control.all_gather_object([result, problem and type(problem).__name__, str(problem)])
-    if problem is not None:
-        raise problem
-    if ranks := [rank for rank, answer in enumerate(answers) if answer[1]]:
-        _, kind, message = answers[ranks[0]]
-        raise getattr(errors, kind, CheckpointError)(f"On {name_ranks(ranks)}: {message}")
-    return [answer[0] for answer in answers]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from naught.checkpoint import boxes
-from naught.checkpoint.boxes import Box, Placement
-from naught.checkpoint.files import CHUNK
-from naught.checkpoint.reader import Checkpoint
+from naught.checkpoint.format import boxes
+from naught.checkpoint.format.boxes import Box, GlobalPlacement
+from naught.checkpoint.format.files import CHUNK
+from naught.checkpoint.format.reader import CheckpointReader
 from naught.layout import Span
 from naught.memory.arena import Resident
 from naught.memory.store import Stored, read_into, write_from
@@ -21,9 +21,9 @@ from naught.zero.flat import ParamInfo
 CPU = torch.device("cpu")
 
 
-def placement_of(info: ParamInfo) -> Placement:
+def placement_of(info: ParamInfo) -> GlobalPlacement:
     """Where a parameter, as its shard group sees it, lies in the model's. All global coordinates come from here."""
-    own, split = boxes.whole(info.shape), info.split
+    own, split = boxes.full(info.shape), info.split
     blocks = [(own, own)]
     if split is not None:
         before, after = own[: split.dim], own[split.dim + 1 :]
@@ -31,7 +31,7 @@ def placement_of(info: ParamInfo) -> Placement:
             ((*before, Span(0, span.size).shifted(index * span.size), *after), (*before, span, *after))
             for index, span in enumerate(split.ranges)
         ]
-    return Placement(tuple(info.full_shape), tuple(info.shape), tuple(blocks), spare=not info.placement.counts)
+    return GlobalPlacement(tuple(info.full_shape), tuple(info.shape), tuple(blocks), spare=not info.placement.counts)
 
 
 class Piece(NamedTuple):
@@ -49,7 +49,7 @@ class Piece(NamedTuple):
 
 
 def pieces_of_tensor(key: str, tensor: torch.Tensor) -> list[Piece]:
-    box = boxes.whole(tensor.shape)
+    box = boxes.full(tensor.shape)
 
     def chunks() -> Iterator[tuple[Box, torch.Tensor]]:
         return ((slab, tensor.detach()[boxes.within(slab, box)]) for slab in boxes.slabs(box, tensor.shape, CHUNK))
@@ -82,7 +82,9 @@ def pieces_of_share(key: str, info: ParamInfo, share: Share) -> list[Piece]:
     return [Piece(key, box, share.stored.dtype, partial(chunks, local, box), on_disk) for local, box in cover]
 
 
-def fill_share(checkpoint: Checkpoint, key: str, info: ParamInfo, share: Share, copy: Stored | None = None) -> None:
+def fill_share(
+    checkpoint: CheckpointReader, key: str, info: ParamInfo, share: Share, copy: Stored | None = None
+) -> None:
     """Read this rank's part of a tensor with the shape of `info`. `copy` lies like it, and gets the values too."""
     placement = placement_of(info)
     for span in share.span.tiles(CHUNK):

@@ -3,110 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import math
 import os
 import re
 import secrets
 import shutil
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from naught.checkpoint import background, boxes, files, folder, shards
-from naught.checkpoint.boxes import Box
-from naught.checkpoint.contents import tiles_of
-from naught.checkpoint.description import describe
-from naught.checkpoint.reader import Checkpoint
-from naught.checkpoint.shards import Piece
-from naught.checkpoint.stateful import Stateful, key_of, together
+from naught.checkpoint import background
+from naught.checkpoint.contents import pieces_of_weight
+from naught.checkpoint.export.description import describe
+from naught.checkpoint.export.plan import Destination, ExportPlan
+from naught.checkpoint.format import boxes, files, folder
+from naught.checkpoint.format.boxes import Box
+from naught.checkpoint.format.reader import CheckpointReader
+from naught.checkpoint.state import shards
+from naught.checkpoint.state.shards import Piece
+from naught.checkpoint.state.stateful import Stateful, key_of
 from naught.comm.control import ControlPlane
 from naught.errors import CheckpointError, ConfigError, NaughtWarning
 from naught.layout import Span
-from naught.weights.safetensors_file import DTYPES
 from naught.zero import policy
 
-SHARD_BYTES = 5 * 10**9
 _UNFINISHED = re.compile(r"\.naught-export-[0-9a-f]{16}")
 _EARLIER = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 Progress = Callable[[int, int], object]  # bytes done, and bytes in all
-
-
-class _Target(NamedTuple):
-    """Where a row-major range of a tensor goes."""
-
-    name: str
-    span: Span
-    dtype: torch.dtype
-    file: str
-    offset: int
-
-
-class _Plan:
-    """The files of an export: their text or header, and by key where each tensor's values go."""
-
-    def __init__(self, descriptions: Sequence[Mapping[str, Any]], dtype: torch.dtype | None) -> None:
-        self.heads: dict[str, tuple[bytes, int]] = {}  # what each file begins with, and its size
-        self.targets: dict[str, list[_Target]] = defaultdict(list)
-        self.notes: list[str] = []
-        self._dtype = dtype
-        for index, description in enumerate(descriptions):
-            if "refused" in description:
-                raise CheckpointError(description["refused"])
-            place = f"{index}/" if len(descriptions) > 1 else ""
-            self.notes += description["notes"]
-            for name, text in description["texts"].items():
-                self._text(place + name, _with_dtype(text, dtype) if name == "config.json" and dtype else text)
-            for name, tensors in description["weights"].items():
-                self._weights(place + name, tensors)
-        for name in self.heads:
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-                raise CheckpointError(f"The export has a file named {name!r}, which lies outside its folder.")
-
-    def _text(self, name: str, text: str) -> None:
-        self.heads[name] = text.encode(), len(text.encode())
-
-    def _weights(self, file: str, tensors: Mapping[str, Any]) -> None:
-        shards: list[dict[str, tuple[torch.dtype, Sequence[int]]]] = [{}]
-        split = PurePosixPath(file).name == "model.safetensors"  # peft reads no shards
-        total = filled = 0
-        for name, tensor in tensors.items():
-            dtype = DTYPES[tensor["dtype"]]
-            dtype = self._dtype if self._dtype and policy.is_real(dtype) else dtype
-            nbytes = math.prod(tensor["shape"]) * dtype.itemsize
-            if split and filled and filled + nbytes > SHARD_BYTES:
-                shards.append({})
-                filled = 0
-            shards[-1][name] = dtype, tensor["shape"]
-            total, filled = total + nbytes, filled + nbytes
-        places = {}
-        for number, shard in enumerate(shards, 1):
-            numbered = f"{file.removesuffix('.safetensors')}-{number:05}-of-{len(shards):05}.safetensors"
-            path = numbered if len(shards) > 1 else file
-            # The widest first, so that each tensor is aligned for those who map the file.
-            header, offsets, size = files.header_of(dict(sorted(shard.items(), key=lambda item: -item[1][0].itemsize)))
-            self.heads[path] = header, size
-            for name, (dtype, shape) in shard.items():
-                span = Span(0, math.prod(shape)).shifted(tensors[name]["start"])
-                self.targets[tensors[name]["tensor"]].append(_Target(name, span, dtype, path, offsets[name]))
-                places[name] = PurePosixPath(path).name
-        if split:
-            index = {"metadata": {"total_size": total}, "weight_map": places}
-            self._text(f"{file}.index.json", json.dumps(index, indent=2) + "\n")
-
-
-def _with_dtype(text: str, dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-
-    def changed(config: dict[str, Any]) -> dict[str, Any]:
-        return config | {key: name for key in ("dtype", "torch_dtype") if config.get(key)}
-
-    return json.dumps(json.loads(text, object_hook=changed), indent=2) + "\n"
 
 
 def _dtype_of(precision: Any) -> torch.dtype | None:
@@ -122,16 +48,16 @@ def export(where: folder.Folder, model: Any, precision: Any) -> None:
     stateful = Stateful(model, None, f"naught.export(precision={precision!r})")
     control = stateful.control
     failed = f"Could not export to {path}"
-    together(control, background.finish, failed)
-    together(control, stateful.survey, failed)
+    stateful.run_on_all_ranks(background.finish, failed)
+    stateful.run_on_all_ranks(stateful.survey, failed)
     described = [describe(index, each) for index, each in enumerate(stateful.models)]
     stateful.barrier()
-    plan = _Plan(
+    plan = ExportPlan(
         control.all_gather_object([description for description, _ in described] if stateful.rank == 0 else None)[0],
         dtype,
     )
     shapes = {weight.key: weight.shape for weight in stateful.weights.values()}
-    pieces = [piece for weight in stateful.weights.values() for piece in tiles_of(weight, stateful.rank)]
+    pieces = [piece for weight in stateful.weights.values() for piece in pieces_of_weight(weight, stateful.rank)]
     for index, (each, (_, computed)) in enumerate(zip(stateful.models, described, strict=True)):
         for key, tensor in ({key_of(index, name): value for name, value in each.buffers.items()} | computed).items():
             if stateful.rank == 0 and key in plan.targets:
@@ -147,10 +73,10 @@ def export_checkpoint(
 
     It needs one process, little memory and none of the model's code. `progress(done, total)` hears of the bytes.
     """
-    path, dtype, source = folder.path_of(where), _dtype_of(precision), Checkpoint(folder.path_of(checkpoint))
+    path, dtype, source = folder.path_of(where), _dtype_of(precision), CheckpointReader(folder.path_of(checkpoint))
     with source.parsing():
         records = source.contents["models"]
-        plan = _Plan([record["export"] for record in records], dtype)
+        plan = ExportPlan([record["export"] for record in records], dtype)
         tensors = {key: source.tensors[key] for key in plan.targets}
         parameters = {entry["tensor"] for record in records for entry in record["parameters"].values()}
         if any(target.span.stop > tensors[key].numel for key in tensors for target in plan.targets[key]):
@@ -169,7 +95,7 @@ def export_checkpoint(
             advance(boxes.volume(slab) * tensors[key].dtype.itemsize)
 
     source.verify(advance=advance)
-    whole = {key: boxes.whole(tensor.shape) for key, tensor in tensors.items()}
+    whole = {key: boxes.full(tensor.shape) for key, tensor in tensors.items()}
     pieces = [Piece(key, box, tensors[key].dtype, partial(chunks, key, box)) for key, box in whole.items()]
     _export(path, plan, pieces, {key: tensor.shape for key, tensor in tensors.items()}, parameters, ControlPlane(None))
     return [path / name for name in plan.heads]
@@ -177,7 +103,7 @@ def export_checkpoint(
 
 def _export(
     path: Path,
-    plan: _Plan,
+    plan: ExportPlan,
     pieces: Iterable[Piece],
     shapes: Mapping[str, Sequence[int]],
     parameters: set[str],
@@ -185,21 +111,21 @@ def _export(
 ) -> None:
     failed, first = f"Could not export to {path}", control.rank == 0
     with contextlib.ExitStack() as stack:
-        name = together(control, lambda: first and stack.enter_context(_unfinished(path, plan)), failed)[0]
-        together(control, partial(_write, path / name, plan, pieces, shapes, parameters), failed)
+        name = control.run_on_all_ranks(lambda: first and stack.enter_context(_unfinished(path, plan)), failed)[0]
+        control.run_on_all_ranks(partial(_write, path / name, plan, pieces, shapes, parameters), failed)
 
         def publish() -> None:
             if first:
                 _publish(path / name, path, plan)
                 stack.close()
 
-        together(control, publish, failed)
+        control.run_on_all_ranks(publish, failed)
     for note in plan.notes:
         warnings.warn(note, NaughtWarning, stacklevel=4)
 
 
 @contextlib.contextmanager
-def _unfinished(path: Path, plan: _Plan) -> Iterator[str]:
+def _unfinished(path: Path, plan: ExportPlan) -> Iterator[str]:
     """Yield the name of a hidden folder that has every file, with its head and at its full size."""
     with folder.claimed(path):
         for leftover in path.iterdir():
@@ -217,7 +143,11 @@ def _unfinished(path: Path, plan: _Plan) -> Iterator[str]:
 
 
 def _write(
-    unfinished: Path, plan: _Plan, pieces: Iterable[Piece], shapes: Mapping[str, Sequence[int]], parameters: set[str]
+    unfinished: Path,
+    plan: ExportPlan,
+    pieces: Iterable[Piece],
+    shapes: Mapping[str, Sequence[int]],
+    parameters: set[str],
 ) -> None:
     folder.check_shared(unfinished)
     sinks: dict[str, files.Sink] = {}
@@ -243,7 +173,7 @@ def _check_range(name: str, values: torch.Tensor, cast: torch.Tensor) -> None:
         raise CheckpointError(f'{name} has values too large for fp16. Export with precision="bf16" or "fp32".')
 
 
-def _scatter(data: memoryview, runs: Iterable[Span], target: _Target, sink: files.Sink) -> None:
+def _scatter(data: memoryview, runs: Iterable[Span], target: Destination, sink: files.Sink) -> None:
     """Write what `target` wants of `data`, which is these ranges of a tensor, one after another."""
     width, at = target.dtype.itemsize, 0
     for run in runs:
@@ -255,7 +185,7 @@ def _scatter(data: memoryview, runs: Iterable[Span], target: _Target, sink: file
         at += run.size
 
 
-def _publish(unfinished: Path, path: Path, plan: _Plan) -> None:
+def _publish(unfinished: Path, path: Path, plan: ExportPlan) -> None:
     """Move the files into place. An earlier index goes first and the new one comes last, so shards never mix."""
     indexes = [name for name in plan.heads if name.endswith(".index.json")]
     for index in indexes:

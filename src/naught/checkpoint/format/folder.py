@@ -15,8 +15,8 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from naught.checkpoint import manifest
-from naught.checkpoint.files import write_file
+from naught.checkpoint.format import manifest
+from naught.checkpoint.format.files import write_file
 from naught.errors import CheckpointError, UsageError
 
 Folder = str | os.PathLike[str]

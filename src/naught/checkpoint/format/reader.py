@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from naught.checkpoint import boxes, files, manifest, values
-from naught.checkpoint.boxes import Box
+from naught.checkpoint.format import boxes, files, manifest, values
+from naught.checkpoint.format.boxes import Box
 from naught.errors import CheckpointError, NaughtError
 from naught.layout import Span
 from naught.weights.safetensors_file import DTYPES, SafetensorsFile
@@ -26,7 +26,7 @@ class StoredTensor(NamedTuple):
 
     @property
     def numel(self) -> int:
-        return boxes.volume(boxes.whole(self.shape))
+        return boxes.volume(boxes.full(self.shape))
 
     @property
     def nbytes(self) -> int:
@@ -37,13 +37,13 @@ def tensor_from(record: dict[str, Any]) -> StoredTensor:
     """Raises ValueError unless the pieces lie inside the tensor, and add up to it."""
     pieces = [(file, entry, tuple(Span(*span) for span in box)) for file, entry, box in record["pieces"]]
     tensor = StoredTensor(DTYPES[record["dtype"]], tuple(record["shape"]), pieces)
-    inside = all(boxes.overlap(box, boxes.whole(tensor.shape)) == box for _, _, box in pieces)
+    inside = all(boxes.overlap(box, boxes.full(tensor.shape)) == box for _, _, box in pieces)
     if not inside or sum(boxes.volume(box) for _, _, box in pieces) != tensor.numel:
         raise ValueError(f"the pieces {[entry for _, entry, _ in pieces[:3]]} do not make up a tensor")
     return tensor
 
 
-class Checkpoint:
+class CheckpointReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._open: dict[int, SafetensorsFile] = {}
@@ -103,10 +103,10 @@ class Checkpoint:
         tensor = self.tensors[key]
         for number, entry, piece in tensor.pieces:
             shape = boxes.sizes(piece)
-            wanted = boxes.moved(boxes.overlap(box, piece), piece, boxes.whole(shape))
+            wanted = boxes.moved(boxes.overlap(box, piece), piece, boxes.full(shape))
             for slab in boxes.slabs(wanted, shape, files.CHUNK):
                 span = boxes.hull(slab, shape)
-                target = out[boxes.within(boxes.moved(slab, boxes.whole(shape), piece), box)]
+                target = out[boxes.within(boxes.moved(slab, boxes.full(shape), piece), box)]
                 if (
                     target.is_cpu
                     and target.is_contiguous()
@@ -121,7 +121,7 @@ class Checkpoint:
 
     def tensor(self, key: str, box: Box | None = None) -> torch.Tensor:
         """A tensor, or a box of it, on the CPU."""
-        box = boxes.whole(self.tensors[key].shape) if box is None else box
+        box = boxes.full(self.tensors[key].shape) if box is None else box
         out = torch.empty(boxes.sizes(box), dtype=self.tensors[key].dtype, device="cpu")
         self.fill(key, box, out)
         return out

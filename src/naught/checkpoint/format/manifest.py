@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from naught.checkpoint.files import damaged
+from naught.checkpoint.format.files import damaged
 from naught.errors import CheckpointError
 
 NAME = "naught-checkpoint.json"

@@ -1,0 +1,1 @@
+"""Exports to safetensors files that transformers and peft load, from a live model or from a checkpoint."""

@@ -1,0 +1,1 @@
+"""The checkpoint format on disk: manifest, data files and checksums. Nothing here knows a model or a rank."""

@@ -1,0 +1,1 @@
+"""The state of live models and optimizers in a checkpoint's terms: keys, global coordinates and random states."""

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-all bench faults install-check gpu-check
+.PHONY: demo test test-all bench faults install-check gpu-check test-torch
 
 demo: $(VENV)/.ready
 	$(BIN)/naught train
@@ -31,7 +31,16 @@ install-check:
 
 # Installs nothing, so that it runs with no network: it takes the project's environment if there is one.
 gpu-check:
-	PYTHONPATH=src $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON)) tests/scripts/gpu_check.py
+	$(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON)) tests/scripts/gpu_check.py $(ARGS)
+
+# The engine's tests on another release of torch, in an environment of its own: make test-torch TORCH=2.14.1
+TORCH_VERSION = $(patsubst torch==%,%,$(TORCH))
+TORCH_VENV ?= $(VENV)-torch-$(TORCH_VERSION)
+TESTS ?= tests/unit tests/distributed
+test-torch:
+	test -x $(TORCH_VENV)/bin/python || $(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/pip install -q --no-compile "torch==$(TORCH_VERSION)" -e ".[dev]"
+	$(TORCH_VENV)/bin/pytest -q $(TESTS) $(ARGS)
 
 $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

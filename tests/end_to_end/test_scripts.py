@@ -1,4 +1,4 @@
-"""The example and the GPU check run as users start them."""
+"""The example runs as users start it."""
 
 import os
 import re
@@ -24,8 +24,3 @@ def test_the_plain_loop_learns_under_torchrun():
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
     assert last < first / 2
     assert "18817 parameters" in output and "rank 0 of 2" in output
-
-
-def test_the_gpu_check_passes_on_the_cpu():
-    output = output_of("tests/scripts/gpu_check.py", "--device", "cpu", "--quick")
-    assert "ok      every_stage, 2 over gloo" in output and output.count("ms/step") == 3

@@ -1,262 +1,201 @@
-"""Checks the CUDA path on one GPU, with no network: results against the oracle, then time and memory beside FSDP2.
+"""Checks the CUDA path on one GPU in under 8 minutes, with no network, and writes every result to one JSON file.
 
-    python tests/scripts/gpu_check.py [--device cpu] [--quick]
+    python tests/scripts/gpu_check.py [--virtual] [--only PATTERN] [--json FILE]
 
-One rank really makes its NCCL calls, and two ranks share the GPU over gloo. A feature adds its case with `@case`.
+It compares every feature with a plain process (gpu_cases.py), runs `naught train`, times Llamas under naught and FSDP2
+with and without offload beside the planner's predictions (benchmarks/gpu_llama.py), and calibrates the planner. Each
+check has a process and a time limit of its own, so the rest run after a failure, a crash, a hang or a lack of memory.
 """
 
 import argparse
+import contextlib
 import json
 import os
-import statistics
+import re
+import signal
+import subprocess
 import sys
 import tempfile
 import time
-import traceback
-from functools import partial
 from pathlib import Path
-from unittest import mock
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-sys.path.insert(1, str(Path(__file__).resolve().parents[2] / "tools"))
-
-import torch
-import torch.distributed as dist
-from harness import meshes
-from harness.models import Stack, adamw, classification, convnet, regression, sgd
-from harness.oracle import OneRank, assert_same, draw, play, training
-from harness.pipelines import pipeline_trains_like_one_process, points, squared_error
-from harness.ranks import Ranks
-from safetensors.torch import load_file
-
-import naught
-from naught.train.models.gpt import GPT
-
-CASES = []
+ROOT = Path(__file__).resolve().parents[2]
+SECONDS = 450  # for all checks together
+MACHINE = """
+import json, os, sys, torch, transformers
+gpu = torch.cuda.get_device_properties(0)
+versions = {"python": sys.version.split()[0], "torch": torch.__version__, "transformers": transformers.__version__}
+versions |= {"cuda": torch.version.cuda, "nccl": torch.cuda.nccl.version()}
+print(json.dumps({"gpu": gpu.name, "memory": gpu.total_memory, "cores": os.cpu_count(), **versions}))
+"""
+# A group of one rank skips its collectives unless it is told to make them, as ranks of a larger group do.
+NAUGHT, NAUGHT_OVER_NCCL, FSDP2 = ["naught"], ["naught", "transport=collective"], ["fsdp2"]
+LOSS_TOLERANCE, LOSSES_COMPARED = 0.01, 3  # later, bf16's rounding lets two runs drift apart
 
 
-def case(function):
-    """`function(job, device)` runs on each job, and raises if something is wrong."""
-    CASES.append(function)
-    return function
+class Checks:
+    """Runs Python commands until a deadline, and rewrites the JSON file after each."""
 
+    def __init__(self, file, seconds, environment, pattern="", patience=1):
+        self.file, self.environment, self.pattern, self.patience = file, environment, pattern, patience
+        self.start, self.seconds, self.results = time.monotonic(), seconds, {}
 
-def like_the_oracle(job, device, *training, **fields):
-    job.trains_like_one_process(*training, device=device, backend="collective", **fields)
+    def python(self, arguments, limit):
+        """Return the status, the end of the output, and the last JSON object in it."""
+        start = time.monotonic()
+        if (limit := min(limit * self.patience, self.start + self.seconds - start)) <= 0:
+            return {"status": "not run"}
+        with tempfile.TemporaryDirectory(dir=".", prefix="gpu-check-") as folder, tempfile.TemporaryFile() as log:
+            options = {"cwd": folder, "env": self.environment, "stdout": log, "stderr": log, "start_new_session": True}
+            process = subprocess.Popen([sys.executable, *map(str, arguments)], **options)
+            try:
+                code = process.wait(limit)
+            except subprocess.TimeoutExpired:
+                code = None
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # its ranks too, which would keep their GPU memory
+                process.wait()
+            log.seek(0)
+            output = log.read().decode(errors="replace")
+        result = {"status": status_of(code, output), "wall_seconds": time.monotonic() - start}
+        for brace in re.finditer(r"^\{", output, re.MULTILINE):
+            with contextlib.suppress(ValueError):
+                result["figures"] = json.JSONDecoder().raw_decode(output, brace.start())[0]
+        return result | ({} if code == 0 else {"exit_code": code, "output": output[-6000:]})
 
+    def add(self, name, result):
+        self.results[name] = result
+        print(f"{result['status']:14}{name}", flush=True)
+        if "output" in result:
+            print(result["output"][-1500:], flush=True)
+        self.file.write_text(json.dumps({"wall_seconds": time.monotonic() - self.start, **self.results}, indent=1))
 
-@case
-def every_stage(job, device):
-    for stage in range(4):
-        like_the_oracle(job, device, Stack, sgd, regression, micro_batches=2, clip=0.5, stage=stage)
-        like_the_oracle(job, device, convnet, adamw, classification, stage=stage)
+    def run(self, name, arguments, limit, judge=lambda result: result):
+        """`judge` completes the result of a command that has printed figures."""
+        if re.search(self.pattern, name):
+            result = self.python(arguments, limit)
+            self.add(name, judge(result) if "figures" in result else result)
 
-
-@case
-def ranks_on_different_paths(job, device):
-    def loss(model, generator, rank, step):
-        return model(torch.randn(5, 7, generator=generator).to(device), [3 - rank, step, step]).square().mean()
-
-    for stage in 1, 2, 3:
-        like_the_oracle(job, device, Stack, adamw, loss, micro_batches=lambda rank, step: 1 + rank, stage=stage)
-
-
-@case
-def whole_tensor_optimizers(job, device):
-    like_the_oracle(job, device, Stack, lambda model: torch.optim.Adafactor(model.parameters()), regression)
-
-
-@case
-def a_cpu_model_moves_to_the_device_in_half_precision(job, device):
-    def task(rank, precision):
-        torch.manual_seed(0)
-        model = Stack()
-        scale = {"loss_scale": 128} if precision == "fp16" else {}
-        _, optimizer = naught.shard(
-            model, sgd(model), precision=precision, device=device, transport="collective", **scale
-        )
-        assert model.first.weight.device.type == device
-        for _ in range(5):
-            loss = model(torch.randn(5, 7, generator=draw(rank, 0))).float().square().mean()  # a CPU input, in fp32
-            naught.backward(model, loss)
-            optimizer.step()
-            optimizer.zero_grad()
-        naught.close(model)
-        return loss.item()
-
-    for precision in "bf16", "fp16":
-        torch.testing.assert_close(job.run(task, precision), job.run(task, "fp32"), rtol=0.05, atol=0.005)
-
-
-@case
-def offload_and_recompute(job, device):
-    def build():
-        model = Stack()
-        model.blocks[1].up = torch.nn.Sequential(model.blocks[1].up, torch.nn.Dropout(0.2))
-        return model
-
-    def loss(model, generator, *_):
-        torch.manual_seed(generator.initial_seed())
-        return regression(model, generator)
-
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        for tier, stage in ("cpu", 1), ("cpu", 3), ("disk", 2), ("disk", 3):
-            fields = {"offload_optimizer": tier, "offload_activations": tier, "recompute": True, "stage": stage}
-            fields |= {"offload_parameters": tier} if stage == 3 else {}
-            fields |= {"offload_folder": folder} if tier == "disk" else {}
-            like_the_oracle(job, device, build, adamw, loss, micro_batches=2, clip=0.5, **fields)
-
-
-@case
-def the_chunked_loss(job, device):
-    def loss(model, generator, *_):
-        hidden = model[0](torch.randn(9, 7, generator=generator).to(device))
-        labels = torch.randint(11, (9,), generator=generator).to(device)
-        if dist.is_initialized():
-            return naught.chunked_cross_entropy(hidden, model[1], labels)
-        return torch.nn.functional.cross_entropy(model[1](hidden), labels)
-
-    like_the_oracle(job, device, lambda: torch.nn.Sequential(torch.nn.Linear(7, 5), torch.nn.Linear(5, 11)), sgd, loss)
-
-
-@case
-def a_checkpoint_resumes_bit_for_bit_and_loads_on_the_cpu(job, device):
-    def build():
-        model = torch.nn.Sequential(Stack(), torch.nn.Dropout(0.3))
-        return model, adamw(model)
-
-    def task(rank, folder, fields, resume):
-        torch.manual_seed(10 * resume + rank)
-        model, optimizer = naught.shard(*build(), device=device, transport="collective", **fields)
-        if resume:
-            naught.load(folder, model, optimizer)
-        for step in range(2 * resume, 4):
-            regression(model, draw(rank, step)).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            if step == 1:
-                naught.save(folder, model, optimizer, background=True)
-        naught.save(f"{folder}/last", model, optimizer)
-        naught.export(f"{folder}/export", model)
-        weights = naught.full_state_dict(model)
-        naught.close(model)
-        return weights
-
-    for fields in {"stage": 1, "precision": "bf16"}, {"elementwise": False}, {"offload_optimizer": "cpu"}:
+    def cases(self, script, ranks, limit):
+        """Run the cases of `script`, and start it again for the remaining ones as often as it dies."""
+        deadline = time.monotonic() + limit * self.patience
         with tempfile.TemporaryDirectory() as folder:
-            unbroken, resumed = (job.run(task, folder, fields, resume)[0] for resume in (0, 1))
-            model, optimizer = build()
-            naught.load(f"{folder}/last", model, optimizer)
-            for weights in resumed, model.state_dict(), load_file(f"{folder}/export/model.safetensors"):
-                torch.testing.assert_close(weights, unbroken, rtol=0, atol=0)
+            file, results = Path(folder, "results.json"), {}
+            while True:
+                file.write_text(before := json.dumps(results))
+                process = self.python(
+                    [script, ranks, file, self.pattern], (deadline - time.monotonic()) / self.patience
+                )
+                results = json.loads(after := file.read_text())
+                results |= {name: process for name, result in results.items() if result["status"] == "running"}
+                if process["status"] == "ok" or after == before:
+                    break
+        if not results and process["status"] != "ok":
+            results[f"the cases on {ranks} ranks"] = process
+        for name, result in results.items():
+            self.add(name, result)
+
+    def llama(self, size, system, options, limit):
+        name = f"llama {size}{' with offload' * ('--offload' in options)}: "
+        arguments = [ROOT / "benchmarks/gpu_llama.py", system[0], size, *system[1:], *options]
+        fsdp2 = self.results.get(name + "fsdp2", {}).get("figures")
+        self.run(name + " ".join(system), arguments, limit, lambda result: compared(result, fsdp2))
 
 
-@case
-def tensor_parallelism(job, device):
-    """One rank has nothing to split, so only the ranks that share the GPU check this."""
-
-    def loss(model, generator, *_):
-        ids = torch.randint(256, (2, 9), generator=generator).to(device)
-        return naught.chunked_cross_entropy(model(ids[:, :-1], logits=False), model.head, ids[:, 1:])
-
-    def noisy():
-        model = GPT(2, 64, dropout=0.2)
-        model.blocks[0].mlp.up.register_forward_hook(lambda *call: torch.nn.functional.dropout(call[-1]))
-        return model
-
-    if job.size > 1:
-        fields = {"device": device, "tensor_parallel": 2}
-        meshes.trains_like_one_process(job, lambda: GPT(2, 64), sgd, loss, **fields)
-        loop, lean = training(noisy, sgd, loss), {"partition_activations": True, "offload_activations": "cpu"}
-        kept = meshes.play_on_mesh(job, loop, **fields)[1][0]
-        assert_same(meshes.play_on_mesh(job, loop, recompute=True, **lean, **fields)[1], kept)
+def status_of(code, output):
+    if code is None:
+        return "timed out"
+    if code and re.search("out of memory|OutOfMemoryError", output):
+        return "out of memory"
+    return "ok" if code == 0 else "crashed" if code < 0 else "failed"
 
 
-@case
-def pipelines(job, device):
-    """Over gloo the activations go by way of the CPU. Links over NCCL need a GPU for each rank."""
-    for stage in 1, 3:
-        fields = {"device": device, "pipeline_parallel": job.size, "stage": stage}
-        pipeline_trains_like_one_process(job, Stack, squared_error, points, **fields)
+def compared(result, fsdp2):
+    """Add the ratios to FSDP2's figures and the planner's errors. The loss must fall, and follow FSDP2's."""
+    figures, problem = result["figures"], None
+    if not figures["losses"][-1] < figures["losses"][0]:
+        problem = f"The loss did not fall: {figures['losses']}"
+    if fsdp2:
+        figures["ratio_to_fsdp2"] = {key: figures[key] / fsdp2[key] for key in ("seconds", "allocated", "used")}
+        pairs = list(zip(figures["losses"], fsdp2["losses"], strict=True))
+        if not all(abs(own / other - 1) < LOSS_TOLERANCE for own, other in pairs[:LOSSES_COMPARED]):
+            problem = f"The losses differ from FSDP2's: {pairs}"
+    if "predicted" in figures:
+        figures["prediction_error"] = {key: value / figures[key] - 1 for key, value in figures["predicted"].items()}
+    return result | ({"status": "failed", "output": problem} if problem and result["status"] == "ok" else {})
 
 
-@case
-def ways_to_send_less(job, device):
-    like_the_oracle(job, device, Stack, sgd, regression, micro_batches=2, keep_gathered=1500)
-    meshes.trains_like_one_process(job, Stack, sgd, regression, device=device, replicas=job.size)
-    like_the_oracle(job, device, Stack, sgd, regression, steps=1, quantize=True, tolerance=0.05)
+def train(steps):
+    """A program that runs `naught train` with the built-in GPT, and prints its losses."""
+    return f"""
+import json, pathlib, sys
+from naught.cli import main
+status = main("train --ranks 1 --device cuda --steps {steps} --sequence 32 --sample 8 --output run".split())
+rows = map(json.loads, pathlib.Path("run/metrics.jsonl").read_text().splitlines())
+losses = [row["loss"] for row in rows if "loss" in row]
+print(json.dumps({{"losses": losses}}))
+sys.exit(status or not losses[-1] < losses[0])
+"""
 
 
-@case
-def the_trace(job, device):
-    def task(rank, size, path):
-        with mock.patch.dict(os.environ, NAUGHT_TRACE=path):
-            play(training(Stack, sgd, regression), OneRank(rank, size, {"device": device, "transport": "collective"}))
+def check_all(checks, virtual):
+    """The most important checks come first, in case time runs out."""
+    size, options = ("tiny", ["--sequence", "16", "--steps", "1"]) if virtual else ("1b", [])
+    checks.run("machine", ["-c", MACHINE], 60)
+    checks.cases(ROOT / "tests/scripts/gpu_cases.py", 1, 100)
+    for system in FSDP2, NAUGHT_OVER_NCCL, NAUGHT:
+        checks.llama(size, system, options, 50)
+    checks.run("naught train", ["-c", train(6 if virtual else 30)], 50)
+    for system in FSDP2, NAUGHT_OVER_NCCL:
+        checks.llama(size, system, ["--offload", "--steps", "3", *options], 80)
+    checks.cases(ROOT / "tests/scripts/gpu_cases.py", 2, 100)
+    if not virtual:
+        for system in FSDP2, NAUGHT_OVER_NCCL:
+            checks.llama("3b", system, ["--rows", "1"], 50)
+        plan = ["-m", "naught", "plan", "--parameters", "1B", "--device", "cuda", "--devices", "1", "--calibrate"]
+        checks.run("calibration", [*plan, "--json"], 90, lambda each: each | {"figures": each["figures"]["machine"]})
 
-    with tempfile.NamedTemporaryFile() as file:
-        job.run(task, job.size, file.name)
-        spans = [event for event in json.load(file) if event["ph"] == "X"]
-    assert {span["cat"] for span in spans} >= {"gather", "reduce", "wait", "step"}
-    assert all(span["dur"] >= 0 for span in spans)
 
-
-def measure(rank, system, device, depth, width):
-    """Return the median seconds of a step, and the peak bytes on the GPU."""
-    cuda, half = device == "cuda", torch.bfloat16
-    model = Stack(depth, width)
-    if system == "fsdp2":
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        mesh = dist.device_mesh.init_device_mesh(device, (1,))
-        for module in [*model.blocks, model]:
-            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(half, torch.float32))
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-        clip = partial(torch.nn.utils.clip_grad_norm_, list(model.parameters()), 1.0)
-    else:
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-        naught.shard(model, optimizer, precision="bf16", device=device, transport=system.removeprefix("naught "))
-        clip = partial(naught.clip_grad_norm_, model, 1.0)
-    inputs, seconds = torch.randn(4 * width, 7, device=device), []
-    for _ in range(8):
-        start = time.perf_counter()
-        model(inputs).float().square().mean().backward()
-        clip()
-        optimizer.step()
-        optimizer.zero_grad()
-        if cuda:
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[3:]), torch.cuda.max_memory_allocated() if cuda else None
+def print_figures(results):
+    for name, result in results.items():
+        if "allocated" in (figures := result.get("figures", {})):
+            line = "{:9.1f} ms/step {:7.2f} GB"
+            sources = [figures, *([figures["predicted"]] if "predicted" in figures else [])]
+            shown = (line.format(each["seconds"] * 1000, each["allocated"] / 1e9) for each in sources)
+            print(f"{name:52}" + "   predicted:".join(shown))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--quick", action="store_true", help="time a tiny model")
+    parser.add_argument("--virtual", action="store_true", help="rehearse on the virtual GPU, with a tiny Llama")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="run the checks whose names match it")
+    default = Path(os.environ.get("OUT") or ROOT / "runs", "gpu-check.json")
+    parser.add_argument("--json", type=Path, default=default, metavar="FILE", help="default: in $OUT, or in runs/")
     args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("torch sees no GPU here. `--device cpu` runs the same checks on the CPU.")
-    torch.backends.cudnn.allow_tf32 = False  # as on the ranks
-    alone, failures = "nccl" if args.device == "cuda" else "gloo", 0
-    for job in Ranks(1, alone), Ranks(2, "gloo"):
-        try:
-            for check in CASES:
-                try:
-                    check(job, args.device)
-                    print(f"ok      {check.__name__}, {job.size} over {job.group_backend}", flush=True)
-                except Exception:
-                    failures += 1
-                    print(f"FAILED  {check.__name__}, {job.size} over {job.group_backend}\n{traceback.format_exc()}")
-        finally:
-            job.stop()
-    for system in "fsdp2", "naught collective", "naught auto":
-        job = Ranks(1, alone)  # a new process, for a peak of its own
-        try:
-            ((seconds, peak),) = job.run(measure, system, args.device, *((2, 16) if args.quick else (24, 2048)))
-        finally:
-            job.stop()
-        print(f"{system:18}{seconds * 1000:9.1f} ms/step" + (f"{peak / 1e9:8.2f} GB" if peak else ""), flush=True)
-    sys.exit(1 if failures else 0)
+    args.json.parent.mkdir(parents=True, exist_ok=True)
+    path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+    os.environ.update(PYTHONPATH=path, HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0", GLOO_SOCKET_IFNAME="lo")
+    with contextlib.ExitStack() as stack:
+        if args.virtual:
+            sys.path.append(str(ROOT / "tools"))
+            import virtual_gpu
+
+            # The harness gives rank r the GPU r, so the one GPU is listed twice for two ranks to share it.
+            environment = stack.enter_context(virtual_gpu.session(1)).environment | {"CUDA_VISIBLE_DEVICES": "0,0"}
+            checks = Checks(args.json, 4 * SECONDS, environment, args.only, patience=4)
+        else:
+            probe = subprocess.run([sys.executable, "-c", "import torch; torch.cuda.init()"], capture_output=True)
+            if probe.returncode:
+                reason = probe.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                sys.exit(f"torch can use no GPU here ({reason}). `--virtual` rehearses the checks without one.")
+            checks = Checks(args.json, SECONDS, os.environ | {"NAUGHT_TEST_LIMIT": "30"}, args.only)
+        check_all(checks, args.virtual)
+    print_figures(checks.results)
+    passed = sum(result["status"] == "ok" for result in checks.results.values())
+    where = " on the virtual GPU, whose times mean nothing" * args.virtual
+    print(f"{passed} of {len(checks.results)} checks passed{where}. The results are in {args.json}.")
+    sys.exit(0 if passed == len(checks.results) > 0 else 1)
 
 
 if __name__ == "__main__":

@@ -37,5 +37,6 @@ if __name__ == "__main__":
     for layers, width in MODELS:
         model = transformer_of(layers=layers, width=width)
         workload = language_workload(model, SEQUENCE, "adam", naught.Config(precision="fp16"), gpu=True)
+        workload.paper_accounting = True
         alone, zero = best(workload, 0, [2**power for power in range(8)]), best(workload, 2, [1, 2, 4, 8, 16])
         print(f"{in_parameters(workload.size)} | {alone} | {zero}", flush=True)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import naught
-from naught.planning.calibration import Predictor, fitted
+from naught.planning.calibration import ProbePredictor, fitted
 from naught.planning.hosts import machine_of
 from naught.planning.language import language_workload
 from naught.planning.probes import probes_for
@@ -137,7 +137,7 @@ def test_a_calibration_recovers_the_speeds_behind_its_times():
     true = dataclasses.replace(
         machine.speeds, **{name: getattr(machine.speeds, name) * f for name, f in factors.items()}
     )
-    predictor = Predictor(machine, "fp32")
+    predictor = ProbePredictor(machine, "fp32")
     seconds = {name: predictor.seconds(probe, true) for name, probe in probes.items()}
     update = 16 * predictor.setting(probes["accumulate"], true).workload.size / 2 / true.update
     found = fitted(machine, "fp32", probes, {"seconds": seconds, "update": update, "speeds": {}})

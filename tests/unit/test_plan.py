@@ -16,7 +16,7 @@ from naught.cli import main
 from naught.planning.hosts import machine_of
 from naught.planning.language import language_workload
 from naught.planning.machines import known_as
-from naught.planning.result import Plan
+from naught.planning.plan import Plan
 from naught.planning.search import Space, estimate
 from naught.planning.states import model_states, on_device
 from naught.planning.transformer import transformer_of
@@ -55,14 +55,23 @@ def workload_of(sequence=8, **shape):
 
 
 def test_the_papers_figure_1(command):
-    stages = command("--parameters 7.5e9 --devices 64 --precision bf16 --grad-precision bf16 --json")["stages"]
+    stages = command("--parameters 7.5e9 --devices 64 --paper --json")["stages"]
     assert [f"{stages[stage]['model_states'] / 1e9:.3g}" for stage in "0123"] == ["120", "31.4", "16.6", "1.88"]
     assert "max_parameters" not in stages["3"]
+
+
+def test_the_papers_accounting_follows_the_optimizer_and_offload_on_any_device(command):
+    plan = command(f"{TINY} --device cpu --devices 2 --optimizer sgd-momentum --paper --json")
+    assert plan["paper"] and [plan["stages"][stage]["model_states"] / 30e6 for stage in "0123"] == [12, 8, 7, 6]
+    stages = command(f"{TINY} --device v100 --devices 2 --offload-optimizer cpu --paper --json")["stages"]
+    assert [stages[stage]["model_states"] / 30e6 for stage in "0123"] == [4, 4, 2, 1]
+    assert "ZeRO paper" in " ".join(command(f"{TINY} --paper").split())
 
 
 @pytest.mark.parametrize("parameters", TABLE_1)
 def test_the_papers_table_1(parameters):
     workload = workload_of(parameters=int(parameters), layers=16)
+    workload.paper_accounting = True
     assert workload.size == parameters
     for devices, row in zip((1, 4, 16, 64, 256, 1024), TABLE_1[parameters].split(","), strict=True):
         space = Space(workload, machine_of("v100", True, devices), {}, devices, 1)
@@ -73,7 +82,7 @@ def test_the_papers_table_1(parameters):
 
 @pytest.mark.parametrize("tensor", TABLE_2)
 def test_the_papers_table_2(command, tensor):
-    flags = f"--devices {64 * tensor} --tensor-parallel {tensor} --memory 32GB --precision bf16 --grad-precision bf16"
+    flags = f"--devices {64 * tensor} --tensor-parallel {tensor} --memory 32GB --paper"
     stages = command(f"--parameters 1B --layers 4 {flags} --json")["stages"]
     assert [stages[stage]["max_parameters"] / 1e9 for stage in "0123"] == pytest.approx(TABLE_2[tensor], rel=0.025)
 
@@ -126,6 +135,7 @@ def test_sizes_are_read_as_people_type_them():
         (f"{TINY} --devices 8 --heads 6 --tensor-parallel 4", "6 attention heads"),
         (f"{TINY} --devices 8 --pipeline-parallel 4", "needs 4 blocks"),
         (f"{TINY} --stage 2 --offload-parameters cpu", "needs stage 3"),
+        (f"{TINY} --paper --grad-precision fp32", "--grad-precision fp32 is given"),
         (f"{TINY} --optimizer lion", "adamw"),
         (f"{TINY} --device h100 --calibrate", "this machine"),
         (f"{TINY} --plot plan.docx", ".png"),

@@ -52,7 +52,7 @@ def _number(kind: type, most: int) -> Callable[[str, str], Any]:
 
 _count = _number(int, 2**20)
 
-# The name, what reads the value, the word for it, and the help.
+# For each flag: its name, the parser of its value, its metavar and its help.
 _FLAGS: dict[str, list[tuple[str, Any, str, str]]] = {
     "a model by its size, in place of MODEL": [
         ("parameters", parameter_count, "N", "such as 7b, 7.5B or 7.5e9"),
@@ -114,6 +114,11 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     parser.add_argument("--plot", metavar="FILE", help="draw memory by stage into a .png, .svg or .pdf")
     parser.add_argument("--calibrate", action="store_true", help="first measure this machine's speeds")
+    parser.add_argument(
+        "--paper",
+        action="store_true",
+        help="count model states as the ZeRO paper does: 2 + 2 + 12 bytes for each parameter with Adam",
+    )
     for title, flags in _FLAGS.items():
         group = parser.add_argument_group(title)
         for name, read, metavar, help in flags:

@@ -14,39 +14,39 @@ from naught.errors import ConfigError
 from naught.pipeline.schedule import default_schedule
 from naught.zero.scopes import Scope
 
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
-_LOOKUP = 8  # a table's element costs this many times less than a matrix's: it has a gradient, but no product
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_LOOKUP = 8  # an embedding's element costs this many times less than a matrix's: it is in no matrix product
 _MOST_CHUNKS = 4  # by default
 _TOLERATED = 1.1  # the load that more chunks may add to the busiest rank, by default
 
 
 @dataclass(frozen=True)
 class Cut:
-    """Chunk c is on pipeline rank c % ranks."""
+    """The chunk of each module of a model. Chunk c is on pipeline rank c % ranks."""
 
     ranks: int
     chunks: int  # on each rank
     schedule: str
     scopes: tuple[Scope, ...]
     homes: Mapping[nn.Module, tuple[int, ...]]  # the chunks that may use each scope's parameters
-    pieces: tuple[Scope, ...]  # the scopes that run whole or not at all; the others have pieces inside them
+    pieces: tuple[Scope, ...]  # the scopes with no other inside, each of which a chunk runs or skips
 
     @property
     def last(self) -> int:
         return self.ranks * self.chunks - 1
 
     def holders(self) -> dict[int, tuple[int, ...]]:
-        """The pipeline ranks that hold each parameter, and that run each module of a piece, by its id."""
+        """The pipeline ranks that hold each parameter, and that run each submodule of a leaf module, by its id."""
         found: dict[int, set[int]] = {}
         owned: list[tuple[Scope, Iterable[object]]] = [(scope, scope.parameters) for scope in self.scopes]
-        for scope, members in [*owned, *((piece, piece.module.modules()) for piece in self.pieces)]:
+        for scope, members in [*owned, *((leaf, leaf.module.modules()) for leaf in self.pieces)]:
             for member in members:
                 found.setdefault(id(member), set()).update(chunk % self.ranks for chunk in self.homes[scope.module])
         return {key: tuple(sorted(ranks)) for key, ranks in found.items()}
 
 
 def balanced(costs: Sequence[int], parts: int) -> list[range]:
-    """Cut `costs` into `parts` runs, none empty: the dearest as cheap as can be, and then all as even as can be."""
+    """Cut `costs` into `parts` non-empty runs. Minimize the largest sum, and then the sum of squares."""
     sums = [0, *itertools.accumulate(costs)]
     low, high = max(costs), sums[-1]
     while low < high:
@@ -68,41 +68,42 @@ def balanced(costs: Sequence[int], parts: int) -> list[range]:
     return [range(*pair) for pair in itertools.pairwise(best[len(costs)][1])]
 
 
-def _in_tables(scope: Scope) -> set[int]:
-    return {id(module.weight) for module in scope.module.modules() if isinstance(module, _TABLES)}
+def _embedding_weights(scope: Scope) -> set[int]:
+    return {id(module.weight) for module in scope.module.modules() if isinstance(module, _EMBEDDINGS)}
 
 
 def _cost(scope: Scope) -> int:
-    tables = _in_tables(scope)
-    return sum(math.ceil(each.numel() / (_LOOKUP if id(each) in tables else 1)) for each in scope.parameters)
+    embeddings = _embedding_weights(scope)
+    return sum(math.ceil(each.numel() / (_LOOKUP if id(each) in embeddings else 1)) for each in scope.parameters)
 
 
-def _trunk(root: nn.Module, pieces: Sequence[Scope]) -> range:
-    """Which pieces run in the order of their definition: the dearest stack, and other stacks of the same blocks."""
+def _trunk(root: nn.Module, leaf_modules: Sequence[Scope]) -> range:
+    """The leaf modules that run in the order of their definition: the costliest stack, and others of its classes."""
     if isinstance(root, nn.Sequential):
-        return range(len(pieces))
+        return range(len(leaf_modules))
     stacks: dict[str, list[Scope]] = {}
-    for piece in pieces:
-        if piece.is_block:
-            stacks.setdefault(piece.name.rpartition(".")[0], []).append(piece)
+    for leaf in leaf_modules:
+        if leaf.is_block:
+            stacks.setdefault(leaf.name.rpartition(".")[0], []).append(leaf)
     if not stacks:
         return range(0)
-    dearest = max(stacks.values(), key=lambda stack: sum(map(_cost, stack)))
-    modules = {piece.module for piece in dearest}
+    costliest = max(stacks.values(), key=lambda stack: sum(map(_cost, stack)))
+    modules = {leaf.module for leaf in costliest}
     kinds = {type(module) for module in modules if not type(module).__module__.startswith("torch.nn.")}
-    places = [i for i, p in enumerate(pieces) if p.module in modules or (p.is_block and type(p.module) in kinds)]
+    places = [i for i, p in enumerate(leaf_modules) if p.module in modules or (p.is_block and type(p.module) in kinds)]
     return range(places[0], places[-1] + 1)
 
 
-def _ends(piece: Scope, before: bool, any_before: bool) -> tuple[bool, bool]:
-    """Whether a piece outside the trunk may run before it, and after it.
+def _ends(leaf: Scope, before: bool, any_before: bool) -> tuple[bool, bool]:
+    """Whether a leaf module outside the trunk may run before it, and after it.
 
-    Only a forward pass could tell. So a piece is at both ends unless its kind agrees with the place of its definition.
+    Only a forward pass could tell. So it is in the first and the last chunk, unless it is an embedding that is defined
+    before the trunk, or another module that is defined after it.
     """
-    tables = _in_tables(piece)
+    embeddings = _embedding_weights(leaf)
     if before:
-        return True, not tables
-    return bool(tables) or not any_before, True
+        return True, not embeddings
+    return bool(embeddings) or not any_before, True
 
 
 def cut_model(roots: Sequence[tuple[str, nn.Module]], scopes: Sequence[Scope], config: Config) -> Cut:
@@ -113,28 +114,28 @@ def cut_model(roots: Sequence[tuple[str, nn.Module]], scopes: Sequence[Scope], c
             "forward runs them in turn, or shard each in a call of its own."
         )
     root, modules = roots[0][1], {scope.module for scope in scopes}
-    pieces = [s for s in scopes if not any(m in modules for m in s.module.modules() if m is not s.module)]
-    trunk = _trunk(root, pieces)
+    leaf_modules = [s for s in scopes if not any(m in modules for m in s.module.modules() if m is not s.module)]
+    trunk = _trunk(root, leaf_modules)
     if len(trunk) < (needed := ranks * (config.chunks or 1)):
         asked = f"pipeline_parallel={ranks}" + f" with chunks={config.chunks}" * (config.chunks is not None)
         raise ConfigError(
             f"{asked} needs {needed} blocks that run one after another, but {type(root).__name__} has {len(trunk)}. "
             "Ask for fewer, keep the blocks in an nn.ModuleList or nn.Sequential, or name their class with `units`."
         )
-    costs = [_cost(pieces[index]) for index in trunk]
-    costs[0] += sum(map(_cost, pieces[: trunk.start]))
-    costs[-1] += sum(map(_cost, pieces[trunk.stop :]))
+    costs = [_cost(leaf_modules[index]) for index in trunk]
+    costs[0] += sum(map(_cost, leaf_modules[: trunk.start]))
+    costs[-1] += sum(map(_cost, leaf_modules[trunk.stop :]))
     schedule = config.schedule or default_schedule(config.stage, config.chunks, config.round_size)
     chunks = config.chunks or (1 if schedule == "1f1b" else _default_chunks(costs, ranks))
     last = ranks * chunks - 1
     homes: dict[nn.Module, tuple[int, ...]] = dict.fromkeys(modules, (0, last))
-    for index, piece in enumerate(pieces):
+    for index, leaf in enumerate(leaf_modules):
         if index not in trunk:
-            ends = _ends(piece, index < trunk.start, trunk.start > 0)
-            homes[piece.module] = tuple(itertools.compress((0, last), ends))
+            ends = _ends(leaf, index < trunk.start, trunk.start > 0)
+            homes[leaf.module] = tuple(itertools.compress((0, last), ends))
     for chunk, run in enumerate(balanced(costs, last + 1)):
-        homes |= {pieces[trunk[index]].module: (chunk,) for index in run}
-    return Cut(ranks, chunks, schedule, tuple(scopes), homes, tuple(pieces))
+        homes |= {leaf_modules[trunk[index]].module: (chunk,) for index in run}
+    return Cut(ranks, chunks, schedule, tuple(scopes), homes, tuple(leaf_modules))
 
 
 def _default_chunks(costs: Sequence[int], ranks: int) -> int:

@@ -1,7 +1,7 @@
-"""One chunk's pass over one micro-batch: the user's `loss_fn`, with earlier pieces skipped and later ones cut off.
+"""One chunk's pass over one micro-batch: the user's `loss_fn`, skipping the modules of all other chunks.
 
-A chunk tells the next what each piece so far has returned, in outline, and sends the arguments of the next piece that
-depend on weights. See Note [Stand-ins].
+A chunk sends the next one the structure and shapes of each leaf module's result so far, and those arguments of the next
+leaf module that depend on weights. See Note [Placeholders].
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from naught.activations.store import version
 from naught.errors import UsageError
 from naught.pipeline.cut import Cut
 from naught.pipeline.links import Message, describe
-from naught.pipeline.standins import StandIn, Tracker, uncuttable
+from naught.pipeline.standins import Placeholder, Tracker, cannot_pipeline
 from naught.zero.guard import tensors_in
 from naught.zero.scopes import Scope
 
@@ -34,12 +34,12 @@ _SAME_DATA = (
 )
 
 
-class _CutOff(Exception):
-    """Leaves the user's code. torch runs the hooks that must always run for an Exception alone."""
+class _EndOfChunk(Exception):
+    """Leaves `loss_fn` at the end of a chunk. It is no BaseException, for which torch skips `always_call` hooks."""
 
 
-class _Arrived(torch.autograd.Function):
-    """Gives a received tensor a history, so that a block may change it in place, and catches its gradient."""
+class _Received(torch.autograd.Function):
+    """Gives a received tensor a `grad_fn`, so that a block may change it in place, and collects its gradient."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, values: list[Tensor], gradients: dict[int, Tensor], index: int) -> Tensor:
@@ -67,7 +67,7 @@ def check_loss(loss: Any) -> Tensor:
 
 
 def _digest(value: Any) -> int:
-    """Reading a GPU's memory would make it wait, so only the shapes of its tensors count."""
+    """A checksum of a value's tensors. Of GPU tensors only the shapes count, since a read would make the host wait."""
     digest = 0
     for tensor in tensors_in(dict(value) if isinstance(value, Mapping) else value):
         digest = zlib.crc32(str(describe(tensor)).encode(), digest)
@@ -79,7 +79,7 @@ def _digest(value: Any) -> int:
 
 
 def _outline(value: Any, kept: Mapping[int, int], made: list[Tensor]) -> Any:
-    """A piece's result as JSON. `kept` has the places of its unchanged arguments. New tensors go into `made`."""
+    """A module's result as JSON. `kept` has the places of its unchanged arguments. New tensors go into `made`."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if id(value) in kept:
@@ -111,16 +111,19 @@ def _attributes(module: nn.Module) -> dict[tuple[str, str], Tensor]:
 
 
 class Pass:
-    """`reseed(n)` sets the random state that follows the n-th piece, so that all chunks draw alike between pieces."""
+    """The forward and backward pass of one chunk over one micro-batch.
+
+    `reseed(n)` sets the random state after the n-th leaf module, so that all chunks draw the same between modules.
+    """
 
     def __init__(
         self, cut: Cut, chunk: int, tracker: Tracker, device: torch.device, reseed: Callable[[int], None]
     ) -> None:
         self._cut, self._chunk, self._tracker, self._device, self._reseed = cut, chunk, tracker, device, reseed
-        self._calls: list[dict[str, Any]] = []  # what each piece so far has done
-        self._told: dict[str, Any] = {"calls": [], "arguments": []}
+        self._calls: list[dict[str, Any]] = []  # a record of each leaf module's call so far
+        self._upstream: dict[str, Any] = {"calls": [], "arguments": []}
         self._received: list[Tensor] = []
-        self._latest: list[tuple[Tensor, int]] = []  # the last piece's results, with their versions
+        self._latest: list[tuple[Tensor, int]] = []  # the last module's results, with their versions
         self._digests: list[int] = []
         self._inside = False
         self._undo = contextlib.ExitStack()
@@ -133,16 +136,16 @@ class Pass:
         """Return what the next chunk needs. The last chunk has the `loss` instead."""
         tracker, self._training = self._tracker, torch.is_grad_enabled()
         if incoming is not None:
-            self._told, anchor = incoming.note, torch.empty(0, requires_grad=True)
+            self._upstream, anchor = incoming.note, torch.empty(0, requires_grad=True)
             self._received = [
-                _Arrived.apply(anchor, incoming.tensors, self._gradients, index) if each["learns"] else tensor
-                for index, (each, tensor) in enumerate(zip(self._told["arguments"], incoming.tensors, strict=True))
+                _Received.apply(anchor, incoming.tensors, self._gradients, index) if each["requires_grad"] else tensor
+                for index, (each, tensor) in enumerate(zip(self._upstream["arguments"], incoming.tensors, strict=True))
             ]
             tracker.mark(self._received, True)
-        self._agree(batch, "their micro-batches")
+        self._check_same_data(batch, "their micro-batches")
         self._reseed(0)
         loss = None
-        with self._undo, contextlib.suppress(_CutOff), tracker:
+        with self._undo, contextlib.suppress(_EndOfChunk), tracker:
             loss = run(batch)
         if tracker.refusal is not None:
             raise tracker.refusal
@@ -152,7 +155,7 @@ class Pass:
             if self._chunk < self._cut.last:
                 first = next(each.name for each in self._cut.pieces if min(self._cut.homes[each.module]) > self._chunk)
                 fix = "Call the model in loss_fn, and its blocks as `block(x)`, not as `block.forward(x)`."
-                raise uncuttable(f"loss_fn returned without calling {first} or any block after it", fix)
+                raise cannot_pipeline(f"loss_fn returned without calling {first} or any block after it", fix)
             tracker.require(tensors_in(loss), "the loss")
             self.loss = check_loss(loss)
         return outgoing
@@ -167,47 +170,49 @@ class Pass:
             torch.autograd.backward(roots, incoming.tensors)
         return Message({"of": list(self._gradients)}, list(self._gradients.values()))
 
-    def _agree(self, value: Any, what: str) -> None:
+    def _check_same_data(self, value: Any, what: str) -> None:
         self._digests.append(_digest(value))
-        if self._chunk and self._digests != self._told["digests"][: len(self._digests)]:
+        if self._chunk and self._digests != self._upstream["digests"][: len(self._digests)]:
             self._tracker.refusal = UsageError(f"The ranks of one pipeline differ in {what}. {_SAME_DATA}")
             raise self._tracker.refusal
 
-    def call(self, piece: Scope, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Stand for a call of a piece."""
+    def call(self, scope: Scope, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Intercept a call of a leaf module: skip it, run it, or end the chunk at it."""
         if self._inside:
             return run(*args, **kwargs)
         if self._outgoing is not None:
-            raise _CutOff
+            raise _EndOfChunk
         with private.outside_of(self._tracker):
             if not self._calls:
-                self._agree([t for t in tensors_in((args, kwargs)) if self._tracker.is_data(t)], "the model's inputs")
-            if len(self._calls) < len(self._told["calls"]):
-                result = self._skip(piece, args, kwargs)
+                self._check_same_data(
+                    [t for t in tensors_in((args, kwargs)) if self._tracker.is_data(t)], "the model's inputs"
+                )
+            if len(self._calls) < len(self._upstream["calls"]):
+                result = self._skip(scope, args, kwargs)
             else:
-                result = self._reach(piece, run, args, kwargs)
+                result = self._run_or_end(scope, run, args, kwargs)
             self._reseed(len(self._calls))
         return result
 
-    def _skip(self, piece: Scope, args: Any, kwargs: Any) -> Any:
-        tracker, told = self._tracker, self._told["calls"][len(self._calls)]
-        if told["name"] != piece.name:
-            tracker.refuse(f"one chunk called {told['name']} where the next called {piece.name}", _SAME_DATA)
-        self._calls.append(told)
-        arguments, origin = private.tree_leaves((args, kwargs)), f"the result of {piece.name}"
-        tracker.mark([arguments[place] for place in told["written"]], origin)
-        for path, name, outline in told["attributes"]:
-            attributes = vars(piece.module.get_submodule(path))
+    def _skip(self, scope: Scope, args: Any, kwargs: Any) -> Any:
+        tracker, record = self._tracker, self._upstream["calls"][len(self._calls)]
+        if record["name"] != scope.name:
+            tracker.refuse(f"one chunk called {record['name']} where the next called {scope.name}", _SAME_DATA)
+        self._calls.append(record)
+        arguments, origin = private.tree_leaves((args, kwargs)), f"the result of {scope.name}"
+        tracker.mark([arguments[place] for place in record["written"]], origin)
+        for path, name, outline in record["attributes"]:
+            attributes = vars(scope.module.get_submodule(path))
             self._undo.callback(attributes.update, {name: attributes[name]} if name in attributes else {})
             self._undo.callback(attributes.pop, name, None)
-            where = ".".join(filter(None, (piece.name, path, name)))
+            where = ".".join(filter(None, (scope.name, path, name)))
             attributes[name] = self._filled(outline, arguments, f"the attribute {where}", [], {})
-        self._show_hooks(piece, args, kwargs, lambda: self._filled(told["result"], arguments, origin, [], {}))
+        self._call_hooks(scope, args, kwargs, lambda: self._filled(record["result"], arguments, origin, [], {}))
         # Results that go straight into this chunk get their values now, before a checkpoint can save them.
-        pairs = zip(self._told["arguments"], self._received, strict=True)
-        ready = {each["result"]: value for each, value in pairs} if told is self._told["calls"][-1] else {}
+        pairs = zip(self._upstream["arguments"], self._received, strict=True)
+        ready = {each["result"]: value for each, value in pairs} if record is self._upstream["calls"][-1] else {}
         made: list[Tensor] = []
-        result = self._filled(told["result"], arguments, origin, made, ready)
+        result = self._filled(record["result"], arguments, origin, made, ready)
         self._latest = [(tensor, version(tensor)) for tensor in made]
         return result
 
@@ -219,7 +224,7 @@ class Pass:
             case ["tensor", shape, dtype]:
                 value = ready.get(len(made))
                 if value is None:
-                    value = self._tracker.stand_in(shape, getattr(torch, dtype), self._device, origin)
+                    value = self._tracker.placeholder(shape, getattr(torch, dtype), self._device, origin)
                 made.append(value)
                 return value
             case ["tuple" | "list" as kind, items]:
@@ -237,64 +242,64 @@ class Pass:
                 self._tracker.refuse(f"{origin} has a {name}, which cannot be sent to another rank", fix)
         return outline
 
-    def _show_hooks(self, piece: Scope, args: Any, kwargs: Any, result: Callable[[], Any]) -> None:
-        """A hook that collects results (hidden states) gets a stand-in, or its list would have gaps that none sees."""
-        for hook, with_kwargs in private.forward_hooks(piece.module):
+    def _call_hooks(self, scope: Scope, args: Any, kwargs: Any, result: Callable[[], Any]) -> None:
+        """A hook that collects results (hidden states) gets a placeholder, or its list would have silent gaps."""
+        for hook, with_kwargs in private.forward_hooks(scope.module):
             if not getattr(getattr(hook, "func", hook), "__module__", "").startswith("naught."):
-                blank = private.tree_map(lambda each: self._blank(each, piece), (args, kwargs))
-                with contextlib.suppress(UsageError):  # it wanted values, and has had them where the piece ran
-                    hook(piece.module, *blank[: 1 + with_kwargs], result())
+                blank = private.tree_map(lambda each: self._blank(each, scope), (args, kwargs))
+                with contextlib.suppress(UsageError):  # it reads values, which it got in the chunk that ran the module
+                    hook(scope.module, *blank[: 1 + with_kwargs], result())
 
-    def _blank(self, value: Any, piece: Scope) -> Any:
-        if not isinstance(value, Tensor) or isinstance(value, StandIn):
+    def _blank(self, value: Any, scope: Scope) -> Any:
+        if not isinstance(value, Tensor) or isinstance(value, Placeholder):
             return value
-        return self._tracker.stand_in(value.shape, value.dtype, value.device, f"an argument of {piece.name}")
+        return self._tracker.placeholder(value.shape, value.dtype, value.device, f"an argument of {scope.name}")
 
-    def _reach(self, piece: Scope, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tracker, homes = self._tracker, self._cut.homes[piece.module]
-        if len(self._calls) == len(self._told["calls"]):
-            self._take_arguments(piece, private.tree_leaves((args, kwargs)))
+    def _run_or_end(self, scope: Scope, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tracker, homes = self._tracker, self._cut.homes[scope.module]
+        if len(self._calls) == len(self._upstream["calls"]):
+            self._take_arguments(scope, private.tree_leaves((args, kwargs)))
         if tracker.given:
             args, kwargs = private.tree_map(lambda each: tracker.given.get(id(each), each), (args, kwargs))
         arguments = private.tree_leaves((args, kwargs))
         if max(homes) < self._chunk:
             tracker.refuse(
-                f"{piece.name} runs after {self._calls[-1]['name']}, but lies in an earlier chunk",
+                f"{scope.name} runs after {self._calls[-1]['name']}, but lies in an earlier chunk",
                 "Define the modules in the order in which they run, and call the model once for each micro-batch.",
             )
-        tracker.require(tensors_in(arguments), piece.name)
+        tracker.require(tensors_in(arguments), scope.name)
         if self._chunk not in homes:
-            self._outgoing = self._hand_on(piece, arguments)
-            raise _CutOff
+            self._outgoing = self._message_for_next(scope, arguments)
+            raise _EndOfChunk
         versions = {place: version(each) for place, each in enumerate(arguments) if isinstance(each, Tensor)}
-        before = _attributes(piece.module) if self._chunk < self._cut.last else None
+        before = _attributes(scope.module) if self._chunk < self._cut.last else None
         self._inside = True
         try:
             result = run(*args, **kwargs)
         finally:
             self._inside = False
         if list(map(id, private.tree_leaves((args, kwargs)))) != list(map(id, arguments)):
-            tracker.refuse(f"{piece.name} changes a list or dict among its arguments, which other chunks would not see")
+            tracker.refuse(f"{scope.name} changes a list or dict among its arguments, which other chunks would not see")
         written = [place for place, then in versions.items() if version(arguments[place]) != then]
         kept = {id(each): place for place, each in enumerate(arguments) if place not in written}
         made: list[Tensor] = []
-        call = {"name": piece.name, "result": _outline(result, kept, made), "written": written, "attributes": []}
+        call = {"name": scope.name, "result": _outline(result, kept, made), "written": written, "attributes": []}
         if before is not None:
-            changed = [(key, value) for key, value in _attributes(piece.module).items() if before.get(key) is not value]
+            changed = [(key, value) for key, value in _attributes(scope.module).items() if before.get(key) is not value]
             call["attributes"] = [[*key, _outline(value, {}, [])] for key, value in changed]
         self._calls.append(call)
         tracker.mark([*made, *(arguments[place] for place in written)], True)
         self._latest = [(tensor, version(tensor)) for tensor in made]
         return result
 
-    def _take_arguments(self, piece: Scope, arguments: list[Any]) -> None:
-        """A stand-in becomes the received tensor itself, since the caller may use it again: `x + block(x)`."""
-        if self._chunk and (self._told["next"], self._told["count"]) != (piece.name, len(arguments)):
+    def _take_arguments(self, scope: Scope, arguments: list[Any]) -> None:
+        """Swap each placeholder with its received tensor, since the caller may use it again: `x + block(x)`."""
+        if self._chunk and (self._upstream["next"], self._upstream["count"]) != (scope.name, len(arguments)):
             reason = (
-                f"one chunk called {self._told['next']} where the next called {piece.name}, or with other arguments"
+                f"one chunk called {self._upstream['next']} where the next called {scope.name}, or with other arguments"
             )
             self._tracker.refuse(reason, _SAME_DATA)
-        for each, value in zip(self._told["arguments"], self._received, strict=True):
+        for each, value in zip(self._upstream["arguments"], self._received, strict=True):
             argument = arguments[each["place"]]
             if not isinstance(argument, Tensor) or not (origin := self._tracker.missing(argument)):
                 continue
@@ -302,10 +307,10 @@ class Pass:
                 self._tracker.given[id(argument)] = value
             else:
                 private.exchange(argument, value)
-                argument.__class__, value.__class__ = Tensor, StandIn
+                argument.__class__, value.__class__ = Tensor, Placeholder
                 vars(value)["origin"] = origin
 
-    def _hand_on(self, piece: Scope, arguments: list[Any]) -> Message:
+    def _message_for_next(self, scope: Scope, arguments: list[Any]) -> Message:
         results = {id(each): index for index, (each, then) in enumerate(self._latest) if version(each) == then}
         places = {id(each): place for place, each in enumerate(arguments) if isinstance(each, Tensor)}
         sent, notes = [], []
@@ -314,11 +319,11 @@ class Pass:
                 continue
             if self._training and tensor.requires_grad and not torch.is_grad_enabled():
                 self._tracker.refuse(
-                    f"{piece.name} is called with gradients off, as by a reentrant checkpoint",
+                    f"{scope.name} is called with gradients off, as by a reentrant checkpoint",
                     "Set recompute=True, or give the checkpoint use_reentrant=False.",
                 )
             sent.append(tensor if type(tensor) is Tensor else tensor.clone())  # a weight may be released meanwhile
-            notes.append({"place": place, "result": results.get(id(tensor)), "learns": sent[-1].requires_grad})
+            notes.append({"place": place, "result": results.get(id(tensor)), "requires_grad": sent[-1].requires_grad})
         self._edges = [get_gradient_edge(each) if each.requires_grad else None for each in sent]
-        note = {"calls": self._calls, "digests": self._digests, "next": piece.name, "count": len(arguments)}
+        note = {"calls": self._calls, "digests": self._digests, "next": scope.name, "count": len(arguments)}
         return Message(note | {"arguments": notes}, sent)

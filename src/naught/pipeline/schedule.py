@@ -13,10 +13,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-_GATHERED = 2  # chunks at once: one going forward and one going backward, or one in use and one arriving
+_GATHERED = 2  # chunks at once: one going forward and one going backward, or one in use and one prefetched
 
 
 class Do(enum.Enum):
+    """The kinds of `Action`."""
+
     GATHER = "gather"  # starts; the first pass that needs the chunk waits for it
     FORWARD = "forward"
     BACKWARD = "backward"
@@ -25,6 +27,8 @@ class Do(enum.Enum):
 
 
 class Action(NamedTuple):
+    """One step of a rank's schedule. Only forward and backward passes have a micro-batch."""
+
     do: Do
     chunk: int
     micro_batch: int = -1
@@ -39,6 +43,8 @@ class Action(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """The actions of every pipeline rank in one training or evaluation step."""
+
     actions: tuple[tuple[Action, ...], ...]  # by rank
     chunks: int  # on each rank
     micro_batches: int
@@ -101,7 +107,7 @@ def make_schedule(
         lead = len(forwards) if name == "breadth-first" else _lead(rank, ranks, chunks, rounds)
         passes = _alternate(forwards, backwards, lead) if training else forwards
         if naive and stage >= 2:
-            actions.append(tuple(_each_for_itself(passes, stage)))
+            actions.append(tuple(_with_naive_collectives(passes, stage)))
             continue
         passes = list(_with_reductions(passes, each_round=lean and stage >= 2))
         actions.append(tuple(_with_gathers(passes, _GATHERED if lean else chunks) if stage == 3 else passes))
@@ -109,7 +115,7 @@ def make_schedule(
 
 
 def _lead(rank: int, ranks: int, chunks: int, rounds: Sequence[range]) -> int:
-    """How many forward passes a rank runs before it begins to alternate.
+    """The warm-up: how many forward passes a rank runs before it alternates forward and backward.
 
     A lead of two passes over the next rank lets transfers overlap compute. Where a micro-batch goes round the ranks
     several times, the first rank can be ahead of the last by no more than two rounds, or each would wait for the other.
@@ -124,7 +130,7 @@ def _alternate(forwards: list[Action], backwards: list[Action], lead: int) -> li
     return [*forwards[:lead], *itertools.chain(*zip(steady, backwards, strict=False)), *backwards[len(steady) :]]
 
 
-def _each_for_itself(passes: list[Action], stage: int) -> Iterator[Action]:
+def _with_naive_collectives(passes: list[Action], stage: int) -> Iterator[Action]:
     for action in passes:
         yield from [Action(Do.GATHER, action.chunk)] * (stage == 3)
         yield action
@@ -145,7 +151,7 @@ def _with_reductions(passes: list[Action], each_round: bool) -> Iterator[Action]
 
 
 def _with_gathers(actions: list[Action], room: int) -> Iterator[Action]:
-    """Hold at most `room` chunks. The one needed latest gives way, and each gather starts as soon as there is room."""
+    """Hold at most `room` chunks. Evict the one that is needed latest, and start each gather once there is room."""
     uses = [(index, action.chunk) for index, action in enumerate(actions) if action.computes]
     next_use: dict[int, int] = {}
     upcoming: dict[int, int] = {}
@@ -157,9 +163,9 @@ def _with_gathers(actions: list[Action], room: int) -> Iterator[Action]:
         if chunk not in held:
             free_after = -1
             if len(held) == room:
-                leaving = max(held, key=lambda each: (next_use[held[each]], -held[each]))
-                free_after = held.pop(leaving)
-                after[free_after].append(Action(Do.RELEASE, leaving))
+                evicted = max(held, key=lambda each: (next_use[held[each]], -held[each]))
+                free_after = held.pop(evicted)
+                after[free_after].append(Action(Do.RELEASE, evicted))
             after[free_after].append(Action(Do.GATHER, chunk))
         held[chunk] = index
     for chunk, index in held.items():
@@ -179,7 +185,7 @@ class Held(NamedTuple):
 
     activations: int
     weights: int  # gathered
-    gradients: int  # whole, and waiting for their reduction
+    gradients: int  # unsharded, and waiting for their reduction
 
 
 def in_order(schedule: Schedule) -> Iterator[tuple[int, Action]]:

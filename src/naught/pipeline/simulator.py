@@ -1,7 +1,7 @@
-"""Prices a schedule from the speeds of compute and links, without running it. Pure.
+"""Simulates a schedule's time, traffic and memory from the speeds of compute and links. Pure.
 
 A rank computes one pass at a time. Beside that it has one queue for gathers and reductions, and one for each
-direction of the pipeline. Weights arrive and gradients leave a unit at a time, so a pass overlaps its own transfers.
+direction of the pipeline. Collectives run a unit at a time, so a pass overlaps its own transfers.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from naught.pipeline.schedule import Action, Do, Schedule, in_order
 
-_NAIVE_UNITS = 2  # the one in use, and the one that is arriving or leaving
+_NAIVE_UNITS = 2  # the one in use, and the one that is being gathered or reduced
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +41,8 @@ class Network:
 
 
 class Event(NamedTuple):
+    """An action with its simulated times, in seconds."""
+
     action: Action
     start: float
     stop: float
@@ -60,21 +62,25 @@ class Timeline:
 
 @dataclass(frozen=True)
 class Price:
+    """The result of `simulate`: a timeline for each pipeline rank."""
+
     schedule: Schedule
     ranks: Sequence[Timeline]
 
     @property
     def time(self) -> float:
-        """Of a step, without the optimizer's update."""
+        """The seconds of a step, without the optimizer's update."""
         return max(event.stop for rank in self.ranks for event in rank.events)
 
     @property
     def bubble(self) -> float:
-        """The time that the busiest rank waits, as a part of the time that it computes."""
+        """The time that the busiest rank waits, as a fraction of the time that it computes."""
         return self.time / max(rank.busy for rank in self.ranks) - 1
 
 
-class _Rank:
+class _RankSimulator:
+    """The clocks and the memory of one rank, advanced action by action."""
+
     def __init__(self, schedule: Schedule, chunks: Sequence[Chunk], network: Network, rank: int) -> None:
         self._schedule, self._chunks, self._network = schedule, chunks, network
         self.timeline = Timeline()
@@ -106,7 +112,7 @@ class _Rank:
         elif action.do is Do.RELEASE:
             self._weights.remove(action.chunk)
         elif action.do is Do.REDUCE:
-            # Autograd's own gradients travel in the precision of the weights, and sums in their own.
+            # Gradients are sent in the dtype of the weights, unless they were accumulated.
             nbytes = min(chunk.weights, chunk.gradients) if self._schedule.naive else chunk.gradients
             first_unit = self._last_pass.start + chunk.backward / chunk.units
             self._reduced = self._collective(action, nbytes, first_unit, self._clock).stop
@@ -153,7 +159,7 @@ class _Rank:
         return total
 
     def finish(self) -> Timeline:
-        """Below stage 3, the ranks end a step by bringing their whole copies up to date."""
+        """Below stage 3, a step ends with an all-gather of the updated weights, or at stage 0 of the gradients."""
         if self._schedule.training and self._schedule.stage < 3:
             for index in self._own:
                 chunk = self._chunks[index]
@@ -168,7 +174,7 @@ def simulate(schedule: Schedule, chunks: Sequence[Chunk] | Chunk, network: Netwo
     chunks = [chunks] * count if isinstance(chunks, Chunk) else chunks
     if len(chunks) != count:
         raise ValueError(f"The schedule has {count} chunks, but the costs of {len(chunks)} were given.")
-    ranks = [_Rank(schedule, chunks, network or Network(), rank) for rank in range(schedule.ranks)]
+    ranks = [_RankSimulator(schedule, chunks, network or Network(), rank) for rank in range(schedule.ranks)]
     arrivals: dict[Action, float] = {}
     for rank, action in in_order(schedule):
         ranks[rank].act(action, arrivals)

@@ -1,9 +1,10 @@
-"""Follows tensors through the code between a model's pieces, where the weights of other chunks are missing.
+"""Tracks tensors through the code between a model's leaf modules, where other chunks' results are missing.
 
-Note [Stand-ins]
+Note [Placeholders]
 Every chunk runs the user's `loss_fn` from its start, so masks, positions and rotary tables are made where they are
-used. A piece that an earlier chunk ran gives a stand-in: a tensor of the right shape, without values. What is computed
-from a stand-in is one too. A model can be cut if no stand-in reaches a piece that runs, the loss, or a Python value.
+used. A module that an earlier chunk ran returns a placeholder: a tensor of the right shape, without values. What is
+computed from a placeholder is one too. A model can run as a pipeline if no placeholder reaches a module that runs, the
+loss, or a Python value.
 """
 
 from __future__ import annotations
@@ -29,35 +30,35 @@ _SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_c
 _KEEP_STATISTICS = {"batch_norm", "instance_norm"}
 
 
-def uncuttable(reason: str, fix: str = CARRY_FIX) -> UsageError:
+def cannot_pipeline(reason: str, fix: str = CARRY_FIX) -> UsageError:
     return UsageError(f"This model cannot run as a pipeline: {reason}. {fix}")
 
 
-class StandIn(Tensor):
-    """A `Tracker` computes with these. Wherever else one turns up, it has gone round the arguments of the blocks."""
+class Placeholder(Tensor):
+    """A tensor without values. Only a `Tracker` computes with it: any other use bypassed the blocks' arguments."""
 
     origin: str
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, read, _ = guard.effects(func, args, kwargs or {})
-        for each in (each for each in read if isinstance(each, StandIn)):
+        for each in (each for each in read if isinstance(each, Placeholder)):
             reason = f"{name}() needs {each.origin}, which another chunk computes"
             if private.backward_id() is not None:
-                raise uncuttable(f"{reason}, in the replay of a checkpoint", "Set recompute=True in its place.")
-            raise uncuttable(reason)
+                raise cannot_pipeline(f"{reason}, in the replay of a checkpoint", "Set recompute=True in its place.")
+            raise cannot_pipeline(reason)
         with private.unguarded():
             return func(*args, **kwargs or {})
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"Stand-in of shape {tuple(self.shape)} for {self.origin}, which another chunk computes."
+        return f"Placeholder of shape {tuple(self.shape)} for {self.origin}, which another chunk computes."
 
     def __format__(self, format_spec: str) -> str:
         return repr(self)
 
 
-def _memory(tensor: Tensor) -> Any:
-    """What a tensor and its views have in common."""
+def _storage(tensor: Tensor) -> Any:
+    """The storage that a tensor shares with its views."""
     try:
         with private.unguarded():
             return tensor.untyped_storage()
@@ -66,7 +67,7 @@ def _memory(tensor: Tensor) -> Any:
 
 
 class Tracker(TorchFunctionMode):
-    """Knows of the memory that one pass has made whether it is missing (and what from), or depends on weights."""
+    """Records for each storage of one pass whether it has no values (and why), or depends on weights."""
 
     def __init__(self, elsewhere: Callable[[Tensor], str | None]) -> None:
         """`elsewhere` names a parameter that this chunk may not use."""
@@ -77,31 +78,31 @@ class Tracker(TorchFunctionMode):
         self.refusal: UsageError | None = None  # kept, in case the user's code swallows it
 
     def refuse(self, reason: str, fix: str = CARRY_FIX) -> NoReturn:
-        self.refusal = self.refusal or uncuttable(reason, fix)
+        self.refusal = self.refusal or cannot_pipeline(reason, fix)
         raise self.refusal
 
-    def stand_in(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, origin: str) -> Tensor:
-        # Integers may become indices, so they must be harmless ones.
+    def placeholder(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, origin: str) -> Tensor:
+        # Integers may be used as indices, so they must be in range.
         make = torch.empty if dtype.is_floating_point and device.type == "cpu" else torch.zeros
-        return self._as_stand_in(make(shape, dtype=dtype, device=device), origin)
+        return self._as_placeholder(make(shape, dtype=dtype, device=device), origin)
 
-    def _as_stand_in(self, tensor: Any, origin: str) -> Tensor:
-        tensor.__class__, tensor.origin = StandIn, origin
+    def _as_placeholder(self, tensor: Any, origin: str) -> Tensor:
+        tensor.__class__, tensor.origin = Placeholder, origin
         self.mark([tensor], origin)
         return tensor
 
     def mark(self, tensors: Iterable[Tensor], state: str | bool) -> None:
-        for memory in map(_memory, tensors):
-            if memory is not None:
-                self._made[memory] = state
+        for storage in map(_storage, tensors):
+            if storage is not None:
+                self._made[storage] = state
 
     def _state(self, tensor: Tensor) -> str | bool | None:
-        if isinstance(tensor, StandIn):
+        if isinstance(tensor, Placeholder):
             return tensor.origin
         if isinstance(tensor, nn.Parameter):
             return self._elsewhere(tensor) or True
-        memory = _memory(tensor)
-        return False if memory is None else self._made.get(memory)
+        storage = _storage(tensor)
+        return False if storage is None else self._made.get(storage)
 
     def missing(self, tensor: Tensor) -> str | None:
         """What a tensor would have to be computed from, if it has no values here."""
@@ -117,9 +118,9 @@ class Tracker(TorchFunctionMode):
         for tensor in tensors:
             if origin := self.missing(tensor):
                 self.refuse(f"{user} needs {origin}, which another chunk has")
-            self._check_door(tensor, self._state(tensor), user)
+            self._check_tracked(tensor, self._state(tensor), user)
 
-    def _check_door(self, tensor: Tensor, state: str | bool | None, user: str) -> None:
+    def _check_tracked(self, tensor: Tensor, state: str | bool | None, user: str) -> None:
         if state is None and tensor.grad_fn is not None:
             self.refuse(
                 f"{user} uses a tensor of shape {tuple(tensor.shape)} that no block returned, such as an auxiliary "
@@ -135,14 +136,14 @@ class Tracker(TorchFunctionMode):
         if origin := next((state for state in states if isinstance(state, str)), None):
             return self._without_values(func, name, args, kwargs, written, origin)
         for tensor, state in zip(read, states, strict=True):
-            self._check_door(tensor, state, f"{name}()")
+            self._check_tracked(tensor, state, f"{name}()")
         result = func(*args, **kwargs)
         made = [each for each in [*tensors_in(result), *written] if not isinstance(each, nn.Parameter)]
         if True in states:
             self.mark(made, True)
         elif made:
-            inputs = [_memory(tensor) for tensor in read]
-            self.mark([t for t in made if self._state(t) is None and not any(_memory(t) is m for m in inputs)], False)
+            inputs = [_storage(tensor) for tensor in read]
+            self.mark([t for t in made if self._state(t) is None and not any(_storage(t) is m for m in inputs)], False)
         return result
 
     def _without_values(self, func: Any, name: str, args: Any, kwargs: Any, written: list[Tensor], origin: str) -> Any:
@@ -164,9 +165,9 @@ class Tracker(TorchFunctionMode):
             self.refuse(needs, fix)
         self.mark(written, origin)
         plain = {
-            id(memory): memory for t in tensors_in((args, kwargs)) for memory in [_memory(t)] if not self.missing(t)
+            id(storage): storage for t in tensors_in((args, kwargs)) for storage in [_storage(t)] if not self.missing(t)
         }
         for each in tensors_in(result):
-            if id(_memory(each)) not in plain:  # as when broadcast_tensors returns an input that has values
-                self._as_stand_in(each, origin)
+            if id(_storage(each)) not in plain:  # as when broadcast_tensors returns an input that has values
+                self._as_placeholder(each, origin)
         return result

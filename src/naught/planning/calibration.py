@@ -1,4 +1,4 @@
-"""Finds this machine's speeds: those with which the plan predicts the times of a few small, real steps."""
+"""Fits this machine's speeds, so that the planner predicts the measured times of a few small training steps."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from naught.planning.setting import Setting
 from naught.planning.timing import Step, compute_seconds, update_bytes
 from naught.planning.workload import Workload
 
-_REACH = 100  # how many times a speed may lie above or below the assumed one
+_MOST_FACTOR = 100  # the factor by which a fitted speed may differ from the assumed one
 _SWEEPS = 6
 _LEAST_DISK = 2**33
 _TIMEOUT = 1800
@@ -41,12 +41,12 @@ def calibrate(machine: Machine, precision: Precision) -> Speeds:
     except subprocess.TimeoutExpired:
         raise NaughtError(f"The calibration did not end in {_TIMEOUT} seconds. Plan without it.") from None
     if done.returncode:
-        raise NaughtError(f"The calibration failed, so plan without it. Its last words:\n{done.stderr[-1500:]}")
+        raise NaughtError(f"The calibration failed, so plan without it. The end of its output:\n{done.stderr[-1500:]}")
     measured = json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
     return fitted(machine, precision, probes_for(machine.gpu, machine.local, disk), measured)
 
 
-class Predictor:
+class ProbePredictor:
     """Predicts the probes' times on one host of a machine."""
 
     def __init__(self, machine: Machine, precision: Precision) -> None:
@@ -71,13 +71,13 @@ class Predictor:
 
 
 def fitted(machine: Machine, precision: Precision, probes: Mapping[str, Probe], measured: Mapping[str, Any]) -> Speeds:
-    """Set each speed in turn so that its probe comes out right, and repeat, since a probe feels the others too."""
-    predictor, speeds = Predictor(machine, precision), machine.speeds
-    walked = update_bytes(predictor.setting(update_probe(machine.gpu), speeds))
-    speeds = dataclasses.replace(speeds, update=walked / measured["update"], **measured["speeds"])
+    """Bisect each speed until its probe is predicted right. Repeat, since a probe depends on the other speeds too."""
+    predictor, speeds = ProbePredictor(machine, precision), machine.speeds
+    updated = update_bytes(predictor.setting(update_probe(machine.gpu), speeds))
+    speeds = dataclasses.replace(speeds, update=updated / measured["update"], **measured["speeds"])
     for name, probe in list(probes.items()) * _SWEEPS:
         assumed, target = getattr(machine.speeds, name), measured["seconds"][name]
-        slow, fast = assumed / _REACH, assumed * _REACH
+        slow, fast = assumed / _MOST_FACTOR, assumed * _MOST_FACTOR
         if assumed < 1:  # seconds, not a rate
             slow, fast = fast, slow
         for _ in range(12):

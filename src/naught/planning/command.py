@@ -8,10 +8,11 @@ from typing import Any
 
 from naught.config import Config
 from naught.errors import ConfigError
-from naught.planning.entry import calibrated, settled
+from naught.planning.entry import calibrated, trace_config
 from naught.planning.hosts import device_kind, machine_of, usual_precision
 from naught.planning.language import language_workload, skeleton_of, with_lora
-from naught.planning.result import Plan, as_flags, plan_of
+from naught.planning.plan import Plan, plan_of
+from naught.planning.result import as_flags
 from naught.planning.search import Space
 from naught.planning.transformer import transformer_of
 
@@ -21,11 +22,22 @@ _SEQUENCE = 1024
 _ROWS = 4  # for each device, where neither a batch nor a micro-batch is given
 
 
+def _paper_precisions(given: Mapping[str, Any], kind: str) -> dict[str, str]:
+    """The paper's accounting is for 16-bit weights and 16-bit gradients."""
+    for name in "precision", "grad_precision":
+        if given.get(name) == "fp32":
+            flags = " ".join(as_flags({name: "fp32"}))
+            raise ConfigError(f"--paper counts 16-bit weights and gradients, but {flags} is given. Leave one out.")
+    half = given.get("precision") or given.get("grad_precision") or usual_precision(kind).replace("fp32", "bf16")
+    return {"precision": half, "grad_precision": half}
+
+
 def plan_for(given: Mapping[str, Any]) -> Plan:
     name, kind = given.get("model"), device_kind(given.get("device"), given.get("devices"), given.get("memory"))
     known = {field.name for field in dataclasses.fields(Config)} - {"device"}
-    fields = {"precision": usual_precision(kind), **{key: value for key, value in given.items() if key in known}}
-    config = settled(fields)
+    defaults = _paper_precisions(given, kind) if given.get("paper") else {"precision": usual_precision(kind)}
+    fields = {**defaults, **{key: value for key, value in given.items() if key in known}}
+    config = trace_config(fields)
     machine = machine_of(kind, config.precision != "fp32", **{key: given.get(key) for key in _MACHINE})
     model: Any = skeleton_of(name) if name else transformer_of(*map(given.get, _SHAPE))
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) if name else None
@@ -37,6 +49,7 @@ def plan_for(given: Mapping[str, Any]) -> Plan:
         with_lora(model, given["lora"])
     chunked = given.get("loss", "chunked") == "chunked"
     workload = language_workload(model, sequence, given.get("optimizer", "adamw"), config, machine.gpu, chunked)
+    workload.paper_accounting = bool(given.get("paper"))
     if "activation_factor" in given:
         workload.assume_kept(given["activation_factor"])
     machine = calibrated(machine, kind, workload) if given.get("calibrate") else machine

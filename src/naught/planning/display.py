@@ -1,18 +1,15 @@
-"""A plan as text for a terminal."""
+"""Renders a plan as text for a terminal."""
 
 from __future__ import annotations
 
 import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from naught.planning.memory import KINDS, MARGIN, SLACK, Memory
+from naught.planning.result import PlanResult
 from naught.planning.search import Estimate
 from naught.sizes import bytes_cell, in_parameters, in_seconds
-
-if TYPE_CHECKING:
-    from naught.planning.result import Plan
 
 _BAR = 48
 _WIDTH = 100
@@ -31,7 +28,7 @@ def _table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[st
     ]
 
 
-def _stages(plan: Plan) -> list[str]:
+def _stages(plan: PlanResult) -> list[str]:
     stages = list(plan.stages.values())
 
     def sizes(name: str, label: str = "") -> list[str]:
@@ -57,7 +54,7 @@ def _bar(memory: Memory, scale: float, marks: dict[str, str]) -> str:
     )
 
 
-def _bars(plan: Plan, marks: dict[str, str]) -> list[str]:
+def _bars(plan: PlanResult, marks: dict[str, str]) -> list[str]:
     limit = plan.space.machine.memory
     scale = max(limit or 0, *(each.memory.peak for each in plan.stages.values())) / _BAR
     rows = [
@@ -77,7 +74,7 @@ def _savings(each: Estimate) -> str:
     return ", ".join(words + [f"{name} on {tier}" for name, tier in tiers.items() if tier]) or "-"
 
 
-def _fastest(plan: Plan) -> Iterator[str]:
+def _fastest(plan: PlanResult) -> Iterator[str]:
     if plan.best is None:
         yield "Nothing fits."
         yield from (f"  {line}" for line in plan.remedies)
@@ -104,7 +101,7 @@ def _fastest(plan: Plan) -> Iterator[str]:
         yield "A pipeline takes its micro-batches through naught.forward_backward."
 
 
-def render(plan: Plan, blocks: bool = True) -> str:
+def render(plan: PlanResult, blocks: bool = True) -> str:
     """Without `blocks` the text is ASCII."""
     space, machine, first = plan.space, plan.space.machine, plan.stages[3]
     trained = space.workload.trained
@@ -117,6 +114,8 @@ def render(plan: Plan, blocks: bool = True) -> str:
     speeds = "speeds that were calibrated here" if machine.calibrated else "assumed speeds"
     note = f"Times are simulated from {speeds}. "
     note += f"A run fits if there is room for its peak, {MARGIN:.0%} more and {bytes_cell(SLACK)}."
+    if space.workload.paper_accounting:
+        note += " Model states are counted as in the ZeRO paper. Leave out --paper for what naught holds."
     return "\n".join(
         [
             f"Model    {plan.title}, {in_parameters(space.workload.size)} parameters"

@@ -15,7 +15,7 @@ from naught.config import Config, configured
 from naught.errors import ConfigError
 from naught.planning.hosts import device_kind, machine_of, whole_number
 from naught.planning.machines import Machine
-from naught.planning.result import Plan, plan_of
+from naught.planning.plan import Plan, plan_of
 from naught.planning.search import UNSEARCHED, Space
 from naught.planning.workload import Workload
 from naught.zero.policy import DTYPES
@@ -23,8 +23,8 @@ from naught.zero.policy import DTYPES
 MOST_ROWS = 2**24
 
 
-def settled(fields: Mapping[str, Any]) -> Config:
-    """Check the fields, and return a `Config` with what the trace depends on."""
+def trace_config(fields: Mapping[str, Any]) -> Config:
+    """Validate the fields, and return a `Config` of those that the trace depends on."""
     known = {field.name for field in dataclasses.fields(Config)}
     configured(None, {name: value for name, value in fields.items() if name not in known})
     if fields.get("quantize"):
@@ -34,6 +34,7 @@ def settled(fields: Mapping[str, Any]) -> Config:
 
 
 def calibrated(machine: Machine, kind: str, workload: Workload) -> Machine:
+    """Return `machine` with speeds that are measured here, in the dtype that most of the parameters compute in."""
     from naught.planning.calibration import calibrate
 
     if kind not in ("cpu", "cuda"):
@@ -70,11 +71,11 @@ def plan(
     calibrate: bool = False,
     **fields: Any,
 ) -> Plan:
-    """Predict the memory and time of training `model`, and find the fastest configurations that fit. Local.
+    """Predict the memory and time of training `model`, and find the fastest configurations that fit.
 
     `sample` is one micro-batch: a tensor, a tuple of arguments or a dict of keywords, or whatever `loss(model, sample)`
     takes. No weight is read or changed, so the model may be on the meta device or deferred. The other keywords are
-    fields of `Config`: those given are kept, and the search chooses the rest.
+    fields of `Config`: those given are kept, and the search chooses the rest. It needs no process group.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"The model must be an nn.Module, not a {type(model).__name__}.")
@@ -82,7 +83,7 @@ def plan(
     batched = [leaf for leaf in private.tree_leaves(sample) if isinstance(leaf, torch.Tensor) and leaf.ndim]
     if not batched or not len(batched[0]):
         raise ConfigError("The sample must hold a tensor whose first dimension is the rows of one micro-batch.")
-    config, rows = settled(fields), len(batched[0])
+    config, rows = trace_config(fields), len(batched[0])
     kind = device_kind(device, whole_number(devices, "devices", MOST_ROWS), memory)
     half = config.precision != "fp32" and (bool(config.precision) or any(p.itemsize == 2 for p in model.parameters()))
     machine = machine_of(kind, half, devices, per_host, memory, host_memory, disk, network)

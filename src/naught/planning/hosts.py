@@ -1,4 +1,4 @@
-"""Turns what the user says of the hardware into a `Machine`. What is left unsaid is found here, or assumed."""
+"""Builds a `Machine` from the hardware options. Those that are not given are detected here, or assumed."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def machine_of(
             memory, per_host = memory or min(each.total_memory for each in found), per_host or len(found)
             devices = devices or len(found)
         devices = devices or 1
-        # Where the usual hosts would not come out even, the next smaller ones that do.
+        # The largest host, up to the usual size, that divides the number of devices.
         per_host = per_host or next(n for n in range(sheet.per_host, 0, -1) if devices % n == 0 or n > devices)
         memory = memory or (sheet.memory * 10**9 if kind else None)
         host_memory = host_memory or (memory and _HOST_MEMORY * memory * min(devices, per_host))

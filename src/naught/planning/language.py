@@ -22,7 +22,7 @@ _LONGEST_CONFIG = 10**7
 
 
 def _config_of(name: str) -> Any:
-    """transformers takes plain UTF-8 alone, but an editor may have saved the file in another form."""
+    """transformers reads only plain UTF-8, but an editor may have saved config.json in another encoding."""
     file = Path(name, "config.json")
     if file.is_file() and (text := read_text(file, _LONGEST_CONFIG)).encode()[:2] != file.read_bytes()[:2]:
         with tempfile.TemporaryDirectory() as folder:

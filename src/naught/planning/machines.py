@@ -9,34 +9,34 @@ from typing import NamedTuple
 
 from naught.errors import ConfigError
 
-# The part of a data sheet's figure that a transformer is assumed to reach.
+# The fraction of a data sheet's figure that a transformer is assumed to reach.
 _MATMUL, _ATTENTION, _BANDWIDTH = 0.6, 0.35, 0.75
 
 
 @dataclass(frozen=True, kw_only=True)
 class Speeds:
-    """Of one device while all work. Rates are per second, and the rest are seconds."""
+    """The speeds of one device while all devices work. Rates are per second, and latencies are seconds."""
 
     matmul: float  # floating-point operations
     attention: float
     memory: float  # bytes that operators read and write
-    accumulate: float  # bytes of gradients that are taken from autograd and added up
-    update: float  # bytes of masters, gradients and states that the optimizer passes over
+    accumulate: float  # bytes of gradients accumulated
+    update: float  # bytes of masters, gradients and states that the optimizer reads
     gather: float  # bytes sent within a host
     reduce: float
     shared_reduce: float  # the same through shared memory
-    operator: float  # the least that an operator takes
-    unit: float  # the engine's work for one pass through one unit
+    operator: float  # the fixed cost of one operator
+    unit: float  # the engine's overhead for one pass through one unit
     latency: float  # of one transfer
-    sum: float  # what tensor ranks lose on each sum, beside its bytes
-    handover: float  # a pipeline's work for one pass through one chunk
+    sum: float  # the latency of a tensor-parallel all-reduce
+    handover: float  # a pipeline's overhead for one pass through one chunk
     host: float = 20e9  # bytes between a GPU and its host
     host_update: float = 10e9
     disk: float = 1e9
 
 
-class Sheet(NamedTuple):
-    """A maker's figures: GB, dense 16-bit TFLOPS, GB/s of memory and to other GPUs, and a typical host."""
+class DataSheet(NamedTuple):
+    """A vendor's figures: GB, dense 16-bit TFLOPS, GB/s of memory and to other GPUs, and a typical host."""
 
     memory: int
     tflops: float
@@ -58,20 +58,20 @@ class Sheet(NamedTuple):
 
 
 KNOWN = {
-    "v100": Sheet(32, 125, 900, 150, per_host=16, network=6.25, bf16=False),  # the paper's DGX-2
-    "v100-16gb": Sheet(16, 125, 900, 150, network=6.25, bf16=False),
-    "t4": Sheet(16, 65, 320, 12, per_host=4, network=1.5, bf16=False),
-    "a10": Sheet(24, 125, 600, 25, per_host=4, network=3),
-    "l4": Sheet(24, 121, 300, 25, network=1.5),
-    "l40s": Sheet(48, 362, 864, 25, network=6.25),
-    "a100": Sheet(80, 312, 2039, 300),
-    "a100-40gb": Sheet(40, 312, 1555, 300),
-    "h100": Sheet(80, 989, 3350, 450, network=50),
-    "h200": Sheet(141, 989, 4800, 450, network=50),
-    "b200": Sheet(180, 2250, 7700, 900, network=50),
-    "mi300x": Sheet(192, 1307, 5300, 448, network=50),
-    "rtx3090": Sheet(24, 71, 936, 12, per_host=4, network=0.3),
-    "rtx4090": Sheet(24, 165, 1008, 12, per_host=4, network=0.3),
+    "v100": DataSheet(32, 125, 900, 150, per_host=16, network=6.25, bf16=False),  # the paper's DGX-2
+    "v100-16gb": DataSheet(16, 125, 900, 150, network=6.25, bf16=False),
+    "t4": DataSheet(16, 65, 320, 12, per_host=4, network=1.5, bf16=False),
+    "a10": DataSheet(24, 125, 600, 25, per_host=4, network=3),
+    "l4": DataSheet(24, 121, 300, 25, network=1.5),
+    "l40s": DataSheet(48, 362, 864, 25, network=6.25),
+    "a100": DataSheet(80, 312, 2039, 300),
+    "a100-40gb": DataSheet(40, 312, 1555, 300),
+    "h100": DataSheet(80, 989, 3350, 450, network=50),
+    "h200": DataSheet(141, 989, 4800, 450, network=50),
+    "b200": DataSheet(180, 2250, 7700, 900, network=50),
+    "mi300x": DataSheet(192, 1307, 5300, 448, network=50),
+    "rtx3090": DataSheet(24, 71, 936, 12, per_host=4, network=0.3),
+    "rtx4090": DataSheet(24, 165, 1008, 12, per_host=4, network=0.3),
 }
 ASSUMED = "a100"  # for devices that are not named
 
@@ -122,5 +122,5 @@ class Machine:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def ring_speed(self, span: int) -> float:
-        """Of a ring or a link that reaches over `span` consecutive ranks: that of its slowest hop."""
+        """The speed of a ring or a link over `span` consecutive ranks, which is that of its slowest hop."""
         return self.speeds.gather if span <= self.per_host else min(self.speeds.gather, self.network)

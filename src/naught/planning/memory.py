@@ -1,4 +1,4 @@
-"""The most memory that a rank holds at once: model states, and all that lies on top of them."""
+"""The memory model: a rank's peak, from its model states, activations and buffers."""
 
 from __future__ import annotations
 
@@ -15,25 +15,25 @@ from naught.planning.setting import Setting
 from naught.planning.states import States, model_states, on_device
 
 KINDS = ("parameters", "gradients", "optimizer", "activations", "logits", "buffers", "runtime")
-MARGIN, SLACK = 0.1, 100_000_000  # a part of the peak, and bytes: where a heap has its holes is partly chance
+MARGIN, SLACK = 0.1, 100_000_000  # a fraction of the peak, and bytes: fragmentation varies between runs
 _PROCESS = 420_000_000  # Python with torch and transformers, after a step
 _CONTEXT = 1_200_000_000  # CUDA's context, NCCL's buffers and the workspaces of cuBLAS
-_GATHERED = 2  # units of one size: the one in use, and the one that is arriving
-_HOLES = {"cpu": 0.15, "cuda": 0.05}  # between short-lived tensors, as a part of them
-_RECOMPUTED_HOLES = 0.25  # the part of what recomputation frees that glibc's heap fails to use again
+_GATHERED = 2  # units: the one in use, and the one that is prefetched
+_FRAGMENTATION = {"cpu": 0.15, "cuda": 0.05}  # as a fraction of the short-lived tensors
+_RECOMPUTE_FRAGMENTATION = 0.25  # the fraction of what recomputation frees that glibc does not reuse
 
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Bytes on the fullest device at its peak, and what each rank keeps on its host and its disk besides."""
+    """Bytes on the fullest device at its peak, and what each rank also keeps in CPU memory and on disk."""
 
     parameters: int
     gradients: int
     optimizer: int  # with the master weights
     activations: int
     logits: int
-    buffers: int  # gathered units, gradients on their way, boxes and staging
-    runtime: int  # the process or the CUDA context, and the allocator's holes
+    buffers: int  # gathered units, unreduced gradients, send buffers and staging buffers
+    runtime: int  # the process or the CUDA context, and the allocator's fragmentation
     host: int
     disk: int
     most_activations: int  # on any device at any moment, which need not be the peak's
@@ -57,18 +57,18 @@ def fixed_runtime(gpu: bool) -> int:
 
 
 def least_peak(setting: Setting) -> float:
-    """A bound that takes no schedule: the first pipeline rank starts a pass for each rank before one comes back."""
+    """A lower bound that needs no schedule: the first pipeline rank has a micro-batch in flight for each rank."""
     ranks, stays = setting.config.pipeline_parallel, setting.tier(setting.config.offload_activations) == "device"
     kept = setting.costs.kept * ~setting.recomputed + setting.checkpoints * stays
-    flying = setting.arrangement.by_chunk(kept)[::ranks].sum() * min(ranks, setting.passes)
-    return fixed_runtime(setting.machine.gpu) + on_device(model_states(setting)[0]) + flying
+    in_flight = setting.arrangement.by_chunk(kept)[::ranks].sum() * min(ranks, setting.passes)
+    return fixed_runtime(setting.machine.gpu) + on_device(model_states(setting)[0]) + in_flight
 
 
 def memory_by_rank(setting: Setting) -> Iterator[Memory]:
-    """For each place in the pipeline, beginning at its ends, which are the likeliest to be full."""
+    """For each pipeline rank, beginning with the first and the last, which most often have the peak."""
     states = model_states(setting)
     for rank in dict.fromkeys([0, *reversed(range(len(states)))]):
-        yield _Rank(setting, rank, states[rank]).memory()
+        yield _RankMemory(setting, rank, states[rank]).memory()
 
 
 def peak_memory(setting: Setting) -> Memory:
@@ -78,7 +78,9 @@ def peak_memory(setting: Setting) -> Memory:
     return Memory(**{kind: getattr(fullest, kind) for kind in KINDS}, **besides)
 
 
-class _Rank:
+class _RankMemory:
+    """The memory of one pipeline rank. Arrays have an entry for each segment of the trace."""
+
     def __init__(self, setting: Setting, rank: int, states: States) -> None:
         self.setting, self.config, self.policy, self.states = setting, setting.config, setting.policy, states
         self.made = made = setting.arrangement
@@ -90,8 +92,8 @@ class _Rank:
     def _most(self, per_segment: np.ndarray, but_one: bool = False) -> np.ndarray:
         """For each chunk, the most that passes in flight keep while one of them is in that chunk's backward."""
         per_chunk, most = self.made.by_chunk(per_segment)[self.own], np.zeros(self.made.chunks)
-        flying = np.ones((1, 1)) if self.usage is None else self.usage.in_flight
-        most[self.own] = ((flying @ per_chunk)[:, None] * (flying > 0)).max(0) - per_chunk * but_one
+        in_flight = np.ones((1, 1)) if self.usage is None else self.usage.in_flight
+        most[self.own] = ((in_flight @ per_chunk)[:, None] * (in_flight > 0)).max(0) - per_chunk * but_one
         return most
 
     def memory(self) -> Memory:
@@ -103,14 +105,15 @@ class _Rank:
         tiers[kept_in] += checkpoints
         activations, logits, gradients, most = self._short_lived()
         staging, host_staging = self._staging()
-        holes = _HOLES[self.device.type] * (activations + logits + gradients)
-        holes += _RECOMPUTED_HOLES * self._most(setting.costs.kept * setting.recomputed).max() * (not gpu)
+        fragmentation = _FRAGMENTATION[self.device.type] * (activations + logits + gradients)
+        if not gpu:
+            fragmentation += _RECOMPUTE_FRAGMENTATION * self._most(setting.costs.kept * setting.recomputed).max()
         return Memory(
             **{kind: self.states[kind, "device"] for kind in KINDS[:3]},
             activations=round(activations + checkpoints * (kept_in == "device")),
             logits=round(logits),
-            buffers=round(gradients + self._pool() + self._boxes() + staging),
-            runtime=round(fixed_runtime(gpu) + holes),
+            buffers=round(gradients + self._pool() + self._send_buffers() + staging),
+            runtime=round(fixed_runtime(gpu) + fragmentation),
             host=round(tiers["cpu"] + host_staging + _PROCESS) * gpu,
             disk=round(tiers["disk"]),
             most_activations=round(most + checkpoints * (kept_in == "device")),
@@ -119,13 +122,13 @@ class _Rank:
     def _short_lived(self) -> tuple[float, float, float, float]:
         """Activations, logits and autograd's gradients at the moment of backward at which their sum is largest."""
         setting, made, costs = self.setting, self.made, self.setting.costs
-        again = setting.recomputed
-        kept = costs.kept * ~again
+        recomputed = setting.recomputed
+        kept = costs.kept * ~recomputed
         before = np.cumsum(kept) - np.concatenate([[0], np.cumsum(made.by_chunk(kept))])[made.chunk]
         fetched = costs.inputs * (1 + (setting.tier(self.config.offload_activations) != "device"))
         activations = self._most(kept, but_one=True)[made.chunk] + before + costs.working
-        activations += again * (costs.kept + fetched)
-        gradients, logits = made.gradients + made.waiting + self._leaving(), np.zeros(len(kept))
+        activations += recomputed * (costs.kept + fetched)
+        gradients, logits = made.gradients + made.waiting + self._reducing(), np.zeros(len(kept))
         gradients -= np.minimum(costs.kept + costs.working, made.gradients) / 2  # a block's replace its activations
         if setting.workload.logits is not None:
             logits[-1], gradients[-1] = costs.kept[-1] + costs.working[-1], 0
@@ -135,24 +138,25 @@ class _Rank:
             heap = activations - logits + np.maximum(0, gradients - made.mapped)
             total = max(total, heap[self.here].max() + made.mapped[self.here].max())
         activations = (activations - logits)[self.here].max()
-        # The logits are told in full even if the peak comes later, when other tensors have taken their place.
+        # The logits are reported in full even if the peak comes later, when other tensors have taken their place.
         logit_bytes = logits[self.here].max()
         shown = min(activations, total - logit_bytes)
         return shown, logit_bytes, total - logit_bytes - shown, activations
 
-    def _leaving(self) -> np.ndarray:
-        """The gradients of the two units before in backward, whose reductions may be under way."""
-        made, leaving = self.made, np.zeros(len(self.made.chunk))
+    def _reducing(self) -> np.ndarray:
+        """The gradients of the previous two units of backward, whose reductions may still be running."""
+        made, reducing = self.made, np.zeros(len(self.made.chunk))
         held = self.setting.by_rounds or (self.policy.holds_gradients and self.setting.passes > 1)
-        if not held and not (self.policy.shared and self.policy.hosts == 1):  # which is over in a moment
+        immediate = self.policy.shared and self.policy.hosts == 1  # a reduction in shared memory
+        if not held and not immediate:
             complete = np.flatnonzero(made.trained)
             sizes = np.concatenate([made.gradients[complete], [0, 0]])
-            later = np.searchsorted(complete, np.arange(len(leaving)), "right")
-            leaving = sizes[later] + sizes[later + 1]
-        return leaving
+            later = np.searchsorted(complete, np.arange(len(reducing)), "right")
+            reducing = sizes[later] + sizes[later + 1]
+        return reducing
 
     def _pool(self) -> float:
-        """Gathered weights, and the sums of a pipeline's round."""
+        """Gathered weights, and the gradient accumulators of a pipeline's round."""
         policy, made, total = self.policy, self.made, 0.0
         if self.usage is not None and self.setting.by_rounds:
             if not policy.resident:
@@ -171,34 +175,34 @@ class _Rank:
             total, lent = total + more * flat.nbytes, lent + more
         return min(total + self.config.keep_gathered, max(total, made.weights.sum()))
 
-    def _window(self, device: torch.device) -> int:
+    def _tile(self, device: torch.device) -> int:
         """The elements that the engine handles at once."""
         widest = max(sum(flat.sizes) for flat in self.flats) // (self.policy.ranks if self.config.stage else 1)
         return min(widest, tile_size(device))
 
-    def _boxes(self) -> float:
-        """The transports' buffers, and the update's."""
+    def _send_buffers(self) -> float:
+        """The send buffers of the transports, and the scratch memory of the update."""
         policy = self.policy
-        total = 4.0 * self._window(self.device) * (policy.update_device == self.device)
+        total = 4.0 * self._tile(self.device) * (policy.update_device == self.device)
         if policy.ranks > 1:
-            columns = min(self._window(self.device), tile_size(self.device) // (policy.ranks - 1))
+            columns = min(self._tile(self.device), tile_size(self.device) // (policy.ranks - 1))
             total += (
                 4 * columns * (policy.ranks if self.setting.machine.gpu else 2 * policy.ranks - (not policy.shared))
             )
         if self.config.tensor_parallel > 1:
             total += 2 * (self.setting.costs.summed / np.maximum(1, self.setting.costs.sums)).max()
-        wholes = [
-            n for f in self.flats for n, kept in zip(f.sizes, f.states, strict=True) if kept and kept.whole is not None
+        full_tensors = [
+            n for f in self.flats for n, kept in zip(f.sizes, f.states, strict=True) if kept and kept.total is not None
         ]
-        return total + 4 * 4 * max(wholes, default=0) * (policy.update_device == self.device)
+        return total + 4 * 4 * max(full_tensors, default=0) * (policy.update_device == self.device)
 
     def _staging(self) -> tuple[int, int]:
         """The bytes of the stores' buffers on the device, and on a GPU's host."""
         config, tier, cpu = self.config, self.setting.tier, torch.device("cpu")
         states = {tier(config.offload_optimizer), "device" if self.policy.resident else tier(config.offload_parameters)}
-        window, infos = 4 * tile_size(self.device), SLOTS[self.device.type]
+        tile, slots = 4 * tile_size(self.device), SLOTS[self.device.type]
         # A disk that keeps up leaves about half of a CPU's buffers untouched, and those take no memory.
-        near = len(states - {"device"}) * infos * window // (1 if self.setting.machine.gpu else 2)
+        nbytes = len(states - {"device"}) * slots * tile // (1 if self.setting.machine.gpu else 2)
         if tier(config.offload_activations) != "device":
-            near += infos * (window if self.setting.machine.gpu else min(window, int(self.setting.checkpoints.max())))
-        return near, near + ("disk" in states) * SLOTS["cpu"] * 4 * tile_size(cpu)
+            nbytes += slots * (tile if self.setting.machine.gpu else min(tile, int(self.setting.checkpoints.max())))
+        return nbytes, nbytes + ("disk" in states) * SLOTS["cpu"] * 4 * tile_size(cpu)

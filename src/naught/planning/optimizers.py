@@ -26,17 +26,17 @@ NAMED: Mapping[str, tuple[type, dict[str, Any]]] = {
     "rmsprop": (torch.optim.RMSprop, {}),
     "adafactor": (torch.optim.Adafactor, {}),
 }
-_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)  # the probe's dimensions, so that a state's size tells which it has
+_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)  # the probe's dimensions, so that a state's size shows which of them it spans
 
 
-class Kept(NamedTuple):
-    """An optimizer's state for one parameter, in values of the master's dtype."""
+class StateSize(NamedTuple):
+    """The size of an optimizer's state for one parameter, in values of the master's dtype."""
 
-    each: int = 0  # for each element, if it updates pieces
-    whole: int | None = None  # in all, if it needs whole tensors
+    per_element: int = 0  # for an elementwise optimizer
+    total: int | None = None  # for one that needs full tensors
 
 
-def states_of(model: nn.Module, given: Any, elementwise: bool | None) -> dict[int, Kept]:
+def states_of(model: nn.Module, given: Any, elementwise: bool | None) -> dict[int, StateSize]:
     """By the id of each parameter that is updated. `given` is a name, an optimizer or a list of optimizers."""
     if isinstance(given, str):
         if given.lower() not in NAMED:
@@ -50,19 +50,19 @@ def states_of(model: nn.Module, given: Any, elementwise: bool | None) -> dict[in
         ]
     found, known = {}, {id(parameter) for parameter in model.parameters()}
     for optimizer, group in members:
-        pieces = kind_of(optimizer, elementwise) is Kind.ELEMENTWISE
+        sharded = kind_of(optimizer, elementwise) is Kind.ELEMENTWISE
         sizes: dict[int, list[int]] = {}
         for parameter in (each for each in group["params"] if each.requires_grad):
             if id(parameter) not in known:
                 raise foreign(optimizer, parameter)
-            shape = (parameter.numel(),) if pieces or not parameter.ndim else parameter.shape
+            shape = (parameter.numel(),) if sharded or not parameter.ndim else parameter.shape
             if len(shape) not in sizes:
                 sizes[len(shape)] = _probe(optimizer, group, len(shape))
             values = sum(
                 math.prod(length for length, prime in zip(shape, _PRIMES, strict=False) if size % prime == 0)
                 for size in sizes[len(shape)]
             )
-            found[id(parameter)] = Kept(each=len(sizes[1])) if pieces else Kept(whole=values)
+            found[id(parameter)] = StateSize(per_element=len(sizes[1])) if sharded else StateSize(total=values)
     if not found:
         raise ConfigError("No parameter is trained: all are frozen, or outside the optimizer. Unfreeze some.")
     return found

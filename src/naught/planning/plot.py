@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from naught.errors import ConfigError, require
 from naught.planning.memory import KINDS
+from naught.planning.result import PlanResult
 from naught.sizes import in_bytes, in_parameters
-
-if TYPE_CHECKING:
-    from naught.planning.result import Plan
 
 _COLOURS = ("#3b75af", "#ef8636", "#519e3e", "#b39ddb", "#e0a3c8", "#9e9e9e", "#d6d6d6")
 _STAGES = ("stage 0\nnothing sharded", "stage 1\noptimizer", "stage 2\n+ gradients", "stage 3\n+ parameters")
 
 
 def blank_figure(path: str | os.PathLike[str]) -> Any:
-    """Return a figure, or refuse a path that it could not be saved to."""
+    """Return an empty figure. Raises ConfigError if it could not be saved to `path`."""
     figure = require("matplotlib.figure", "plot", "A plot").Figure(figsize=(9, 4), layout="constrained")
     file = Path(path)
     if file.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
@@ -28,7 +26,7 @@ def blank_figure(path: str | os.PathLike[str]) -> Any:
     return figure
 
 
-def draw(plan: Plan, path: str | os.PathLike[str]) -> None:
+def draw(plan: PlanResult, path: str | os.PathLike[str]) -> None:
     figure, machine = blank_figure(path), plan.space.machine
     axes, memories = figure.subplots(), [each.memory for each in plan.stages.values()]
     left = [0.0] * len(memories)

@@ -25,7 +25,9 @@ _ROUNDS = 7
 _VOCABULARY = 256
 
 
-class Shape(NamedTuple):
+class ProbeShape(NamedTuple):
+    """The size of a probe's model and of its micro-batch."""
+
     layers: int
     width: int
     sequence: int
@@ -36,20 +38,20 @@ class Shape(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """A step whose time depends on one speed above all. Without `fields` it is a pass in plain PyTorch."""
+    """A step whose time depends mostly on one speed. Without `fields` it is a pass in plain PyTorch."""
 
-    shape: Shape
+    shape: ProbeShape
     fields: dict[str, Any] | None = None
     passes: int = 1
 
 
 def probes_for(gpu: bool, ranks: int, disk: bool) -> dict[str, Probe]:
-    """By the speed that each tells. A thin model is all overhead, and a wide one with few tokens all traffic."""
+    """By the speed that each measures. A thin model shows overheads, and a wide one with few tokens shows traffic."""
     width, tokens = (2048, 16384) if gpu else (512, 512)
-    thin, wide, sent = Shape(8, 128, 4), Shape(2, width, 16), {"transport": "collective"}
+    thin, wide, sent = ProbeShape(8, 128, 4), ProbeShape(2, width, 16), {"transport": "collective"}
     probes = {
         "operator": Probe(thin),
-        "matmul": Probe(Shape(2, width, tokens // 4, 4), {"stage": 1}),
+        "matmul": Probe(ProbeShape(2, width, tokens // 4, 4), {"stage": 1}),
         "unit": Probe(thin, {"stage": 1}, 3),
         "accumulate": Probe(wide, {"stage": 1}, 4),
     }
@@ -75,7 +77,7 @@ def update_probe(gpu: bool) -> Probe:
 
 
 def least_seconds(works: Sequence[Callable[[], object]], device: torch.device, rounds: int) -> list[float]:
-    """The least time of each, until the last rank is done. They take turns, so a busy spell does not fall on one."""
+    """The least time of each function on the slowest rank. They take turns, so other load affects all alike."""
 
     def now() -> float:
         if device.type == "cuda":
@@ -114,7 +116,7 @@ def _parts_of(probe: Probe, precision: Any, device: torch.device) -> list[Callab
     def update() -> None:
         optimizer.step()
         optimizer.zero_grad()
-        api.report(model)  # which waits for the weights that are still on their way
+        api.report(model)  # waits for the all-gathers of the updated weights
 
     return [passes, update]
 
@@ -151,7 +153,7 @@ def _rank(rank: int, folder: str, gpu: bool, ranks: int, disk: bool, precision: 
 
 
 def _main(gpu: bool, ranks: int, disk: bool, precision: str) -> int:
-    """Nothing has computed in this process, so it can fork, and the ranks need not each import torch."""
+    """Forks the ranks, to import torch only once. That is safe because this process has run no operator."""
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("fork")
         arguments = folder, gpu, ranks, disk, precision

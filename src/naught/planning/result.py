@@ -1,10 +1,9 @@
-"""A plan: the stages side by side, the fastest configurations that fit, and what would fit if none does."""
+"""The figures of a plan: each stage, the fastest configurations that fit, and what to change if none does."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +12,11 @@ from typing import Any
 from naught.config import Config
 from naught.errors import ConfigError
 from naught.planning.memory import needed, peak_memory
-from naught.planning.search import FOLDER, OFFLOADS, UNSEARCHED, Estimate, Space, estimate
-from naught.planning.states import model_states, on_device
+from naught.planning.search import FOLDER, UNSEARCHED, Estimate, Space
 from naught.sizes import in_bytes
 
-FASTEST = 5
-_UP = 1.005  # so that a size which is printed in three digits is still enough
-_DOUBLINGS = 14  # of the devices, in search of enough
+_ROUND_UP = 1.005  # so that a size is still enough once it is rounded to three digits
+_DOUBLINGS = 14  # of the number of devices, tried until a configuration fits
 
 
 def changed_fields(config: Config) -> dict[str, Any]:
@@ -29,7 +26,7 @@ def changed_fields(config: Config) -> dict[str, Any]:
 
 
 def as_flags(fields: Mapping[str, Any]) -> list[str]:
-    """The words that give `naught train` these values."""
+    """The command-line arguments that give `naught train` these values."""
     words = []
     for name, value in fields.items():
         if name != "offload_folder" or value != FOLDER:  # the command has a folder of its own
@@ -39,14 +36,14 @@ def as_flags(fields: Mapping[str, Any]) -> list[str]:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Plan:
-    """Print it for tables. All sizes are bytes on one device, and all times are predictions."""
+class PlanResult:
+    """The figures of a plan. All sizes are bytes on one device, and all times are predictions."""
 
     title: str
     space: Space
     stages: Mapping[int, Estimate]  # with the fields that were given, and nothing searched
     model_states: Mapping[int, int]  # by stage, on the device that has most
-    activations: Mapping[str, int]  # at the last of those stages, by what is done about them
+    activations: Mapping[str, int]  # at stage 3: "kept", "recomputed", "partitioned" and "offloaded"
     fastest: Sequence[Estimate]
     remedies: Sequence[str]  # if nothing fits
     train_flags: Sequence[str] = ()  # what `naught train` needs besides the configuration
@@ -63,7 +60,7 @@ class Plan:
         return self.best.config
 
     def max_parameters(self, stage: int) -> int | None:
-        """The largest model of this build whose model states alone fill the device."""
+        """The largest model of this architecture whose model states alone fill the device."""
         memory, held = self.space.machine.memory, self.model_states[stage]
         return memory * self.space.workload.size // held if memory and held else None
 
@@ -112,64 +109,13 @@ class Plan:
             "model": {"name": self.title, "parameters": workload.size, "trainable": workload.trained},
             "machine": dataclasses.asdict(self.space.machine),
             "batch_size": self.space.batch_size,
+            "paper": workload.paper_accounting,
             "stages": stages,
             "activations": dict(self.activations),
             "fastest": fastest,
             "best": fastest[0] if fastest else None,
             "remedies": list(self.remedies),
         }
-
-    def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draw the memory of each stage. The file's ending gives the format."""
-        from naught.planning.plot import draw
-
-        draw(self, path)
-
-    def __repr__(self) -> str:
-        from naught.planning.display import render
-
-        return render(self)
-
-
-def plan_of(space: Space, title: str, train_flags: Sequence[str] = ()) -> Plan:
-    given = _as_given(space.fixed)
-    space.setting(given)
-    stages = {stage: space.setting(_at_stage(given, stage)) for stage in range(4)}
-    fastest = space.fastest(FASTEST)
-    return Plan(
-        title=title,
-        space=space,
-        stages={stage: estimate(setting) for stage, setting in stages.items()},
-        model_states={stage: max(map(on_device, model_states(setting))) for stage, setting in stages.items()},
-        activations=dict(_activations(space, given)),
-        fastest=fastest,
-        remedies=[] if fastest else list(remedies(space)),
-        train_flags=train_flags,
-    )
-
-
-def _as_given(fixed: Mapping[str, Any]) -> dict[str, Any]:
-    """The fixed fields, with the recomputation that some of them need."""
-    needed = fixed.get("offload_activations") or fixed.get("partition_activations")
-    return {**({"recompute": True} if needed else {}), **fixed}
-
-
-def _at_stage(fields: Mapping[str, Any], stage: int) -> dict[str, Any]:
-    """Leave out what only a higher stage can do."""
-    dropped = ["offload_parameters", "keep_gathered", "host_copy"] * (stage < 3)
-    dropped += ["round_size"] * (stage < 2 and fields.get("round_size") == 1)
-    kept = {name: value for name, value in fields.items() if name not in dropped}
-    return {**kept, "stage": stage, **({} if "disk" in map(kept.get, OFFLOADS) else {"offload_folder": None})}
-
-
-def _activations(space: Space, given: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
-    plain = {"recompute": False, "partition_activations": False, "offload_activations": None, "offload_folder": None}
-    ways: dict[str, dict[str, Any]] = {"kept": {}, "recomputed": {"recompute": True}}
-    if given.get("tensor_parallel", 1) > 1:
-        ways["partitioned"] = {"recompute": True, "partition_activations": True}
-    ways["offloaded"] = {"recompute": True, "offload_activations": "cpu" if space.machine.gpu else "disk"}
-    for name, fields in ways.items():
-        yield name, peak_memory(space.setting({**given, **plain, **fields})).most_activations
 
 
 def remedies(space: Space) -> Iterator[str]:
@@ -183,10 +129,10 @@ def remedies(space: Space) -> Iterator[str]:
     unlimited = machine.replace(host_memory=None, disk=0)
     if machine.gpu and (setting := replace(space, machine=unlimited).any_fit()):
         room = needed(peak_memory(setting).host) * machine.local
-        yield f"It fits with {in_bytes(room * _UP)} of memory on each host, for offload."
+        yield f"It fits with {in_bytes(room * _ROUND_UP)} of memory on each host, for offload."
     if setting := replace(space, machine=machine.replace(disk=None)).any_fit():
         room = peak_memory(setting).disk * machine.local
-        yield f"It fits with {in_bytes(room * _UP)} of disk on each host, for offload."
+        yield f"It fits with {in_bytes(room * _ROUND_UP)} of disk on each host, for offload."
     for doubling in range(1, _DOUBLINGS):
         devices = machine.devices * 2**doubling
         per_host = machine.per_host if devices <= machine.per_host or devices % machine.per_host == 0 else machine.local
@@ -194,5 +140,5 @@ def remedies(space: Space) -> Iterator[str]:
             yield f"It fits on {devices:,} devices" + f", {per_host} on each host" * (devices > per_host) + "."
             break
     if least := space.least_memory():
-        yield f"It fits on devices of {in_bytes(least * _UP)}."
+        yield f"It fits on devices of {in_bytes(least * _ROUND_UP)}."
     yield "A shorter sequence, or training fewer of the weights as LoRA does, takes less too."

@@ -1,4 +1,4 @@
-"""Finds the fastest configurations that fit. Bounds on the time decide which are worth pricing at all."""
+"""Finds the fastest configurations that fit. Lower bounds on the step time prune the search."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from naught.planning.workload import Workload
 
 OFFLOADS = ("offload_optimizer", "offload_parameters", "offload_activations")
 UNSEARCHED = ("precision", "grad_precision", "loss_scale", "units", "elementwise", "transport")
-FOLDER = "offload"  # stands in for the user's own
+FOLDER = "offload"  # a placeholder for the user's offload_folder
 _MOST_ROWS = 256
 _LONGEST_PIPELINE = 32
 
@@ -103,7 +103,7 @@ class Space:
         return [self.fixed[name]] if name in self.fixed else usual
 
     def _families(self) -> Iterator[dict[str, Any]]:
-        """Each mesh with each stage. A tensor group stays within a host, and a replica fills whole hosts."""
+        """A family is a mesh and a stage. A tensor group stays within a host, and a replica fills whole hosts."""
         devices, per_host = self.machine.devices, self.machine.per_host
         for tensor in self._choices("tensor_parallel", _divisors(self.machine.local, per_host)):
             for pipeline in self._choices("pipeline_parallel", _divisors(devices // tensor, _LONGEST_PIPELINE)):
@@ -117,13 +117,13 @@ class Space:
                     yield from ({**self.fixed, **mesh, "stage": stage} for stage in self._choices("stage", stages))
 
     def _offloads(self, family: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """Ever more on the host, and then on the disk."""
+        """Increasing amounts of offload: to the CPU, and then to disk."""
         names = [name for name in OFFLOADS if name not in self.fixed and (name != OFFLOADS[1] or family["stage"] == 3)]
-        ladder: list[dict[str, Any]] = [{}]
+        levels: list[dict[str, Any]] = [{}]
         for tier in ["cpu"] * self.machine.gpu + ["disk"] * (self.machine.disk != 0):
             for name in names:
-                ladder.append({**ladder[-1], name: tier})
-        return ladder
+                levels.append({**levels[-1], name: tier})
+        return levels
 
     def _recomputations(self, family: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         for recompute in self._choices("recompute", (False, 0.5, True)):
@@ -145,7 +145,7 @@ class Space:
                 yield found
 
     def _fitting(self, family: Mapping[str, Any], rows: int) -> Iterator[Setting]:
-        """The least offload that fits, and the next if it spares recomputation."""
+        """The least offload that fits, and the next amount if that avoids recomputation."""
         first = None
         for settings in self._variants(family, rows):
             found = next(filter(fits, settings[:-1]), settings[-1]) if fits(settings[-1]) else None
@@ -159,7 +159,7 @@ class Space:
                     return
 
     def _starts(self) -> Iterator[tuple[dict[str, Any], Setting]]:
-        """Each family at each micro-batch, at its cheapest."""
+        """Each family at each micro-batch size, with the least offload and recomputation."""
         for family in self._families():
             if (first := next(self._variants(family, 1), None)) is not None:
                 for rows in self._rows(first[0].share):
@@ -168,7 +168,7 @@ class Space:
     def fastest(self, count: int) -> list[Estimate]:
         """Up to `count` that fit, the fastest first, and no two with the same stage and mesh."""
         order, found = itertools.count(), dict[int, Estimate]()
-        heap: list[Any] = [(Step(each).at_least(), next(order), 0, family, each) for family, each in self._starts()]
+        heap: list[Any] = [(Step(each).lower_bound(), next(order), 0, family, each) for family, each in self._starts()]
         heapq.heapify(heap)
         while heap and len(found) < count:
             _, _, depth, family, item = heapq.heappop(heap)
@@ -176,25 +176,25 @@ class Space:
                 continue
             if depth == 0:
                 for setting in self._fitting(family, item.micro_batch):
-                    heapq.heappush(heap, (Step(setting).at_least(), next(order), 1, family, setting))
+                    heapq.heappush(heap, (Step(setting).lower_bound(), next(order), 1, family, setting))
             elif depth == 1:
-                priced = estimate(item)
-                heapq.heappush(heap, (priced.seconds, priced.memory.peak, 2 + next(order), family, priced))
+                estimated = estimate(item)
+                heapq.heappush(heap, (estimated.seconds, estimated.memory.peak, 2 + next(order), family, estimated))
             else:
                 found[id(family)] = item
         return sorted(found.values(), key=lambda each: each.seconds)
 
-    def _thriftiest(self) -> Iterator[Setting]:
+    def _least_memory_settings(self) -> Iterator[Setting]:
         for family in self._families():
             yield from (settings[-1] for settings in self._variants(family, self.micro_batch or 1))
 
     def any_fit(self) -> Setting | None:
-        return next(filter(fits, self._thriftiest()), None)
+        return next(filter(fits, self._least_memory_settings()), None)
 
     def least_memory(self) -> int | None:
         """The smallest device on which something fits, given the hosts' memory and disks."""
         unlimited, least = self.machine.replace(memory=None), None
-        for setting in sorted(self._thriftiest(), key=least_peak):
+        for setting in sorted(self._least_memory_settings(), key=least_peak):
             if least is not None and least_peak(setting) >= least:
                 break
             if _fits(memory := peak_memory(setting), unlimited):

@@ -1,4 +1,4 @@
-"""One configuration of one model on one machine: what both the memory and the time follow from."""
+"""One configuration of one model on one machine: the input of the memory model and of the time model."""
 
 from __future__ import annotations
 
@@ -18,28 +18,28 @@ from naught.planning.tracing import Segment
 from naught.planning.workload import Arrangement, Workload
 from naught.zero.policy import Policy
 
-_ROUNDS = 3  # after which a pipeline only repeats itself
+_ROUNDS = 3  # after which a pipeline schedule is periodic
 
 
 @dataclass(frozen=True)
 class Usage:
     """What a schedule does on one rank. Columns are the rank's chunks."""
 
-    in_flight: np.ndarray  # a row for each moment at which it may hold most: the micro-batches that await backward
+    in_flight: np.ndarray  # micro-batches that await backward, with a row for each candidate for the peak
     gathers: np.ndarray
     reductions: np.ndarray
-    gathered: int  # chunks at once
+    gathered: int  # the most chunks at once
 
 
 @lru_cache(256)
 def _usage(*arguments: Any) -> list[Usage]:
     schedule, found = make_schedule(*arguments), []
     for rank, actions in enumerate(schedule.actions):
-        flying, moments, gathered, most = [0] * schedule.chunks, set(), 0, 0
+        in_flight, moments, gathered, most = [0] * schedule.chunks, set(), 0, 0
         for do, chunk, _ in actions:
             if do is Do.BACKWARD:
-                moments.add(tuple(flying))
-            flying[chunk // schedule.ranks] += (do is Do.FORWARD) - (do is Do.BACKWARD)
+                moments.add(tuple(in_flight))
+            in_flight[chunk // schedule.ranks] += (do is Do.FORWARD) - (do is Do.BACKWARD)
             gathered += (do is Do.GATHER) - (do is Do.RELEASE)
             most = max(most, gathered)
         counts, own = (
@@ -53,6 +53,8 @@ def _usage(*arguments: Any) -> list[Usage]:
 
 @dataclass(frozen=True)
 class Setting:
+    """`batch_size` is the global batch, and `most_rows` the largest micro-batch."""
+
     workload: Workload
     machine: Machine
     config: Config
@@ -74,6 +76,7 @@ class Setting:
 
     @property
     def share(self) -> int:
+        """The rows of a step on one data rank."""
         return -(-self.batch_size // self.data_ranks)
 
     @property
@@ -82,17 +85,18 @@ class Setting:
 
     @property
     def passes(self) -> int:
+        """The micro-batches of a step."""
         return -(-self.share // self.micro_batch)
 
     @cached_property
     def policy(self) -> Policy:
         config, ranks = self.config, self.data_ranks // self.config.replicas
-        near = math.gcd(ranks, self.machine.per_host // config.tensor_parallel or 1) if self.spread else ranks
-        shared = config.transport != "collective" and (ranks == 1 or (near > 1 and not self.machine.gpu))
-        return Policy(config, ranks, self.workload.device, shared, ranks // near)
+        per_host = math.gcd(ranks, self.machine.per_host // config.tensor_parallel or 1) if self.spans_hosts else ranks
+        shared = config.transport != "collective" and (ranks == 1 or (per_host > 1 and not self.machine.gpu))
+        return Policy(config, ranks, self.workload.device, shared, ranks // per_host)
 
     @property
-    def spread(self) -> bool:
+    def spans_hosts(self) -> bool:
         """Whether a shard group lies on several hosts."""
         return self.machine.devices // (self.config.pipeline_parallel * self.config.replicas) > self.machine.per_host
 
@@ -120,7 +124,7 @@ class Setting:
 
     @property
     def shortened(self) -> int:
-        """Fewer passes that fill, repeat and drain a pipeline as all of them would."""
+        """A smaller number of micro-batches with the same warm-up, steady state and cool-down of the pipeline."""
         cut = self.arrangement.cut
         if cut is None or cut.schedule == "breadth-first":
             return self.passes

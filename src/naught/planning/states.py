@@ -15,17 +15,42 @@ _DECISIVE = ("stage", "grad_precision", "host_copy", "offload_optimizer", "offlo
 
 def model_states(setting: Setting) -> list[States]:
     """For the fullest rank at each place in the pipeline."""
-    config, policy, known = setting.config, setting.policy, setting.arrangement.known
+    config, policy, cache = setting.config, setting.policy, setting.arrangement.cache
     key = policy.ranks, policy.hosts, policy.shared, *(getattr(config, name) for name in _DECISIVE)
-    if key not in known:
+    if key not in cache:
         distinct = {frozenset(flats.items()): flats for flats in setting.arrangement.flats}
-        held = {name: _held(setting, flats) for name, flats in distinct.items()}
-        known[key] = [held[frozenset(flats.items())] for flats in setting.arrangement.flats]
-    return known[key]
+        count = _by_the_paper if setting.workload.paper_accounting else _held
+        held = {name: count(setting, flats) for name, flats in distinct.items()}
+        cache[key] = [held[frozenset(flats.items())] for flats in setting.arrangement.flats]
+    return cache[key]
 
 
 def on_device(states: States) -> int:
     return sum(nbytes for (_, tier), nbytes in states.items() if tier == "device")
+
+
+def _by_the_paper(setting: Setting, flats: Counter[FlatShape]) -> States:
+    """Rajbhandari et al., ZeRO, section 5: 16-bit weights and gradients, and an fp32 master with the optimizer's state.
+
+    Each stage divides one more of the three by the ranks. There is no padding, and no copy is saved.
+    """
+    config, ranks = setting.config, setting.policy.ranks
+    weights = gradients = optimizer = 0
+    for flat, count in flats.items():
+        weights += count * 2 * sum(flat.sizes)
+        for size, state in zip(flat.sizes, flat.states, strict=True):
+            if state is not None:
+                gradients += count * 2 * size
+                optimizer += count * 4 * (size + size * state.per_element + (state.total or 0))
+    offloaded = setting.tier(config.offload_optimizer)
+    return States(
+        {
+            ("parameters", setting.tier(config.offload_parameters)): weights // (ranks if config.stage >= 3 else 1),
+            ("gradients", offloaded if config.stage >= 2 else "device"): gradients
+            // (ranks if config.stage >= 2 else 1),
+            ("optimizer", offloaded): optimizer // (ranks if config.stage >= 1 else 1),
+        }
+    )
 
 
 def _held(setting: Setting, flats: Counter[FlatShape]) -> States:
@@ -44,10 +69,10 @@ def _held(setting: Setting, flats: Counter[FlatShape]) -> States:
         states["gradients", optimizer] += count * owned.size * gradient * (not policy.gradient_in_place)
         values = owned.size * policy.has_master(flat.dtype)
         for span, kept in zip(layout.spans, flat.states, strict=True):
-            if kept is not None and kept.whole is not None:
-                wholes += [(span.size, kept.whole * master)] * count
+            if kept is not None and kept.total is not None:
+                wholes += [(span.size, kept.total * master)] * count
             elif kept is not None:
-                values += (span & owned).size * kept.each
+                values += (span & owned).size * kept.per_element
         states["optimizer", optimizer] += count * values * master
     ranks = policy.ranks if config.stage else 1
     loads: Counter[int] = Counter()

@@ -39,7 +39,7 @@ def compute_seconds(costs: Segment, speeds: Speeds) -> tuple[np.ndarray, np.ndar
 
 
 def update_bytes(setting: Setting, rank: int = 0) -> float:
-    """What the optimizer passes over: this rank's states, with its part of the weights and gradients."""
+    """The bytes that the update reads: this rank's optimizer state, and its shard of the weights and gradients."""
     states, ranks = model_states(setting)[rank], setting.policy.ranks if setting.config.stage else 1
     trained = sum(
         n * sum(f.sizes) * (4 + f.dtype.itemsize) for f, n in setting.arrangement.flats[rank].items() if f.trainable
@@ -48,6 +48,8 @@ def update_bytes(setting: Setting, rank: int = 0) -> float:
 
 
 class Step:
+    """The time model of one training step. Arrays have an entry for each pipeline chunk."""
+
     def __init__(self, setting: Setting) -> None:
         self.setting, self.config, self.policy = setting, setting.config, setting.policy
         self.machine, self.speeds, self.made = setting.machine, setting.machine.speeds, setting.arrangement
@@ -67,17 +69,17 @@ class Step:
         self.units = np.maximum(1, made.by_chunk(made.weights > 0))
         self.weights = made.by_chunk(made.weights)
         layout = Layout((1,), self.policy.ranks)
-        self.kept = self.policy.kept(layout, 0).size / layout.full.size  # the part of the weights that a rank has
+        self.kept = self.policy.kept(layout, 0).size / layout.full.size  # the fraction of the weights that a rank keeps
         self.trained = made.by_chunk(made.trained)
 
     def _by_rank(self, per_chunk: np.ndarray) -> np.ndarray:
         return per_chunk.reshape(-1, self.config.pipeline_parallel).sum(0)
 
-    def at_least(self) -> float:
-        """A bound that takes no schedule: the busiest rank waits for the first pass to come, and the last to go."""
+    def lower_bound(self) -> float:
+        """A lower bound that needs no simulation: the busiest rank's compute, the pipeline's bubble and the update."""
         each = self.forward + self.backward
         ahead = np.concatenate([[0], np.cumsum(each)])[: self.config.pipeline_parallel]
-        return float((self._by_rank(each) * self.setting.passes + ahead).max()) + self._after()[0]
+        return float((self._by_rank(each) * self.setting.passes + ahead).max()) + self._update()[0]
 
     def _transfer(self, nbytes: float, count: float, reduction: bool = False, levels: str = "both") -> float:
         """The seconds of `count` gathers or reductions in the shard group, of `nbytes` in all.
@@ -102,28 +104,28 @@ class Step:
             (tier == "disk") / self.speeds.disk + (tier != "device" and self.machine.gpu) / self.speeds.host
         )
 
-    def _after(self) -> tuple[float, float]:
+    def _update(self) -> tuple[float, float]:
         """The seconds and bytes of what follows the last backward pass, on the first pipeline rank."""
         config, policy, machine = self.config, self.policy, self.machine
-        walked, owners = update_bytes(self.setting), policy.ranks if config.stage else 1
-        seconds = walked / (self.speeds.update if policy.update_device == policy.device else self.speeds.host_update)
+        updated, owners = update_bytes(self.setting), policy.ranks if config.stage else 1
+        seconds = updated / (self.speeds.update if policy.update_device == policy.device else self.speeds.host_update)
         trained = sum(flat.nbytes * count for flat, count in self.made.flats[0].items() if flat.trainable)
         whole = self._by_rank(self.trained)[0] * self.gradient
         if self.setting.tier(config.offload_optimizer) == "disk":
-            seconds += (2 * walked - whole / owners) / self.speeds.disk
+            seconds += (2 * updated - whole / owners) / self.speeds.disk
         seconds += trained / owners / self.speeds.host * (policy.update_device != policy.device)
         if config.stage == 0:
-            published, sent = whole, whole * (policy.ranks - 1) / policy.ranks
+            gathered, sent = whole, whole * (policy.ranks - 1) / policy.ranks
         else:
             sent = trained * (self.kept - 1 / policy.ranks)
-            published = trained * (self.kept > 1 / policy.ranks)
+            gathered = trained * (self.kept > 1 / policy.ranks)
         seconds += self._transfer(
-            published, self._by_rank(self.units)[0], levels="both" if self.kept == 1 else "between"
+            gathered, self._by_rank(self.units)[0], levels="both" if self.kept == 1 else "between"
         )
-        if any(kept and kept.whole is not None for flat in self.made.flats[0] for kept in flat.states):
+        if any(kept and kept.total is not None for flat in self.made.flats[0] for kept in flat.states):
             # Gradients and masters go to each tensor's owner, and the masters come back.
-            travelling = 3 * 4 * self._by_rank(self.trained)[0] / owners * (config.stage > 0)
-            seconds, sent = seconds + self._transfer(travelling, 0), sent + travelling * (owners - 1) / owners
+            exchanged = 3 * 4 * self._by_rank(self.trained)[0] / owners * (config.stage > 0)
+            seconds, sent = seconds + self._transfer(exchanged, 0), sent + exchanged * (owners - 1) / owners
         between = 2 * whole / owners * (config.replicas - 1) / config.replicas
         tied = self.made.tied * self.gradient / owners
         seconds += between / machine.ring_speed(machine.devices // config.pipeline_parallel)
@@ -131,8 +133,10 @@ class Step:
 
     def timing(self) -> Timing:
         setting, config, policy = self.setting, self.config, self.policy
-        seconds, gathered, reduced, between, bubble = self._alone() if self.made.cut is None else self._pipelined()
-        after, sent = self._after()
+        seconds, gathered, reduced, between, bubble = (
+            self._unpipelined() if self.made.cut is None else self._pipelined()
+        )
+        after, sent = self._update()
         seconds += after + self._offloaded(config.offload_parameters, gathered / policy.ranks)
         whole = self._by_rank(self.trained).max() * self.gradient
         seconds += self._offloaded(config.offload_optimizer, (2 * reduced - min(whole, reduced)) / policy.ranks)
@@ -142,25 +146,25 @@ class Step:
         sent += setting.passes * self._by_rank(self.made.by_chunk(self.tensor_sent)).max()
         return Timing(float(seconds), round(sent), bubble)
 
-    def _wire(self, held: bool) -> np.ndarray:
-        """The bytes of each chunk's reduction. Between CPUs, autograd's own gradients travel as they are."""
+    def _reduced_bytes(self, held: bool) -> np.ndarray:
+        """The bytes of each chunk's reduction. Between CPUs, unaccumulated gradients are sent in their own dtype."""
         sums = self.trained * self.gradient
         if held or self.machine.gpu or self.config.stage == 0:
             return sums
         return np.minimum(sums, self.made.by_chunk(self.made.gradients * (self.made.trained > 0)))
 
-    def _alone(self) -> tuple[float, float, float, float, float]:
-        """The seconds of all passes, the bytes gathered, reduced and handed on, and the bubble."""
+    def _unpipelined(self) -> tuple[float, float, float, float, float]:
+        """The seconds of all passes; the bytes gathered, reduced and sent along a pipeline; and the bubble."""
         passes, units, made = self.setting.passes, self.units[0], self.made
         ahead = self.weights[0] * (not self.policy.resident)
-        # Backward finds the last unit still gathered, and needs no weights of a table.
+        # Backward finds the last unit still gathered, and needs no weights of an embedding.
         needed = made.weights[(self.setting.costs.matmul > 0) | self.setting.recomputed]
         back = needed[:-1].sum() * (not self.policy.resident)
         # What stays gathered serves every pass but the first forward one.
-        spared = min(self.config.keep_gathered, ahead)
-        ahead, back = ahead - spared * (passes - 1) / passes, max(0, back - spared)
+        cached = min(self.config.keep_gathered, ahead)
+        ahead, back = ahead - cached * (passes - 1) / passes, max(0, back - cached)
         reductions = 1 if self.policy.holds_gradients else passes
-        wire = self._wire(held=reductions < passes)[0]
+        wire = self._reduced_bytes(held=reductions < passes)[0]
 
         def beside(compute: float, transfer: float) -> float:
             return max(compute, transfer) + min(compute, transfer) / units if self.machine.gpu else compute + transfer
@@ -172,7 +176,7 @@ class Step:
 
     def _pipelined(self) -> tuple[float, float, float, float, float]:
         setting, machine, made, ranks = self.setting, self.machine, self.made, self.config.pipeline_parallel
-        weights, wire = self.weights * (not self.policy.resident), self._wire(held=setting.by_rounds)
+        weights, wire = self.weights * (not self.policy.resident), self._reduced_bytes(held=setting.by_rounds)
         starts = [np.flatnonzero((made.chunk == c) & setting.workload.recomputed(True)) for c in range(1, made.chunks)]
         outputs = [float(setting.costs.inputs[each[0]]) if len(each) else 0 for each in starts] + [0]
         beside = machine.gpu and self.policy.ranks > 1
@@ -205,14 +209,14 @@ class Step:
                 serial += self._transfer(reduced, usage.reductions @ self.units[own], True)
                 rows.append([serial * (not machine.gpu), gathered, reduced, timeline.pipeline_sent, timeline.busy])
             serial, *moved, busy = np.max(rows, 0)
-            # The simulator ends with the gathers that `_after` counts.
+            # The simulator ends with the gathers that `_update` counts.
             end = max(e.stop for rank in price.ranks for e in rank.events if e.action.do is not Do.GATHER)
             return np.array([end + serial, *moved, end - busy])
 
-        return tuple(self._extended(totals))
+        return tuple(self._extrapolated(totals))
 
-    def _extended(self, totals: Callable[[int], np.ndarray]) -> np.ndarray:
-        """Each further round adds what the last one did."""
+    def _extrapolated(self, totals: Callable[[int], np.ndarray]) -> np.ndarray:
+        """Extrapolate from a shortened schedule: each further round costs as much as its last one."""
         passes, few, period = self.setting.passes, self.setting.shortened, self.setting.period
         found = totals(few)
         return found if few == passes else found + (found - totals(few - period)) * (passes - few) / period

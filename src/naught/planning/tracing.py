@@ -1,9 +1,9 @@
-"""Runs a model's forward pass once on fake tensors, and notes what each stretch of it keeps and computes.
+"""Runs a model's forward pass once on fake tensors, and records the memory and the operations of each segment.
 
 Note [Amounts]
 One trace serves every micro-batch and tensor degree. What derives from the sample grows with its rows, and what derives
-from a split weight is divided among the tensor ranks until they add it up. So an amount is four numbers, indexed by
-those two marks. Tensors that owe nothing to a weight, such as masks and positions, are real as long as they are small,
+from a split weight is divided among the tensor ranks until their all-reduce. So an amount is four numbers, indexed by
+those two marks. Tensors that depend on no weight, such as masks and positions, are real as long as they are small,
 so a model that branches on them takes its true path.
 """
 
@@ -30,13 +30,13 @@ from naught.tensor.plan import Plan
 from naught.zero.policy import is_real
 from naught.zero.scopes import Scope
 
-ROWS, SPLIT = 1, 2  # the marks
+ROWS, SPLIT = 1, 2  # the marks of Note [Amounts]
 _LARGEST_REAL = 2**26  # bytes
 _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _LOOKUPS = ("embedding", "index", "index_select", "gather")
 
 
-_nothing = partial(np.zeros, 4)
+_zeros = partial(np.zeros, 4)
 
 
 @dataclass
@@ -44,28 +44,30 @@ class Segment:
     """One call of an innermost unit or, without a `module`, what runs between two."""
 
     module: nn.Module | None
-    kept: np.ndarray = field(default_factory=_nothing)  # bytes, until backward
-    working: np.ndarray = field(default_factory=_nothing)  # bytes on top of those, at the worst moment of either pass
-    inputs: np.ndarray = field(default_factory=_nothing)  # bytes that recomputation would keep in their place
-    matmul: np.ndarray = field(default_factory=_nothing)  # operations
-    matmul_backward: np.ndarray = field(default_factory=_nothing)
-    attention: np.ndarray = field(default_factory=_nothing)
-    moved: np.ndarray = field(default_factory=_nothing)  # bytes that the other operators read and write
-    operators: np.ndarray = field(default_factory=_nothing)
-    summed: np.ndarray = field(default_factory=_nothing)  # bytes that tensor ranks add up
-    sums: np.ndarray = field(default_factory=_nothing)
+    kept: np.ndarray = field(default_factory=_zeros)  # bytes saved for backward
+    working: np.ndarray = field(default_factory=_zeros)  # bytes of temporaries, at the peak of either pass
+    inputs: np.ndarray = field(default_factory=_zeros)  # bytes that recomputation would keep in their place
+    matmul: np.ndarray = field(default_factory=_zeros)  # operations
+    matmul_backward: np.ndarray = field(default_factory=_zeros)
+    attention: np.ndarray = field(default_factory=_zeros)
+    moved: np.ndarray = field(default_factory=_zeros)  # bytes that the other operators read and write
+    operators: np.ndarray = field(default_factory=_zeros)
+    summed: np.ndarray = field(default_factory=_zeros)  # bytes of tensor-parallel all-reduces
+    sums: np.ndarray = field(default_factory=_zeros)  # their number
 
 
 @dataclass
 class _Storage:
+    """One allocation of the traced pass."""
+
     nbytes: int
     marks: int
-    maker: Segment | None  # None for what was there before the pass
+    producer: Segment | None  # None for what was there before the pass
     checkpointed: bool = False
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    """Those among an operator's arguments or results."""
+    """The dense tensors among an operator's arguments or results."""
     if isinstance(values, tuple | list):
         return [tensor for each in values for tensor in _tensors(each)]
     return [values] if isinstance(values, Tensor) and values.layout is torch.strided else []
@@ -85,6 +87,8 @@ class _OnGpu(torch.overrides.TorchFunctionMode):
 
 
 class _Tracer:
+    """Sees every operator, and adds its memory and its operations to the current segment."""
+
     def __init__(self) -> None:
         self.fake = private.fake_mode()
         self.segments = [Segment(None)]
@@ -93,13 +97,13 @@ class _Tracer:
         self._peaks: list[tuple[np.ndarray, np.ndarray]] = []
         self._depth = 0
 
-    def note(self, tensor: Tensor, marks: int, maker: Segment | None = None) -> Tensor:
+    def register(self, tensor: Tensor, marks: int, producer: Segment | None = None) -> Tensor:
         storage = tensor.untyped_storage()
         if (known := self.storages.get(id(storage))) is not None:
             return tensor
-        known = self.storages[id(storage)] = _Storage(storage.nbytes(), marks, maker)
+        known = self.storages[id(storage)] = _Storage(storage.nbytes(), marks, producer)
         weakref.finalize(storage, self._free, id(storage))
-        if maker is not None:
+        if producer is not None:
             self._live[marks] += known.nbytes
             if self._live.sum() > self._most.sum():
                 self._most = self._live.copy()
@@ -108,11 +112,11 @@ class _Tracer:
         return tensor
 
     def _free(self, key: int) -> None:
-        if (gone := self.storages.pop(key)).maker is self.segments[-1]:
+        if (gone := self.storages.pop(key)).producer is self.segments[-1]:
             self._live[gone.marks] -= gone.nbytes
 
     def _of(self, tensor: Tensor) -> _Storage:
-        return self.storages[id(self.note(tensor, 0).untyped_storage())]
+        return self.storages[id(self.register(tensor, 0).untyped_storage())]
 
     def blank(self, like: Tensor, dtype: torch.dtype) -> Tensor:
         with self.fake:
@@ -127,7 +131,7 @@ class _Tracer:
         for tensor in inputs:
             marks |= self._of(tensor).marks
         for tensor in outputs:
-            self.note(tensor, marks, segment)
+            self.register(tensor, marks, segment)
         segment.operators[0] += 1
         name = private.operator_name(func)
         if "scaled_dot_product" in name:
@@ -138,9 +142,9 @@ class _Tracer:
                 operations = 2 * outputs[0].numel() * args[0].shape[-1]
             else:
                 operations = flop_registry[func.overloadpacket](*args, **kwargs, out_val=result)
-            learning = sum(each.requires_grad and each.ndim > 1 for each in inputs) * torch.is_grad_enabled()
+            differentiable = sum(each.requires_grad and each.ndim > 1 for each in inputs) * torch.is_grad_enabled()
             segment.matmul[marks] += operations
-            segment.matmul_backward[marks] += operations * min(2, learning)
+            segment.matmul_backward[marks] += operations * min(2, differentiable)
         elif not func.is_view and "empty" not in name and name != "_unsafe_view":
             for tensor in outputs if name in _LOOKUPS else inputs + outputs:
                 segment.moved[self._of(tensor).marks] += min(tensor.nbytes, self._of(tensor).nbytes)
@@ -187,14 +191,16 @@ class _Tracer:
         """Call it while the graph is alive. An operator's backward holds the gradients of its output and its input."""
         self.begin(None)
         for storage in self.storages.values():
-            if storage.maker is not None:
-                storage.maker.kept[storage.marks] += storage.nbytes
+            if storage.producer is not None:
+                storage.producer.kept[storage.marks] += storage.nbytes
         for segment, (most, largest) in zip(self.segments, self._peaks, strict=False):
             segment.working = max(np.maximum(most - segment.kept, 0), 2 * largest, key=np.sum)
         return [segment for segment in self.segments if segment.module is not None or segment.operators.any()]
 
 
 class _Caller(nn.Module):
+    """Makes `run(model, sample)` a module's forward, for `functional_call`."""
+
     def __init__(self, model: nn.Module, run: Callable[[Any, Any], Any]) -> None:
         super().__init__()
         self.model, self.run = model, run
@@ -204,13 +210,17 @@ class _Caller(nn.Module):
 
 
 def _cast(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """As the engine does where a tensor meets 16-bit weights."""
+    """Cast the inputs of a layer with 16-bit weights, as the engine does."""
     return tuple(each.to(dtype) if isinstance(each, Tensor) and is_real(each.dtype) else each for each in args)
 
 
 @contextlib.contextmanager
-def _watching(
-    tracer: _Tracer, model: nn.Module, pieces: Sequence[Scope], dtypes: Mapping[int, torch.dtype], plan: Plan | None
+def _hooked(
+    tracer: _Tracer,
+    model: nn.Module,
+    leaf_modules: Sequence[Scope],
+    dtypes: Mapping[int, torch.dtype],
+    plan: Plan | None,
 ) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         log = logging.getLogger(type(tracer.fake).__module__)  # it would print each error that it raises
@@ -223,9 +233,9 @@ def _watching(
                 undo.enter_context(module.register_forward_pre_hook(partial(_cast, own[0])))
             if plan is not None and module in plan.styles and not plan.styles[module].opens:
                 undo.enter_context(module.register_forward_hook(tracer.all_reduce))
-        for piece in pieces:
-            undo.enter_context(piece.module.register_forward_pre_hook(tracer.enter, with_kwargs=True))
-            undo.enter_context(piece.module.register_forward_hook(tracer.leave))
+        for scope in leaf_modules:
+            undo.enter_context(scope.module.register_forward_pre_hook(tracer.enter, with_kwargs=True))
+            undo.enter_context(scope.module.register_forward_hook(tracer.leave))
         model.train()
         yield
 
@@ -234,30 +244,32 @@ def trace(
     model: nn.Module,
     run: Callable[[Any, Any], Any],
     sample: Any,
-    pieces: Sequence[Scope],
+    leaf_modules: Sequence[Scope],
     dtypes: Mapping[int, torch.dtype],
     plan: Plan | None,
     gpu: bool,
 ) -> list[Segment]:
-    """Follow `run(model, sample)`, with each parameter in its dtype of `dtypes`. The model is left as it was."""
+    """Trace `run(model, sample)`, with each parameter in its dtype of `dtypes`. The model is left as it was."""
     tracer, caller = _Tracer(), _Caller(model, run)
 
-    def stand_in(tensor: Any, marks: int) -> Any:
+    def traced(tensor: Any, marks: int) -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
         real = type(tensor) is Tensor and not tensor.is_meta and tensor.nbytes <= _LARGEST_REAL
         real &= not (marks and tensor.is_floating_point() and math.prod(tensor.shape[1:]) > 1)
-        return tracer.note(tensor.detach().to("cpu", copy=True) if real else tracer.blank(tensor, tensor.dtype), marks)
+        return tracer.register(
+            tensor.detach().to("cpu", copy=True) if real else tracer.blank(tensor, tensor.dtype), marks
+        )
 
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
-        tensors = {name: stand_in(buffer, 0) for name, buffer in caller.named_buffers()}
+        tensors = {name: traced(buffer, 0) for name, buffer in caller.named_buffers()}
         for name, parameter in caller.named_parameters():
             blank = nn.Parameter(tracer.blank(parameter, dtypes[id(parameter)]), parameter.requires_grad)
-            tensors[name] = tracer.note(blank, SPLIT * (plan is not None and id(parameter) in plan.splits))
-        sample = private.tree_map(partial(stand_in, marks=ROWS), sample)
+            tensors[name] = tracer.register(blank, SPLIT * (plan is not None and id(parameter) in plan.splits))
+        sample = private.tree_map(partial(traced, marks=ROWS), sample)
         try:
             with (
-                _watching(tracer, model, pieces, dtypes, plan),
+                _hooked(tracer, model, leaf_modules, dtypes, plan),
                 _OnGpu() if gpu else contextlib.nullcontext(),
                 private.dispatch_mode(tracer.operate),
             ):

@@ -65,7 +65,7 @@ def transformer_of(
     heads: int | None = None,
     vocabulary: int | None = None,
 ) -> Transformer:
-    """Return one without weights. What is not given gets a usual value, and the MLP's size makes up the count."""
+    """Return one on the meta device. What is not given gets a usual value, and the MLP's size makes the count exact."""
     if parameters is not None and width is None:
         width = round(math.sqrt(parameters / 12 / layers) if layers else (parameters * _ASPECT / 12) ** (1 / 3))
         if layers is None:

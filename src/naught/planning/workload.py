@@ -19,7 +19,7 @@ from naught.errors import ConfigError, NaughtWarning, UsageError
 from naught.pipeline.cut import Cut, cut_model
 from naught.pipeline.schedule import default_schedule
 from naught.planning.logits import Logits
-from naught.planning.optimizers import Kept, states_of
+from naught.planning.optimizers import StateSize, states_of
 from naught.planning.tracing import Segment, trace
 from naught.tensor.plan import Plan, make_plan
 from naught.zero.guard import find_info
@@ -27,15 +27,17 @@ from naught.zero.policy import Policy
 from naught.zero.scopes import find_scopes
 
 _AMOUNTS = [each.name for each in dataclasses.fields(Segment)][1:]
-_MAPPED = 2**25  # bytes
+_MAPPED = 2**25  # bytes from which glibc always uses mmap
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class FlatShape(NamedTuple):
+    """What the planner needs of a `FlatBuffer`, with an entry of `sizes` and of `states` for each parameter."""
+
     sizes: tuple[int, ...]  # on one tensor rank
     dtype: torch.dtype
     trainable: bool
-    states: tuple[Kept | None, ...]
+    states: tuple[StateSize | None, ...]
 
     @property
     def nbytes(self) -> int:
@@ -52,10 +54,10 @@ class Arrangement:
     weights: np.ndarray  # bytes that it gathers
     trained: np.ndarray  # elements that it gives a gradient for
     gradients: np.ndarray  # their bytes, as autograd makes them
-    waiting: np.ndarray  # bytes of tied weights' gradients that wait meanwhile for their other part, and of the sum
-    mapped: np.ndarray  # the part of those two that glibc maps apart from its heap
+    waiting: np.ndarray  # bytes of tied weights' partial gradients that are held meanwhile, and of their sum
+    mapped: np.ndarray  # the bytes of those two that glibc allocates with mmap, outside its heap
     tied: int = 0  # trained elements that several pipeline ranks hold
-    known: dict[Any, Any] = field(default_factory=dict)  # results that hold for several configurations
+    cache: dict[Any, Any] = field(default_factory=dict)  # a cache of results that several configurations share
 
     @property
     def chunks(self) -> int:
@@ -83,26 +85,27 @@ class Workload:
         logits: Logits | None = None,
     ) -> None:
         self.model, self.rows, self.logits = model, rows, logits
+        self.paper_accounting = False  # count model states as the ZeRO paper does, not as the engine keeps them
         self.device = torch.device("cuda" if gpu else "cpu")
         self.parameters = list(model.parameters())
         if not self.parameters:
             raise ConfigError("The model has no parameters, so there is nothing to plan.")
         if any(find_info(parameter) is not None for parameter in self.parameters):
             raise UsageError(
-                "This model is sharded already. Plan before naught.shard; naught.report tells what it holds."
+                "This model is sharded already. Plan before naught.shard; naught.report shows what it holds."
             )
         self._roots, self._tensor_plan = [("", model)], config.tensor_plan
         self._scopes = find_scopes(self._roots, config.units)
         modules = {scope.module for scope in self._scopes}
-        pieces = [scope for scope in self._scopes if len(modules.intersection(scope.module.modules())) == 1]
-        self._blocks = [scope.module for scope in [each for each in self._scopes if each.is_block] or pieces]
+        leaf_modules = [scope for scope in self._scopes if len(modules.intersection(scope.module.modules())) == 1]
+        self._blocks = [scope.module for scope in [each for each in self._scopes if each.is_block] or leaf_modules]
         policy = Policy(config, 1, self.device, False)
         norms = {id(p) for module in model.modules() if isinstance(module, _BATCH_NORMS) for p in module.parameters()}
         self.dtypes = {id(p): policy.compute_dtype(p.dtype, id(p) in norms) for p in self.parameters}
         self._states = states_of(model, optimizer, config.elementwise)
-        self._known: dict[Any, Any] = {}
-        plan = self._cached(("plan", 1), lambda: self._plan(1), refusal=False)
-        self.segments = trace(model, run, sample, pieces, self.dtypes, plan, gpu)
+        self._cache: dict[Any, Any] = {}
+        plan = self._cached(("plan", 1), lambda: self._plan(1), raises=False)
+        self.segments = trace(model, run, sample, leaf_modules, self.dtypes, plan, gpu)
         if logits is not None:
             self.segments.append(Segment(logits.head))
 
@@ -119,16 +122,16 @@ class Workload:
         for segment in (each for each, block in zip(self.segments, self.recomputed(True), strict=True) if block):
             segment.kept *= factor * segment.inputs.sum() / segment.kept.sum()
 
-    def _cached(self, key: Any, make: Callable[[], Any], refusal: bool = True) -> Any:
-        if key not in self._known:
+    def _cached(self, key: Any, make: Callable[[], Any], raises: bool = True) -> Any:
+        if key not in self._cache:
             try:
-                self._known[key] = make()
+                self._cache[key] = make()
             except ConfigError as error:
-                self._known[key] = error
-        if not isinstance(self._known[key], ConfigError):
-            return self._known[key]
-        if refusal:
-            raise self._known[key]
+                self._cache[key] = error
+        if not isinstance(self._cache[key], ConfigError):
+            return self._cache[key]
+        if raises:
+            raise self._cache[key]
         return None
 
     def costs(self, rows: int, tensor: int) -> Segment:
@@ -166,7 +169,7 @@ class Workload:
         return self._cached(("arranged", tensor, how), make)
 
     def _plan(self, ranks: int) -> Plan:
-        if ranks > 1 and any(kept.whole is not None for kept in self._states.values()):
+        if ranks > 1 and any(kept.total is not None for kept in self._states.values()):
             raise ConfigError("This optimizer needs whole tensors, which tensor_parallel splits. Leave it out.")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", NaughtWarning)  # the plan shows how little is split
@@ -198,7 +201,7 @@ class Workload:
             for rank in homes:
                 made.flats[rank][flat] += 1
             made.tied += sum(sizes) * trainable * (len(homes) > 1)
-            # The parameters of a module around the units are at hand from the start.
+            # The parameters of a module around the units are gathered from the start.
             uses = sorted(index for user in users for index in calls.get(user, [0])) or [0]
             made.weights[uses] += flat.nbytes
             if trainable:

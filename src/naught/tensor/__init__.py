@@ -1,1 +1,1 @@
-"""Tensor parallelism: the ranks of a tensor group each hold a piece of a layer."""
+"""Tensor parallelism: the ranks of a tensor group each hold a tensor-parallel shard (tp_shard) of a layer."""

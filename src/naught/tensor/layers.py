@@ -18,8 +18,8 @@ from naught.zero.flat import ParamInfo, tp_shard_of
 from naught.zero.guard import Sharded
 
 
-def tile_size(info: ParamInfo) -> Tensor:
-    """This tensor rank's piece of a parameter, whether or not its unit is running."""
+def local_weight(info: ParamInfo) -> Tensor:
+    """This tensor rank's shard of a parameter, whether or not its unit is running."""
     if type(info.parameter) is Sharded:
         return torch.compiler.disable(info.engine.borrow)(info)
     if not info.lent or info.split is None:
@@ -33,20 +33,23 @@ def tile_size(info: ParamInfo) -> Tensor:
 
 
 class Linear:
+    """The forward of a column-parallel or row-parallel linear layer."""
+
     def __init__(
         self, layer: nn.Module, style: Style, weight: ParamInfo, bias: ParamInfo | None, transport: Transport
     ) -> None:
         assert weight.split is not None
         self.style, self.weight, self.bias, self.split, self.transport = style, weight, bias, weight.split, transport
         self.transposed = is_transposed(layer)
-        self.gathers = style.kind is Kind.COLUMN and style.whole  # off while a loss is to take the piece
+        # Off while a vocabulary-parallel loss takes the sharded logits.
+        self.gathers = style.kind is Kind.COLUMN and style.whole
 
     def pieces(self) -> tuple[Tensor, Tensor | None]:
-        return tile_size(self.weight), None if self.bias is None else tile_size(self.bias)
+        return local_weight(self.weight), None if self.bias is None else local_weight(self.bias)
 
     def __call__(self, input: Tensor) -> Tensor:
-        stray = type(self.weight.parameter) is Sharded
-        with self.weight.engine.saving() if stray else contextlib.nullcontext():
+        outside_unit = type(self.weight.parameter) is Sharded
+        with self.weight.engine.saving() if outside_unit else contextlib.nullcontext():
             weight, bias = self.pieces()
             weight = weight.T if self.transposed else weight
             if self.style.kind is Kind.COLUMN:
@@ -68,7 +71,7 @@ class Linear:
 
 
 class Table:
-    """Calls the embedding's own forward, since a subclass may scale its rows."""
+    """The forward of a vocabulary-parallel embedding. It calls the layer's own, since a subclass may scale its rows."""
 
     def __init__(self, layer: nn.Embedding, weight: ParamInfo, transport: Transport) -> None:
         assert weight.split is not None
@@ -81,7 +84,7 @@ class Table:
         layer, (start, stop) = self._layer, self._rows
         # An index outside the whole table is left so, for torch to refuse.
         foreign = ((input >= 0) & (input < start)) | ((input >= stop) & (input < self._size))
-        padding, weight = layer.padding_idx, tile_size(self._weight)
+        padding, weight = layer.padding_idx, local_weight(self._weight)
         layer.padding_idx = padding - start if padding is not None and start <= padding < stop else None
         vars(layer)["weight"] = weight  # found before the parameter of that name
         try:

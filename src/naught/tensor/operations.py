@@ -1,11 +1,12 @@
-"""The collectives of a tensor group, as operations that autograd can follow.
+"""The collectives of a tensor group, as differentiable operations.
 
 Note [Partial gradients]
-Megatron sums a whole activation's gradient where it enters a split layer, which takes knowing every such place, and
-every whole parameter (a norm of the queries, say) that is used between split layers. Here each collective has just
-its true derivative, as though the loss were the sum of the tensor ranks' losses. That takes as many sums as Megatron
-does, and is right wherever a tensor is used. In return, the gradient of a whole activation or parameter is the *mean*
-of the ranks' values, and that of a piece is t times too large. Note [Copies] settles both for parameters.
+Megatron all-reduces a replicated activation's gradient where it enters a split layer. That requires knowing every such
+place, and every replicated parameter (a norm of the queries, say) that is used between split layers. Here each
+collective has just its true derivative, as though the loss were the sum of the tensor ranks' losses. That takes as many
+all-reduces as Megatron does, and is right wherever a tensor is used. In return, the gradient of a replicated activation
+or parameter is the *mean* of the ranks' values, and that of a tp_shard is too large by the number of ranks.
+Note [Copies] corrects both for parameters.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from naught.layout import Span
 from naught.mesh import Split
 
 
-class _Summed(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, transport: Transport) -> Tensor:
         ctx.transport = transport
@@ -33,23 +34,23 @@ class _Summed(torch.autograd.Function):
         return summed(gradient, ctx.transport), None
 
 
-class _Joined(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, piece: Tensor, split: Split, transport: Transport) -> Tensor:
+    def forward(ctx: Any, tp_shard: Tensor, split: Split, transport: Transport) -> Tensor:
         ctx.transport, ctx.mine = transport, split.ranges[0]
         widths = [split.of_rank(rank).ranges[0].size for rank in range(split.ranks)]
-        pieces = piece.new_empty(split.ranks, *piece.shape[:-1], widths[0])
-        pieces[split.rank, ..., : piece.shape[-1]] = piece
-        if pieces.numel():
-            transport.all_gather(pieces.view(-1))
-        return torch.cat([each[..., :width] for each, width in zip(pieces, widths, strict=True)], -1)
+        tp_shards = tp_shard.new_empty(split.ranks, *tp_shard.shape[:-1], widths[0])
+        tp_shards[split.rank, ..., : tp_shard.shape[-1]] = tp_shard
+        if tp_shards.numel():
+            transport.all_gather(tp_shards.view(-1))
+        return torch.cat([each[..., :width] for each, width in zip(tp_shards, widths, strict=True)], -1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return features(summed(gradient, ctx.transport), ctx.mine), None, None
 
 
-class _Entered(torch.autograd.Function):
+class _ReplicatedInput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, transport: Transport) -> Tensor:
         ctx.transport = transport
@@ -62,19 +63,19 @@ class _Entered(torch.autograd.Function):
 
 @torch.compiler.disable
 def summed(values: Tensor, transport: Transport) -> Tensor:
-    """The sum of the ranks' values."""
-    return _Summed.apply(values, transport)
+    """All-reduce: the sum of the ranks' values."""
+    return _AllReduce.apply(values, transport)
 
 
 @torch.compiler.disable
-def joined(piece: Tensor, split: Split, transport: Transport) -> Tensor:
-    """The ranks' features side by side. Each has those of its piece of `split`."""
-    return _Joined.apply(piece, split, transport)
+def joined(tp_shard: Tensor, split: Split, transport: Transport) -> Tensor:
+    """All-gather along the last dimension. Each rank has the features of its range of `split`."""
+    return _AllGather.apply(tp_shard, split, transport)
 
 
 def entered(values: Tensor, transport: Transport) -> Tensor:
-    """A model's input. Its gradient leaves the model as the true one, on every rank."""
-    return _Entered.apply(values, transport)
+    """The identity on a model's input. Backward averages its gradient over the ranks, which gives the true one."""
+    return _ReplicatedInput.apply(values, transport)
 
 
 def features(values: Tensor, span: Span) -> Tensor:

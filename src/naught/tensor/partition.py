@@ -1,4 +1,4 @@
-"""The paper's Pa: each tensor rank keeps one t-th of an activation checkpoint, which all of them have."""
+"""Partitioned activation checkpoints (the ZeRO paper's Pa): each tensor rank keeps a shard of a replicated input."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from naught.tensor.plan import Plan
 
 
 class Partition:
+    """Shards a block's saved input over the tensor ranks, and all-gathers it for the recomputation."""
+
     def __init__(self, plan: Plan, transport: Transport) -> None:
         self._plan, self._transport = plan, transport
 
@@ -18,8 +20,8 @@ class Partition:
     def cut(self, flat: Tensor) -> Tensor:
         return flat.chunk(self._transport.size)[self._transport.rank]
 
-    def join(self, piece: Tensor, numel: int) -> Tensor:
-        rows = piece.new_empty(self._transport.size, -(-numel // self._transport.size))
-        rows[self._transport.rank, : len(piece)] = piece
+    def join(self, tp_shard: Tensor, numel: int) -> Tensor:
+        rows = tp_shard.new_empty(self._transport.size, -(-numel // self._transport.size))
+        rows[self._transport.rank, : len(tp_shard)] = tp_shard
         self._transport.all_gather(rows.view(-1))
         return rows.view(-1)[:numel]

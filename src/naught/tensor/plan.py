@@ -16,15 +16,19 @@ from naught.mesh import Split
 
 
 class Kind(enum.Enum):
-    COLUMN = enum.auto()  # a rank makes some of the output's features
+    """Along what a layer is split."""
+
+    COLUMN = enum.auto()  # a rank computes some of the output's features
     ROW = enum.auto()  # a rank takes some of the input's features, and the outputs add up
     TABLE = enum.auto()  # a rank has some rows of an embedding
 
 
 class Style(NamedTuple):
+    """How one layer is split. One that `opens` returns sharded activations, and one that `closes` takes them."""
+
     kind: Kind
-    whole: bool = False  # the activation on the layer's split side is whole all the same
-    sections: int = 1
+    whole: bool = False  # the activation on the layer's split side is replicated, not sharded
+    sections: int = 1  # fused projections, such as q, k and v, that are each split
 
     @property
     def opens(self) -> bool:
@@ -35,7 +39,7 @@ class Style(NamedTuple):
         return self.kind is Kind.ROW and not self.whole
 
 
-# The words of transformers, which are torch's ColwiseParallel and RowwiseParallel by name. None leaves a layer whole.
+# transformers' names for torch's ColwiseParallel and RowwiseParallel. None leaves a layer replicated.
 STYLES: Mapping[str, Style | None] = {
     "colwise": Style(Kind.COLUMN),
     "colwise_gather_output": Style(Kind.COLUMN, whole=True),
@@ -67,6 +71,8 @@ _WIDTHS = ("split_size", "all_head_size")
 
 @dataclass
 class Plan:
+    """The layers of one model that are split over `ranks` tensor ranks, with the split of each parameter."""
+
     ranks: int
     names: dict[nn.Module, str]
     styles: dict[nn.Module, Style] = field(default_factory=dict)  # as the model calls them: a layer, or its adapter
@@ -89,9 +95,9 @@ def make_plan(roots: Sequence[tuple[str, nn.Module]], given: Mapping[str, Any] |
     plan = Plan(ranks, {module: name for prefix, root in roots for name, module in root.named_modules(prefix=prefix)})
     adjusted: set[nn.Module] = set()  # transformers' own plans go with code that finds the heads by shape
     if given is None:
-        chosen = [each for _, root in roots for each in _own_choices(root, adjusted)]
+        chosen = [each for _, root in roots for each in _styles_of_model(root, adjusted)]
     else:
-        chosen = list(_users_choices([root for _, root in roots], given))
+        chosen = list(_styles_given([root for _, root in roots], given))
         adjusted = set(plan.names)
     for module, style in dict(chosen).items():
         if style is not None:
@@ -105,11 +111,13 @@ def make_plan(roots: Sequence[tuple[str, nn.Module]], given: Mapping[str, Any] |
     for parent in plan.names:
         _check_heads(plan, parent, parent in adjusted)
     if given is None:
-        _warn_of_little(plan, {name: p for prefix, root in roots for name, p in root.named_parameters(prefix)})
+        _warn_if_mostly_replicated(
+            plan, {name: p for prefix, root in roots for name, p in root.named_parameters(prefix)}
+        )
     return plan
 
 
-def _warn_of_little(plan: Plan, parameters: Mapping[str, nn.Parameter]) -> None:
+def _warn_if_mostly_replicated(plan: Plan, parameters: Mapping[str, nn.Parameter]) -> None:
     """A mixture of experts has a plan for its attention alone."""
     whole = {name: each.numel() for name, each in parameters.items() if id(each) not in plan.splits}
     if (share := sum(whole.values()) / sum(each.numel() for each in parameters.values())) > 0.5:
@@ -141,7 +149,7 @@ def _style(word: Any, pattern: str) -> Style | None:
     return STYLES[word]
 
 
-def _users_choices(roots: Sequence[nn.Module], given: Mapping[str, Any]) -> Iterator[tuple[nn.Module, Style | None]]:
+def _styles_given(roots: Sequence[nn.Module], given: Mapping[str, Any]) -> Iterator[tuple[nn.Module, Style | None]]:
     for pattern, word in given.items():
         style = _style(word, pattern)
         if not (modules := [module for root in roots for module in _matches(root, pattern)]):
@@ -151,8 +159,8 @@ def _users_choices(roots: Sequence[nn.Module], given: Mapping[str, Any]) -> Iter
         yield from ((module, style) for module in modules)
 
 
-def _own_choices(module: nn.Module, adjusted: set[nn.Module]) -> Iterator[tuple[nn.Module, Style | None]]:
-    """The plans of the outermost modules that have one. It is asked of the class, since wrappers pass questions on."""
+def _styles_of_model(module: nn.Module, adjusted: set[nn.Module]) -> Iterator[tuple[nn.Module, Style | None]]:
+    """The plans of the outermost modules that have one. The class is checked, since wrappers forward attributes."""
     model: Any = module
     own = dict(model.tp_plan or {}) if hasattr(type(module), "tp_plan") else {}
     if hasattr(type(module), "tp_plan") and getattr(getattr(model, "config", None), "model_type", "") == "gpt2":
@@ -161,7 +169,7 @@ def _own_choices(module: nn.Module, adjusted: set[nn.Module]) -> Iterator[tuple[
         adjusted.update(module.modules())
     elif not own:
         for child in module.children():
-            yield from _own_choices(child, adjusted)
+            yield from _styles_of_model(child, adjusted)
     for pattern, word in own.items():
         owner, _, attribute = pattern.rpartition(".")
         bare = any(isinstance(getattr(each, attribute, None), nn.Parameter) for each in _matches(module, owner))
@@ -244,7 +252,7 @@ def _numbers(module: nn.Module, names: Sequence[str]) -> dict[str, int]:
 
 
 def _check_heads(plan: Plan, parent: nn.Module, adjust: bool) -> None:
-    """A head must lie on one rank. An attention module that counts its heads is told how many are left to it."""
+    """A head must lie on one rank. An attention module's own head counts are noted, to be divided by the ranks."""
     widths = {}
     for child in parent.children():
         if child in plan.styles and plan.styles[child].opens:

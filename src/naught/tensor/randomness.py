@@ -1,4 +1,4 @@
-"""Gives tensor ranks the same random numbers for whole activations, and their own for pieces."""
+"""Gives tensor ranks the same random numbers for replicated activations, and different ones for sharded ones."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 
 
 class Randomness:
-    """Works on torch's default generator alone, so whatever saves and restores that (a recomputation) stays right."""
+    """Switches the state of torch's default generator, so code that saves and restores it (recomputation) works."""
 
     def __init__(self, device: torch.device, rank: int) -> None:
         self._rank, self._cuda = rank, device.type == "cuda"
@@ -28,29 +28,29 @@ class Randomness:
             generator.set_state(each.clone())
 
     @property
-    def _apart(self) -> bool:
+    def _on_own_stream(self) -> bool:
         # The seed is a part of the state, so this holds also after someone else has put an older state back.
         return self._generator.initial_seed() == self._seed
 
     @torch.compiler.disable
     def part(self) -> None:
-        """Draw from a stream of this rank's own, which follows from the common one."""
-        if not self._apart:
+        """Switch to this rank's own random stream, which is seeded from the common one."""
+        if not self._on_own_stream:
             self._common = self._generator.get_state()
             self._seed = hash((self._advance(), self._rank)) % 2**63
             self._unused = self._generator.manual_seed(self._seed).get_state()
 
     @torch.compiler.disable
     def rejoin(self) -> None:
-        """Go back to the common stream. It moves on only if the rank's own was used, so as not to repeat that."""
-        if self._apart:
+        """Switch back to the common stream. It advances only if the rank's own was used, so that no seed repeats."""
+        if self._on_own_stream:
             used = not torch.equal(self._generator.get_state(), self._unused)
             self._generator.set_state(self._common)
             if used:
                 self._advance()
 
     def _advance(self) -> int:
-        """Step the generator and return a number that depends on where it was. No GPU is waited for."""
+        """Advance the generator, and return a number that depends on its state. The host does not wait for the GPU."""
         generator = self._generator
         if not self._cuda:
             return int(torch.randint(2**62, (), generator=generator, device="cpu"))

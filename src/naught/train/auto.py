@@ -11,7 +11,7 @@ from typing import Any
 
 from naught import hardware
 from naught.errors import ConfigError
-from naught.planning.entry import settled
+from naught.planning.entry import trace_config
 from naught.planning.hosts import machine_of
 from naught.planning.language import language_workload
 from naught.planning.memory import fixed_runtime
@@ -49,7 +49,7 @@ def planned(job: Job, language: LanguageModel, progress: Progress) -> Job:
     memory = min(hardware.available_memory(), max(hardware.host_memory() - fixed_runtime(False), 10**6))
     with progress.task("Planning"):
         space = space_of(job, language, memory, job.options.micro_batch)
-        settled(space.fixed)
+        trace_config(space.fixed)
         if not (fastest := space.fastest(1)):
             raise ConfigError(
                 f"--auto finds no configuration that fits {job.ranks} x {in_bytes(space.machine.memory or 0)}. "

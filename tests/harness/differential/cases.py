@@ -14,7 +14,6 @@ from harness.ranks import transport_of
 # As a fraction of the largest value that is observed together. In half precision it is four roundings: masters that
 # differ in their last bit now and then round to different weights.
 TOLERANCES = {None: 1e-5, "fp16": 4 * 2**-11, "bf16": 4 * 2**-8}
-_SMALLEST_SCALE = 0.05  # so that the rounding of the weights themselves stays within the tolerance of a tiny update
 
 
 def _tolerance(model):
@@ -42,7 +41,7 @@ class Session:
         self.size, self.ranks, self.folder, self.fields, self.device = case.size, ranks, folder, fields, device
         self.clock = 0  # operations begun, which seeds the data
         self.uneven = False  # whether ranks have made unequal numbers of passes since they last met
-        self.notes = {}  # by data rank, or None for what all ranks see: (label, tolerance, tensors by name)
+        self.notes = {}  # by data rank, or None for what all ranks see: (label, tolerance, scale, tensors)
         self.players = [kind(spec, seed, self) for seed, spec in enumerate(case.models)]
         self._tolerances = {player: _tolerance(player.spec) for player in self.players}
         self._operation = None
@@ -58,12 +57,15 @@ class Session:
         generator = torch.Generator().manual_seed((self.clock * 100 + rank) * 100 + micro)
         return torch.randn(2, 4, INPUTS, generator=generator).to(self.device).unbind()
 
-    def note(self, player, label, values, rank=None):
-        """Keep a tensor, or tensors and Nones by name, to be compared. It stays on its device: a copy would wait."""
+    def note(self, player, label, values, rank=None, scale=0.05):
+        """Keep a tensor, or tensors and Nones by name, to be compared. They stay on their device: a copy would wait.
+
+        `scale` is the least that the tolerance is taken of, since small values are rounded as their larger terms were.
+        """
         values = values if isinstance(values, dict) else {"": values}
         kept = {name: None if value is None else value.detach().clone() for name, value in values.items()}
         label = f"{label} in operation {self.clock}, {self._operation}"
-        self.notes.setdefault(rank, []).append((label, self._tolerances[player], kept))
+        self.notes.setdefault(rank, []).append((label, self._tolerances[player], scale, kept))
 
     def run(self, operations):
         for self._operation in operations:
@@ -74,7 +76,7 @@ class Session:
         self.run(program)
         self.run([check(index) for index in range(len(self.players)) for check in (FullGrad, FullStateDict)])
         for notes in self.notes.values():
-            for _, _, values in notes:
+            for *_, values in notes:
                 values |= {name: value.cpu() for name, value in values.items() if value is not None}
         for player in self.players:
             player.close()
@@ -104,12 +106,12 @@ def compare(results, expected):
     assert {key for notes in results for key in notes} == set(expected)
     for rank, notes in enumerate(results):
         for key, seen in notes.items():
-            for (_, _, values), (label, tolerance, wanted) in zip(seen, expected[key], strict=True):
-                _compare(values, wanted, tolerance, f"rank {rank}, {label}")
+            for (*_, values), (label, tolerance, scale, wanted) in zip(seen, expected[key], strict=True):
+                _compare(values, wanted, tolerance, scale, f"rank {rank}, {label}")
 
 
-def _compare(values, wanted, tolerance, where):
-    scale = max([_SMALLEST_SCALE, *(each.abs().max().item() for each in wanted.values() if each is not None)])
+def _compare(values, wanted, tolerance, scale, where):
+    scale = max([scale, *(each.abs().max().item() for each in wanted.values() if each is not None)])
     for name, other in wanted.items():
         value = values[name]
         if value is None or other is None:

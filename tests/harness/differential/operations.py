@@ -155,7 +155,7 @@ class Evaluate(Operation):
             for x, _, path in self.batches.of(session, rank):
                 with getattr(torch, self.mode)():
                     output = player.forward(x, path)
-                session.note(player, "outputs", output, rank)
+                session.note(player, "outputs", output, rank, scale=2)
 
 
 class Step(Operation):

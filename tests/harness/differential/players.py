@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -22,13 +23,22 @@ class Player:
         # Weights are compared as their distance from these, or a wrong update would be lost in their size.
         self.origin = {name: value.detach().clone() for name, value in self.net.named_parameters()}
         self.saved = None
+        self.prepare()
         for index in spec.frozen:
             self.net.part(index).requires_grad_(False)
         self.shard(spec.layout)
 
+    def prepare(self):
+        pass
+
 
 class PlainPlayer(Player):
     """The oracle. In half precision its parameters are the fp32 masters, which each forward casts."""
+
+    def prepare(self):
+        # The mean over ranks is taken here, in fp32: dividing the loss would change every rounding in backward.
+        for parameter in self.net.parameters():
+            parameter.register_hook(lambda gradient: gradient / len(self.ranks))
 
     def shard(self, layout):
         self.ranks = range(self.session.size)
@@ -41,7 +51,7 @@ class PlainPlayer(Player):
         return torch.func.functional_call(self.net, weights, (x.to(dtype), path)).float()
 
     def backward(self, loss, others=(), **options):
-        (loss / len(self.ranks)).backward(**options)
+        loss.backward(**options)
 
     def forward_backward(self, loss_of, batches):
         losses = [loss_of(batch) for batch in batches]
@@ -96,7 +106,9 @@ class ShardedPlayer(Player):
     def shard(self, layout):
         session = self.session
         fields = self.spec.config() | layout.config(session.folder) | session.fields
-        naught.shard(self.net, self.optimizers, timeout=TIMEOUT, **fields)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*no bf16 instructions")
+            naught.shard(self.net, self.optimizers, timeout=TIMEOUT, **fields)
         self.ranks = [naught.data_rank(self.net)]
 
     def forward(self, x, path=None, reentrant=None):

@@ -1,40 +1,53 @@
-"""Decodes text files as people save them: any Unicode encoding, any line ends, gzipped or not, of any size."""
+"""Streams users' text files, and says where and why one cannot be read.
+
+xopen unpacks gzip, bzip2, xz and zstd, chardet tells the Unicode encodings apart, and `io` decodes. Both libraries are
+imported on first use, because `naught --help` imports this module.
+"""
 
 from __future__ import annotations
 
 import codecs
-import gzip
 import io
 import os
-import zlib
+import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import IO, Any
 
 from naught.errors import ConfigError
 
-READ_BYTES = 1 << 16
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+READ_CHARACTERS = 1 << 16
+_BUFFER_BYTES = 1 << 16
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_GZIP = b"\x1f\x8b"
+# The encodings that a file's bytes give away: by a byte-order mark, or by zero bytes, which no other text has. Most
+# bytes are valid in every legacy code page, so a guess among those could silently change the text.
+_WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_WITHOUT_MARK = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+
+# Files that users pass by mistake. Some would decode without an error.
 _NOT_TEXT = {
-    _GZIP: "gzipped twice",
+    b"\x1f\x8b": "compressed twice",
     b"PK\x03\x04": "a zip archive or an office document",
     b"\xd0\xcf\x11\xe0": "an office document",
     b"%PDF-": "a PDF file",
     b"PAR1\x15": "a Parquet file",
-    b"\xfd7zXZ": "an xz file",
-    b"\x28\xb5\x2f\xfd": "a zstd file",
-    b"BZh91AY&SY": "a bzip2 file",
     b"ARROW1": "an Arrow file",
     b"{\\rtf1": "a rich-text document",
     b"version https://git-lfs": "a Git LFS pointer",
 }
+
+# An invalid byte decodes to a lone surrogate, which valid text never holds, so that its line and column are known.
+# "surrogateescape" does the same, but not for the bytes below 0x80 that a broken UTF-16 character can have.
+_ESCAPE, _SURROGATES = "naught.escape", 0xDC00
+_INVALID = re.compile("\0|[\udc00-\udcff]{1,4}")
+
+
+def _escape(error: Any) -> tuple[str, int]:
+    return "".join(chr(_SURROGATES + byte) for byte in error.object[error.start : error.end]), error.end
+
+
+codecs.register_error(_ESCAPE, _escape)
 
 
 def read_text(path: str | os.PathLike[str], limit: int) -> str:
@@ -60,13 +73,17 @@ def stream(
     """Yield a file's text in pieces of bounded size, with "\\n" for line ends and no byte-order mark.
 
     `encoding` is for a file without a mark. `otherwise` ends the advice "Save the file as UTF-8" with the caller's
-    way to name one. `advance` is told of the bytes that are read, as they lie on the disk.
+    way to name one. `advance` is called with the number of bytes read from the disk.
     """
     try:
         with open(path, "rb") as file:
-            yield from _decoded(os.fspath(path), blocks(path, file, advance), encoding, otherwise)
+            binary = decompressed(path, file, advance)
+            encoding = _encoding_of(path, binary.peek(), encoding)
+            yield from _checked(path, io.TextIOWrapper(binary, encoding, _ESCAPE), otherwise)
     except OSError as error:
         raise unreadable(path, error) from None
+    except UnicodeError as error:
+        raise ConfigError(f"{path} cannot be read as {encoding}: {error}.") from None
 
 
 def unreadable(path: str | os.PathLike[str], error: OSError) -> ConfigError:
@@ -95,73 +112,73 @@ def lines(pieces: Iterable[str], limit: int, path: str) -> Iterator[str]:
         yield "".join(begun)
 
 
-class _Counted:
-    """A file, a pipe too, whose first bytes can be looked at and whose reads are reported."""
+class _RawStream(io.RawIOBase):
+    """A stream over a `read` function. It has no name, so xopen goes by the contents and not by the extension."""
 
-    def __init__(self, file: io.BufferedIOBase, advance: Callable[[int], None]) -> None:
-        self._file, self._advance = file, advance
-        self.ahead = file.read(len(_GZIP))
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
 
-    def read(self, size: int) -> bytes:
-        data, self.ahead = self.ahead[:size], self.ahead[size:]
-        data += self._file.read(size - len(data))
-        self._advance(len(data))
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def decompressed(
+    path: str | os.PathLike[str], file: IO[bytes], advance: Callable[[int], None] = lambda count: None
+) -> io.BufferedReader:
+    """Return the bytes of an open file or pipe, decompressed if need be. `peek` shows a full buffer of them."""
+    from xopen import xopen
+
+    def read_file(size: int) -> bytes:
+        advance(len(data := file.read(size)))
         return data
 
+    def read_contents(size: int) -> bytes:
+        try:
+            return contents.read(size)
+        except Exception as error:  # Each decompressor has exception classes of its own.
+            if getattr(error, "errno", None):
+                raise
+            raise ConfigError(f"{path} is a damaged compressed file: {error}. Copy or download it again.") from None
 
-def blocks(
-    path: str | os.PathLike[str], file: io.BufferedIOBase, advance: Callable[[int], None] = lambda count: None
-) -> Iterator[bytes]:
-    """Yield the bytes of an open file, unpacked if it is gzipped."""
-    counted = _Counted(file, advance)
-    source = gzip.GzipFile(fileobj=counted) if counted.ahead == _GZIP else counted  # type: ignore[call-overload]
-    try:
-        while block := source.read(READ_BYTES):
-            yield block
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ConfigError(f"{path} is a damaged gzip file: {error}. Copy or download it again.") from None
+    contents = xopen(io.BufferedReader(_RawStream(read_file), _BUFFER_BYTES), "rb", threads=0)
+    return io.BufferedReader(_RawStream(read_contents), _BUFFER_BYTES)
 
 
-def _encoding_of(path: str, start: bytes, asked: str | None) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
+def _encoding_of(path: str | os.PathLike[str], start: bytes, named: str | None) -> str:
+    import chardet
+
     for magic, kind in _NOT_TEXT.items():
         if start.startswith(magic):
             raise ConfigError(f"{path} is {kind}, not plain text. Unpack it or save it as text.")
-    if asked:
-        return asked
-    # Without a mark, UTF-16 shows by the zero byte of each ASCII character, always on the same side.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 20 + 10 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    detect = partial(chardet.detect, start, no_match_encoding=None, empty_input_encoding=None)
+    return (
+        detect(include_encodings=_WITH_MARK, max_bytes=4)["encoding"]
+        or named
+        or detect(include_encodings=_WITHOUT_MARK, max_bytes=4096)["encoding"]
+        or "utf-8"
+    ).lower()
 
 
-def _decoded(path: str, blocks: Iterator[bytes], asked: str | None, otherwise: str) -> Iterator[str]:
-    raw = next(blocks, b"")
-    encoding = _encoding_of(path, raw, asked)
-    decoder = codecs.getincrementaldecoder(encoding)()
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line, column = 1, 1
-    while True:
-        fault = None
-        try:
-            text = decoder.decode(raw, final=not raw)
-        except UnicodeDecodeError as error:
-            text = error.object[: error.start].decode(encoding, errors="replace")
-            fault = f"the bytes {error.object[error.start : error.end].hex(' ')} are not {encoding}"
-        except UnicodeError as error:
-            raise ConfigError(f"{path} cannot be read as {encoding}: {error}.") from None
-        if "\0" in text:
-            text, fault = text[: text.index("\0")], "a zero byte, which no text holds"
-        # A byte-order mark also turns up inside files that were joined with `cat`.
-        text = newlines.decode(text.replace("\ufeff", ""), final=not raw or fault is not None)
+def _checked(path: str | os.PathLike[str], file: io.TextIOWrapper, otherwise: str) -> Iterator[str]:
+    """Yield the text, and "" at its end, or refuse its first invalid or zero byte."""
+    line, column, piece = 1, 1, None
+    while piece != "":
+        piece = file.read(READ_CHARACTERS)
+        text = piece.replace("\ufeff", "")  # Files that were joined with `cat` have byte-order marks inside.
+        if invalid := _INVALID.search(text):
+            text = text[: invalid.start()]
         line += text.count("\n")
         column = len(text) - text.rindex("\n") if "\n" in text else column + len(text)
-        if fault:
-            raise ConfigError(f"{path}, line {line}, column {column}: {fault}. Save the file as UTF-8{otherwise}.")
+        if invalid:
+            shown = bytes(ord(each) & 0xFF for each in invalid[0]).hex(" ")
+            encoding = file.encoding.removesuffix("-sig")
+            cause = (
+                "a zero byte, which no text holds" if invalid[0] == "\0" else f"the bytes {shown} are not {encoding}"
+            )
+            raise ConfigError(f"{path}, line {line}, column {column}: {cause}. Save the file as UTF-8{otherwise}.")
         yield text
-        if not raw:
-            return
-        raw = next(blocks, b"")

@@ -1,5 +1,6 @@
 import codecs
 import gzip
+import lzma
 import random
 
 import pytest
@@ -63,7 +64,14 @@ def test_marks_inside_joined_files_are_dropped(tmp_path):
 
 def test_a_named_encoding_is_used_unless_the_file_has_a_mark(tmp_path):
     assert read(tmp_path, "café".encode("cp1252"), "cp1252") == ["café"]
-    assert read(tmp_path, "café".encode("utf-16"), "cp1252") == ["café"]
+    for marked in "utf-8-sig", "utf-16", "utf-32":
+        assert read(tmp_path, "🙂 café".encode(marked), "cp1252") == ["🙂 café"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_need_not_start_with_ascii(tmp_path, encoding):
+    poem = "一片冰心在玉壶 1\n" * 9
+    assert "".join(read(tmp_path, poem.encode(encoding))) == poem
 
 
 def test_text_without_any_space_is_still_read_in_bounded_pieces(tmp_path):
@@ -77,13 +85,39 @@ def test_text_without_any_space_is_still_read_in_bounded_pieces(tmp_path):
         ("ok\r\nna\xefve".encode("cp1252"), r"data.txt, line 2, column 3: the bytes ef are not utf-8.*--encoding"),
         (b"a\n" * 50_000 + "é".encode() * 40_000 + b"\xff", "line 50001, column 40001: the bytes ff"),
         ("one\né".encode()[:-1], "line 2, column 1: the bytes c3"),
-        ("ab".encode("utf-16") + b"\x00\xdc", "line 1, column 3: the bytes 00 dc are not utf-16-le"),
-        (b"some text and then\n\x00\x00\x01\x02", "line 2, column 1: a zero byte"),
-        (gzip.compress(b"text")[:-3], "data.txt is a damaged gzip file"),
+        ("ab".encode("utf-16") + b"\x00\xdc", "line 1, column 3: the bytes 00 dc are not utf-16"),
+        (b"some text and then\n" * 9 + b"\x00\x00\x01\x02", "line 10, column 1: a zero byte"),
+        (b"a log, and what a crash left\n" * 9 + bytes(999) + b"more\n", "a zero byte"),
+        (b"names\0from\0find\0with\0print0\0" * 99, "line 1, column 6: a zero byte"),
+        (gzip.compress(b"text")[:-3], "data.txt is a damaged compressed file"),
+        (lzma.compress(b"text")[:12] + bytes(range(40)), "data.txt is a damaged compressed file"),
+        (b"\x28\xb5\x2f\xfd" + bytes(range(40)), "data.txt is a damaged compressed file"),
+        (gzip.compress(gzip.compress(b"text")), "data.txt is compressed twice"),
+        ("Привет, как дела? ".encode("cp1251") * 99, "line 1, column 1: the bytes cf .* are not utf-8.*--encoding"),
+        (
+            codecs.BOM_UTF16_BE + "a\n".encode("utf-16-be") * 50_000 + b"\xdc\x00",
+            "line 50001, column 1: the bytes dc 00",
+        ),
         (b"", "data.txt is empty"),
         (codecs.BOM_UTF8 + b" \r\n", "data.txt is empty"),
     ],
-    ids=["cp1252", "far in", "cut short", "surrogate", "binary", "gzip", "empty", "blank"],
+    ids=[
+        "cp1252",
+        "far in",
+        "cut short",
+        "surrogate",
+        "binary",
+        "run of zeros",
+        "zeros between",
+        "gzip",
+        "xz",
+        "zstd",
+        "twice",
+        "cp1251",
+        "far in utf-16",
+        "empty",
+        "blank",
+    ],
 )
 def test_a_bad_file_is_named_with_the_place_and_the_cause(tmp_path, content, message):
     with pytest.raises(ConfigError, match=message):

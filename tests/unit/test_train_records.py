@@ -1,9 +1,11 @@
 """Records in every format, as people save them, and what is said of bad ones."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import tracemalloc
 
@@ -82,14 +84,20 @@ SAVED = {
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "trailing.csv.gz": gzip.compress(table().replace("\r\n", ",\n\n").encode()),
     "a.parquet": parquet([{**row, "input": row["input"] or None, "image": b"\xff"} for row in ROWS]),
+    "a.jsonl.zst": pyarrow.compress(lines(*ROWS).encode(), "zstd", asbytes=True),
+    "a.csv.xz": lzma.compress(table().encode("utf-16")),
+    "joined.JSONL.BZ2": b"".join(bz2.compress(lines(row).encode()) for row in ROWS),
+    "unpacked by the browser.jsonl.gz": lines(*ROWS),
+    "packed by the server.jsonl": gzip.compress(lines(*ROWS).encode()),
+    "a.parquet.xz": lzma.compress(parquet(ROWS)),
     "a.parquet.gz": gzip.compress(parquet(ROWS)),
 }
 
 
-@pytest.mark.parametrize("block", [textfile.READ_BYTES, 7])
+@pytest.mark.parametrize("block", [textfile.READ_CHARACTERS, 7])
 @pytest.mark.parametrize("name", SAVED)
 def test_records_read_the_same_in_any_format_however_it_was_saved(read, monkeypatch, name, block):
-    monkeypatch.setattr(textfile, "READ_BYTES", block)
+    monkeypatch.setattr(textfile, "READ_CHARACTERS", block)
     assert read(name, SAVED[name]) == SEEN
 
 

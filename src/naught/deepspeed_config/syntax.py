@@ -1,6 +1,10 @@
 """Parses a configuration as people write it for DeepSpeed, which takes more than JSON.
 
 Beyond JSON: comments, single quotes or none, a comma too many, and a line end in place of a comma.
+
+DeepSpeed uses the hjson library, which silently takes the rest of the line for a string wherever a value is not JSON:
+`"lr": .001,` gives the string ".001,", and `"enabled": False,` the string "False,", which is true. Nor does it limit
+the nesting. This parser reads such values as they are meant, and gives the line and column of anything else.
 """
 
 from __future__ import annotations

@@ -29,8 +29,9 @@ class Found(NamedTuple):
 
 
 def suffix_of(path: str) -> str:
-    """Return the extension in lower case, or the one before it if the file is gzipped."""
-    return os.path.splitext(re.sub(r"\.(gz|gzip)$", "", path.lower()))[1]
+    """Return the extension in lower case, or the one before it if the file is compressed."""
+    stem, suffix = os.path.splitext(path.lower())
+    return os.path.splitext(stem)[1] if suffix in textfile.COMPRESSED_SUFFIXES else suffix
 
 
 def format_of(path: str) -> str | None:

@@ -6,6 +6,7 @@ import contextlib
 import csv
 import itertools
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
@@ -128,16 +129,16 @@ def _parquet_row(row: Any) -> dict[str, Any] | BadRecord:
 
 @contextlib.contextmanager
 def _seekable(path: str) -> Iterator[IO[bytes]]:
-    """A Parquet file is read from its end, so a pipe or a gzipped one is copied first."""
+    """A Parquet file is read from its end, so a pipe or a compressed one is copied first."""
     with open(path, "rb") as file:
         if file.seekable() and file.peek(4).startswith(b"PAR1"):
             yield file
             return
+        contents = textfile.decompressed(path, file)
+        if not (start := contents.peek()).startswith(b"PAR1"):
+            pointer = start.startswith(b"version https://git-lfs")
+            cause = "a Git LFS pointer. Run git lfs pull" if pointer else "not a Parquet file. Check its name"
+            raise ConfigError(f"{path} is {cause}.")
         with tempfile.TemporaryFile() as copy:
-            for block in textfile.blocks(path, file):
-                if not copy.tell() and not block.startswith(b"PAR1"):
-                    pointer = block.startswith(b"version https://git-lfs")
-                    cause = "a Git LFS pointer. Run git lfs pull" if pointer else "not a Parquet file. Check its name"
-                    raise ConfigError(f"{path} is {cause}.")
-                copy.write(block)
+            shutil.copyfileobj(contents, copy)
             yield copy

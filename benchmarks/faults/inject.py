@@ -16,10 +16,10 @@ import psutil
 import torch
 
 from naught.checkpoint.format.files import Sink
+from naught.launcher.store import JobStore
 from naught.optim.sharded import ShardedOptimizer
 from naught.train.loop import Run
 from naught.train.models.gpt import Block
-from naught.train.ranks.board import Board
 
 
 class Events:
@@ -52,7 +52,7 @@ class Injector:
         """Call this in a launcher, whose forked ranks inherit it."""
         for owner, name in (Run, "train"), (Block, "forward"), (ShardedOptimizer, "apply"), (Sink, "write"):
             self._wrap(owner, name)
-        self._wrap(Board, "post_failure")
+        self._wrap(JobStore, "post_failure")
         if self.filler:  # Somebody frees some space before the next ranks start.
             os.register_at_fork(after_in_child=lambda: self.filler.unlink(missing_ok=True))
 
@@ -97,7 +97,7 @@ class Injector:
         real()
         self._reach("save")  # The rank's file has its header and no more.
 
-    def post_failure(self, real, board, failure, *_):
+    def post_failure(self, real, store, failure, *_):
         resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
         self.events.note("error", message=failure.message)
         return real()

@@ -44,8 +44,8 @@ def import_all():
 
     import naught.api
     import naught.cli
-    import naught.train.ranks.launch
-    import naught.train.ranks.rank  # noqa: F401
+    import naught.train.launch
+    import naught.train.rank  # noqa: F401
 
     forking.fork_ranks()
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 import naught
+from naught.console.progress import Progress
 from naught.train.data.batches import Order, Sequences
 from naught.train.loop import Run
 from naught.train.models.gpt import GPT
 from naught.train.prepare import prepared
-from naught.train.progress import Progress
 
 # Eleven sequences of 16 bytes, the last one short, so that ranks and micro-batches hold unequal numbers of tokens.
 TEXT = "".join(f"{i} squared is {i * i}.\n" for i in range(10))

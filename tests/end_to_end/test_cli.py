@@ -10,8 +10,8 @@ from train_cases import tiny, train
 
 import naught
 from naught.cli import main
-from naught.train.messages import as_flags
-from naught.train.options import Options, flag
+from naught.console.messages import as_flags, flag
+from naught.train.options import Options
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ for line in "--help", "train --help", "plan --help", "export --help", "doctor --
         naught.cli.main(line.split())
 print(sorted({"torch", "numpy", "safetensors"} & sys.modules.keys()))
 from naught import *
-import naught.train.ranks.launch, naught.train.ranks.rank
+import naught.train.launch, naught.train.rank
 optional = "transformers accelerate lightning peft trl pyarrow tensorboard matplotlib deepspeed huggingface_hub"
 print(sorted(set(optional.split()) & sys.modules.keys()))
 """

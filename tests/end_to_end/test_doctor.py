@@ -15,9 +15,9 @@ from two_hosts import ADDRESSES, INTERFACE, Unavailable, two_hosts
 import naught
 from naught.cli import main
 from naught.comm.groups import join
-from naught.doctor import visit
+from naught.doctor import runner
+from naught.doctor.context import Context
 from naught.doctor.findings import merged
-from naught.doctor.site import Site
 
 DOCTOR = [sys.executable, "-m", "naught", "doctor", "--device=cpu"]
 
@@ -27,7 +27,7 @@ def test_a_sound_machine_passes_every_check_and_is_left_as_it_was(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     report = json.loads(done.stdout)
     assert report["ok"] and len(report["hosts"]) == 2 and not any(tmp_path.iterdir())
-    assert {each["topic"] for each in report["findings"] if each["verdict"] == "ok"} == set(visit.CHECKS)
+    assert {each["topic"] for each in report["findings"] if each["verdict"] == "ok"} == set(runner.CHECKS)
     assert sum("match plain PyTorch" in each["text"] for each in report["findings"]) == 1 + (sys.platform == "linux")
 
 
@@ -57,8 +57,8 @@ def test_a_job_on_two_hosts_shows_its_slow_link_and_a_folder_that_is_not_shared(
 def findings(topic, folder):
     """On a rank: the lines of one check that are not ok, as if each rank had a host of its own."""
     groups, hosts = join(120), ["first", "second"]
-    site = Site(groups, hosts, torch.device("cpu"), folder, 120)
-    lines = merged(topic, groups.control.all_gather_object(list(visit.CHECKS[topic](site))))
+    context = Context(groups, hosts, torch.device("cpu"), folder, 120)
+    lines = merged(topic, groups.control.all_gather_object(list(runner.CHECKS[topic](context))))
     return "\n".join(line.shown(hosts) for line in lines if line.verdict != "ok")
 
 

@@ -15,12 +15,13 @@ from train_cases import prepare, run_job, tiny
 
 from naught import ConfigError, RankError
 from naught.comm import rendezvous
-from naught.train.progress import Progress
-from naught.train.ranks import restarts
-from naught.train.ranks.board import Failure
-from naught.train.ranks.launch import diagnose
-from naught.train.ranks.rank import prepared_or_restarted
-from naught.train.ranks.restarts import Fault, Restarts
+from naught.console.progress import Progress
+from naught.launcher import restarts
+from naught.launcher.failures import Failure, Fault, diagnose
+from naught.launcher.restarts import RestartPolicy
+from naught.train.launch import TrainProgram, launch_of
+from naught.train.output import Output
+from naught.train.rank import prepared_or_restarted
 
 FAULT_RUN = Path(__file__).parents[2] / "benchmarks/faults/run.py"
 QUICK = "quick-shared", "quick-collective", "quick-hosts"
@@ -67,26 +68,31 @@ def echo(rank):
         ([1, 1, 1], [Failure(rank, "rank", f"bug {rank}") for rank in (2, 0, 1)], "bug 2", set()),
         ([1, 1, 1], [echo(1), Failure(0, "job", "Disk full"), echo(2)], "Disk full", set()),
         ([1, None, 1], [echo(0), echo(2)], "Rank 1 stopped answering", {1}),
+        ([0, None, 0], [], "Rank 1 stopped answering", {1}),
+        ([1, 1, 1], [], "Rank 0 ended with exit status 1", set()),
         ([1, 3, 1], [echo(0), echo(2)], "Rank 1 ended with exit status 3", {1}),
         ([1, 1, 1], [echo(0), echo(1), echo(2)], "No answer", set()),
     ],
 )
-def test_the_cause_is_told_and_not_its_echoes(job, statuses, failures, message, suspects):
-    fault = diagnose(job, statuses, failures, oom_kill=False)
+def test_the_cause_is_told_and_not_its_echoes(statuses, failures, message, suspects):
+    fault = diagnose(statuses, failures, oom_kill=False, gpu=False, advise=str)
     assert fault.message.startswith(message) and fault.suspects == suspects
 
 
-def test_after_a_kill_for_memory_any_cpu_rank_may_go(job):
-    fault = diagnose(job, [1, KILLED, 1], [echo(0), echo(2)], oom_kill=True)
+def test_after_a_kill_for_memory_any_cpu_rank_may_go():
+    fault = diagnose([1, KILLED, 1], [echo(0), echo(2)], oom_kill=True, gpu=False, advise=str)
     assert fault.message.startswith("The system ran out of memory and killed rank 1") and fault.suspects == {0, 1, 2}
 
 
 def restarted(job, *failures):
     """Return the job after each failure, which is its suspects and the last checkpoint."""
-    policy, jobs = Restarts(job), [job]
+    policy, program, jobs = RestartPolicy(launch_of(job)), TrainProgram(job), []
     for suspects, saved in failures:
-        jobs.append(policy.after(jobs[-1], Fault("It failed.", frozenset(suspects)), saved))
-    return policy, jobs[1:]
+        with mock.patch.object(Output, "saved_steps", return_value=[saved]):
+            policy.restart(Fault("It failed.", frozenset(suspects)), program.progressed())
+            program.prepare_restart(policy.ranks)
+        jobs.append(program.job)
+    return policy, jobs
 
 
 def with_options(job, **changes):
@@ -141,9 +147,10 @@ def test_restarts_slow_down_without_progress_and_run_out(job):
 def test_refused_flags_end_the_job_unless_they_have_worked_before(job):
     refusal = Fault("No room.", refused=True)
     with pytest.raises(RankError, match=r"^No room\.$"):
-        Restarts(job).after(job, refusal, saved=0)
-    policy, jobs = restarted(job, ((), 2))
-    assert policy.after(jobs[-1], refusal, saved=2).resumed == 2
+        RestartPolicy(launch_of(job)).restart(refusal, progressed=False)
+    policy, _ = restarted(job, ((), 2))
+    policy.restart(refusal, progressed=False)
+    assert policy.used == 2
 
 
 @pytest.fixture

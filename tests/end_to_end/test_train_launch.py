@@ -12,7 +12,7 @@ import psutil
 import pytest
 from train_cases import as_arguments, assert_matches_plain_run, metrics, prepare, tiny
 
-from naught.train.ranks.processes import loopback_store, rank_environment
+from naught.launcher.processes import loopback_store, rank_environment
 
 NAUGHT = [sys.executable, "-m", "naught", "train"]
 ENDLESS = 10**6

@@ -22,14 +22,14 @@ from train_cases import (
 
 import naught
 from naught import CheckpointError, ConfigError
-from naught.train.advice import exhausted
+from naught.console.progress import Progress
+from naught.launcher.failures import exhausted
 from naught.train.data.batches import Order
 from naught.train.job import Job
 from naught.train.loop import Run
 from naught.train.models.gpt import GPT
 from naught.train.output import Output
 from naught.train.prepare import prepared
-from naught.train.progress import Progress
 
 
 def contents(folder):
@@ -281,7 +281,7 @@ def test_a_terminal_gets_one_line_that_redraws_and_a_file_gets_plain_lines(monke
         progress.status("step 5/10", 0.5, "loss 1.0  0:05 left", force=True)
         progress.status("step 6/10", 0.6, "too soon after the last")
     assert file.getvalue() == "step 5/10  loss 1.0  0:05 left\n"
-    assert terminal.getvalue() == "\rstep 5/10 [###----] loss 1.0  0:05 left\x1b[K"
+    assert terminal.getvalue() == "\rstep 5/10 |###5   | loss 1.0  0:05 left\x1b[K"
 
 
 def test_a_failed_allocation_is_recognized_as_out_of_memory():

@@ -13,6 +13,7 @@ ORDER = [
         "deepspeed_config",
         "deepspeed",
         "config",
+        "console",
         "private",
         "layout",
         "mesh",
@@ -20,7 +21,7 @@ ORDER = [
         "trace",
     ),
     *("streams", "memory", "comm", "weights", "activations", "zero", "optim", "tensor", "engine", "pipeline"),
-    *("checkpoint", "api", "planning", "integrations", "train", "doctor", "cli", "__main__"),
+    *("checkpoint", "api", "planning", "integrations", "launcher", "train", "doctor", "cli", "__main__"),
 ]
 
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import naught
 from naught.cli import checkpoints, doctor, plan, train
 from naught.cli.parser import Parser
+from naught.console.messages import explain
 from naught.errors import ConfigError, NaughtError
-from naught.train.messages import explain
 
 # Under torchrun every rank finds the same bad flag. The first says so, and torchrun ends the others as they wait.
 _ECHO_SECONDS = 5

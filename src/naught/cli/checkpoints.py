@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from naught.config import CHOICES
+from naught.console.progress import Progress, counted
 from naught.errors import ConfigError
 from naught.sizes import in_bytes
-from naught.train.progress import Progress, counted
 
 _CHECKPOINT_HELP = "a folder that naught.save wrote, or the output of naught train for its last checkpoint"
 

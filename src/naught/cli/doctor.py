@@ -39,6 +39,6 @@ def run(given: dict[str, Any]) -> int:
         import torch  # noqa: F401
     except (ImportError, OSError) as error:
         raise ConfigError(f"torch fails to import ({error}). Install it again, for this Python.") from error
-    from naught.doctor import visit
+    from naught.doctor import runner
 
-    return visit.examine(given) if joined else visit.start_ranks(given)
+    return runner.run_checks(given) if joined else runner.start_ranks(given)

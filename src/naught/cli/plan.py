@@ -13,10 +13,10 @@ from typing import Any
 
 from naught.cli.fields import config_flag
 from naught.config import Config
+from naught.console.messages import flag
 from naught.errors import ConfigError
 from naught.planning.machines import KNOWN
 from naught.sizes import byte_count, byte_rate, parameter_count
-from naught.train.options import flag
 
 _SHAPE = ("parameters", "layers", "width", "heads", "vocabulary")
 _FIELDS = (

@@ -9,8 +9,9 @@ from typing import Any
 
 from naught.cli.fields import config_flag
 from naught.config import Config
+from naught.console.messages import flag
 from naught.train.data import files
-from naught.train.options import DATA_FORMATS, LR_SCHEDULES, Options, flag
+from naught.train.options import DATA_FORMATS, LR_SCHEDULES, Options
 
 # The name in `Options`, the type, the word for the value, and the help, in which {} is the default.
 _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
@@ -120,7 +121,7 @@ def add_to(commands: Any) -> None:
 def run(given: dict[str, Any]) -> int:
     joined = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     if joined and not given.get("dry_run"):
-        from naught.train.ranks.rank import join
+        from naught.train.rank import join
 
         return join(given)
     # What can be refused without torch is refused before the seconds that its import takes.
@@ -131,16 +132,16 @@ def run(given: dict[str, Any]) -> int:
         files.find(options.data, options.output)
     if given.get("dry_run"):
         return _dry_run(given, int(os.environ["WORLD_SIZE"]) if joined else None)
-    from naught.train.ranks.launch import supervise
+    from naught.train.launch import start_ranks
 
-    return supervise(given)
+    return start_ranks(given)
 
 
 def _dry_run(given: dict[str, Any], joined_ranks: int | None) -> int:
     if joined_ranks is None or os.environ["RANK"] == "0":
-        from naught.train.messages import show_warnings
+        from naught.console.messages import show_warnings
+        from naught.console.progress import Progress
         from naught.train.prepare import dry_run
-        from naught.train.progress import Progress
 
         show_warnings(progress := Progress())
         dry_run(given, progress, joined_ranks)

@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from naught.doctor.context import Context
 from naught.doctor.findings import Finding
-from naught.doctor.site import Site
 from naught.errors import NaughtError
 from naught.memory.disk import DiskStore
 from naught.memory.staging import on_page
@@ -39,30 +39,30 @@ def _spread(values: Sequence[float], show: Callable[[float], str]) -> str:
     return " to ".join(dict.fromkeys([show(min(values)), show(max(values))]))
 
 
-def compute(site: Site) -> Iterator[Finding]:
-    width = 4096 if site.device.type == "cuda" else 512
-    matrix = torch.randn(width, width, device=site.device)
+def compute(context: Context) -> Iterator[Finding]:
+    width = 4096 if context.device.type == "cuda" else 512
+    matrix = torch.randn(width, width, device=context.device)
     times: list[float] = []
     while len(times) < 3 or sum(times) < _SECONDS:
-        times.append(_timed(lambda: matrix @ matrix, site.device))
-    rates = site.groups.control.all_gather_object(2 * width**3 / min(times))
+        times.append(_timed(lambda: matrix @ matrix, context.device))
+    rates = context.groups.control.all_gather_object(2 * width**3 / min(times))
     yield Finding("ok", f"{_spread(rates, lambda rate: f'{rate / 1e9:,.0f}')} GFLOPS for each rank, in fp32")
-    if rates[site.groups.rank] < statistics.median(rates) / 2:
+    if rates[context.groups.rank] < statistics.median(rates) / 2:
         yield Finding("warning", "Less than half as fast as most ranks, which would all wait for it.")
 
 
-def link(site: Site) -> Iterator[Finding]:
+def link(context: Context) -> Iterator[Finding]:
     """Each rank sends to the next, so that one stream enters each host and one leaves it."""
-    control, hosts, rank = site.groups.control, site.hosts, site.groups.rank
+    control, hosts, rank = context.groups.control, context.hosts, context.groups.rank
     if control.size == 1:
         return
-    group = site.groups.data_group(site.device)
+    group = context.groups.data_group(context.device)
     backend, nbytes, seconds = dist.get_backend(group), 2**16, [0.0]
-    wire = site.device if backend == "nccl" else torch.device("cpu")
-    _pass_on(site, group, nbytes, wire)  # connects
+    device = context.device if backend == "nccl" else torch.device("cpu")
+    _send_to_next(context, group, nbytes, device)  # connects
     while nbytes < _LARGEST and max(seconds) < _SECONDS:
         nbytes *= 4
-        seconds, intact = zip(*control.all_gather_object(_pass_on(site, group, nbytes, wire)), strict=True)  # type: ignore[assignment]
+        seconds, intact = zip(*control.all_gather_object(_send_to_next(context, group, nbytes, device)), strict=True)  # type: ignore[assignment]
         if not intact[rank]:
             yield Finding("FAILED", f"What rank {(rank - 1) % control.size} sent has arrived altered.")
     for crossing, where in (False, "within a host"), (True, "between hosts"):
@@ -79,13 +79,15 @@ def link(site: Site) -> Iterator[Finding]:
     )
 
 
-def _pass_on(site: Site, group: dist.ProcessGroup | None, nbytes: int, wire: torch.device) -> tuple[float, bool]:
+def _send_to_next(
+    context: Context, group: dist.ProcessGroup | None, nbytes: int, device: torch.device
+) -> tuple[float, bool]:
     """Return the seconds until the previous rank's message had arrived, and whether it was intact."""
-    control = site.groups.control
+    control = context.groups.control
     to, source = (control.rank + 1) % control.size, (control.rank - 1) % control.size
-    outgoing = torch.arange(to, to + nbytes // 4, dtype=torch.int32, device=wire)
+    outgoing = torch.arange(to, to + nbytes // 4, dtype=torch.int32, device=device)
     incoming = torch.zeros_like(outgoing)
-    limit = [] if wire.type == "cuda" else [timedelta(seconds=site.timeout)]  # NCCL follows the group's
+    limit = [] if device.type == "cuda" else [timedelta(seconds=context.timeout)]  # NCCL follows the group's
     works: list[dist.Work] = []
 
     def receive() -> None:
@@ -95,14 +97,14 @@ def _pass_on(site: Site, group: dist.ProcessGroup | None, nbytes: int, wire: tor
 
     control.all_gather_bytes(b".")
     with control.watching():
-        seconds = _timed(receive, wire)
+        seconds = _timed(receive, device)
         for work in works:
             work.wait(*limit)
     return seconds, torch.equal(incoming, outgoing + (control.rank - to))
 
 
-def disk(site: Site) -> Iterator[Finding]:
-    yield from site.once_per_host(lambda: list(_disk(site.folder)))
+def disk(context: Context) -> Iterator[Finding]:
+    yield from context.once_per_host(lambda: list(_disk(context.folder)))
 
 
 def _disk(folder: Path) -> Iterator[Finding]:

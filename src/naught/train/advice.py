@@ -1,16 +1,14 @@
-"""Recognizes that a run is out of memory, and says which flags would make it fit."""
+"""Says which flags would make a run fit in memory."""
 
 from __future__ import annotations
 
-import errno
 import math
 import os
-import re
 import resource
 import shlex
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from naught import hardware
 from naught.sizes import in_bytes
@@ -19,19 +17,7 @@ if TYPE_CHECKING:
     from naught.planning.search import Space
     from naught.train.job import Job
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc|alloc_failed", re.I)
 _AUTO = "--auto chooses --stage, --micro-batch, --recompute and --offload-optimizer for you, where they are left out."
-
-
-def exhausted(error: BaseException | None) -> Literal["host", "gpu"] | None:
-    """Return the memory that ran out, if that is the cause of `error`."""
-    while error is not None:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-            return "host"
-        if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):
-            return "gpu" if re.search(r"\b(CUDA|HIP|CUBLAS|CUDNN)", str(error)) else "host"
-        error = error.__cause__
-    return None
 
 
 def _remedies(space: Space, budget: float) -> Iterator[tuple[str, int]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from naught import hardware
+from naught.console.progress import Progress
 from naught.errors import ConfigError
 from naught.planning.entry import trace_config
 from naught.planning.hosts import machine_of
@@ -20,7 +21,6 @@ from naught.planning.search import Space
 from naught.sizes import in_bytes
 from naught.train.job import Job
 from naught.train.models.language import LanguageModel
-from naught.train.progress import Progress
 
 
 def space_of(job: Job, language: LanguageModel, memory: int, micro_batch: int | None) -> Space:

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from naught.console.progress import Meter, Progress, counted
 from naught.errors import ConfigError
 from naught.train.data import files, reading
 from naught.train.data.tokens import Tokens
 from naught.train.models.language import LanguageModel
 from naught.train.options import Options
 from naught.train.output import Output
-from naught.train.progress import Meter, Progress, counted
 
 LONGEST_EXAMPLE = 2048  # Unless --sequence says otherwise.
 READING_FLAGS = ("data", "encoding", "data_format", "columns", "skip_bad_records", "chat_template")

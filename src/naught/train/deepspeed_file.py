@@ -10,10 +10,11 @@ from typing import Any, NoReturn
 import torch
 
 from naught import deepspeed_config
+from naught.console.messages import flag
 from naught.deepspeed_config import keys, syntax
 from naught.deepspeed_config.values import AUTO
 from naught.errors import ConfigError
-from naught.train.options import BETAS, Options, flag
+from naught.train.options import BETAS, Options
 
 # The fields of `deepspeed.Auto` that have a flag.
 _FLAGS = {

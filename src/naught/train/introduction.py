@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 
+from naught.console.progress import Progress, counted, harmless
 from naught.mesh import Mesh
 from naught.train.data.reading import First, Read
 from naught.train.data.tokenizer import Tokenizer
 from naught.train.data.tokens import Tokens
 from naught.train.job import Job
-from naught.train.progress import Progress, counted, harmless
 
 
 def introduce(job: Job, progress: Progress) -> None:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 import naught
 from naught import hardware
+from naught.console.progress import Meter, Progress, duration, harmless
 from naught.engine.lookup import engine_of
 from naught.errors import CheckpointError
 from naught.sizes import in_bytes
@@ -28,7 +29,6 @@ from naught.train.job import Job
 from naught.train.metrics import Metrics
 from naught.train.models.language import open_model, sampled
 from naught.train.output import COMPANIONS, Output, bytes_under
-from naught.train.progress import Meter, Progress, duration, harmless
 from naught.train.updates import Updates
 
 _PROMPT_TOKENS = 16

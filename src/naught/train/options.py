@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from naught.config import Config, LossScale, configured
+from naught.console.messages import flag
 from naught.errors import ConfigError
 from naught.train.data.records import KEYS, LEADING
 
@@ -30,10 +31,6 @@ _NEEDS = {
     **dict.fromkeys(("lora_alpha", "lora_targets"), "lora"),
     **dict.fromkeys(("data_format", "columns", "skip_bad_records"), "data"),
 }
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 
 from naught import hardware
+from naught.console.messages import flag
+from naught.console.progress import Progress, counted
 from naught.errors import CheckpointError, ConfigError
 from naught.mesh import Mesh
 from naught.pipeline.cut import cut_model
@@ -25,9 +27,8 @@ from naught.train.introduction import introduce, show_first
 from naught.train.job import Job
 from naught.train.metrics import summary_writer
 from naught.train.models.language import LanguageModel, open_model
-from naught.train.options import Options, flag
+from naught.train.options import Options
 from naught.train.output import Output, unused_folder
-from naught.train.progress import Progress, counted
 from naught.zero.scopes import find_scopes
 
 BUILT_IN_STEPS = 300

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from naught import textfile
+from naught.console.progress import counted
 from naught.errors import ConfigError
 from naught.train.data import files, jsonfile, tables, text
 from naught.train.data.chat import Chats
@@ -20,7 +21,6 @@ from naught.train.data.records import BadRecord, Chat, NothingToLearn, Record, S
 from naught.train.data.tokenizer import Example, Marked, Tokenizer
 from naught.train.data.tokens import Tokens, Writer
 from naught.train.options import Options
-from naught.train.progress import counted
 
 _CHARACTERS_AT_ONCE = 1 << 19  # A fast tokenizer spreads a list of texts over the cores.
 _CHARACTERS_IN_A_TOKEN = 64  # No text averages more, so what lies beyond that many per position is never tokenized.

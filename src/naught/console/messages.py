@@ -9,13 +9,16 @@ import warnings
 from typing import Any
 
 from naught.config import Config
+from naught.console.progress import Progress
 from naught.errors import NaughtWarning
-from naught.train.options import flag
-from naught.train.progress import Progress
 
 _FIELDS = [field.name for field in dataclasses.fields(Config)]
 _SETTING = re.compile(rf"(?<![\w/.-])({'|'.join(_FIELDS)})=(?:[\"']([^\"']*)[\"']|([\w+-]+(?:\.\d+)?))")
 _NAME = re.compile(rf"(?<![\w/.-])({'|'.join(name for name in _FIELDS if '_' in name)})(?![\w/]|\.\w)")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def as_flags(message: str) -> str:

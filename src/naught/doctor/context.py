@@ -1,4 +1,4 @@
-"""Where a rank of the doctor stands."""
+"""The rank, host and device of one `naught doctor` process."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Site:
+class Context:
+    """What every check is given."""
+
     groups: ProcessGroups
     hosts: list[str]  # by rank
     device: torch.device
@@ -23,11 +25,11 @@ class Site:
     timeout: float
 
     @property
-    def neighbours(self) -> list[int]:
+    def local_ranks(self) -> list[int]:
         """The ranks of this host."""
         return [rank for rank, host in enumerate(self.hosts) if host == self.hosts[self.groups.rank]]
 
     def once_per_host(self, work: Callable[[], T]) -> T:
-        """Return what `work` gives on this host's first rank, which JSON must hold. Every rank asks."""
-        first = self.neighbours[0]
+        """Return the result of `work` on this host's first rank. It must be JSON data. Every rank calls this."""
+        first = self.local_ranks[0]
         return self.groups.control.all_gather_object(work() if self.groups.rank == first else None)[first]

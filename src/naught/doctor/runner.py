@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 import socket
 import sys
 from collections.abc import Iterator, Mapping
@@ -14,16 +13,18 @@ from typing import Any
 import torch
 
 from naught import hardware
-from naught.comm.control import ADVICE
 from naught.comm.groups import join
 from naught.comm.selection import this_host
-from naught.doctor import machine, rehearsal, speeds
+from naught.console.progress import Progress, counted
+from naught.doctor import machine, smoke_test, speeds
+from naught.doctor.context import Context
 from naught.doctor.findings import Line, merged
-from naught.doctor.site import Site
-from naught.errors import ConfigError, RankError
-from naught.train.messages import explain
-from naught.train.progress import Progress, counted
-from naught.train.ranks.processes import Signals, end_with_launcher, loopback_store, run_ranks, take_share_of_cores
+from naught.errors import ConfigError
+from naught.launcher.failures import explain_to_command_user
+from naught.launcher.processes import Statuses
+from naught.launcher.rank import end_with_launcher, take_share_of_cores
+from naught.launcher.restarts import Launch
+from naught.launcher.supervisor import Program, supervise
 
 CHECKS = {
     "versions": machine.versions,
@@ -33,9 +34,18 @@ CHECKS = {
     "compute": speeds.compute,
     "link": speeds.link,
     "disk": speeds.disk,
-    "training": rehearsal.training,
-    "saving": rehearsal.checkpoint,
+    "training": smoke_test.training,
+    "saving": smoke_test.checkpoint,
 }
+
+
+class DoctorProgram(Program):
+    exit_seconds = 30
+
+    def exit_status(self, statuses: Statuses) -> int | None:
+        """A rank that exits with an error has printed it, as a finding."""
+        exited = [status for status in statuses if status is not None]
+        return int(any(exited)) if exited and min(exited) >= 0 else None
 
 
 def start_ranks(given: Mapping[str, Any]) -> int:
@@ -43,18 +53,12 @@ def start_ranks(given: Mapping[str, Any]) -> int:
     gpu = hardware.compute_device(given["device"], ()).type == "cuda"
     count = given["ranks"] or (2 if not gpu else torch.cuda.device_count() if given["device"] in (None, "cuda") else 1)
     flags = [f"--{name}" + ("" if value is True else f"={value}") for name, value in given.items() if value]
-    with Signals() as signals:
-        statuses = run_ranks(["naught", "doctor", *flags], count, loopback_store(), signals)
-    if signals.first:
-        return 128 + signals.first
-    for rank, status in enumerate(statuses):
-        if status is not None and status < 0:
-            raise RankError(f"Rank {rank} died of signal {-status} ({signal.strsignal(-status)}).")
-    return int(any(statuses))
+    program, launch = DoctorProgram(["-m", "naught", "doctor", *flags]), Launch(ranks=count, gpu=gpu)
+    return supervise(program, launch, Progress(silent=given["json"]))
 
 
-def examine(given: Mapping[str, Any]) -> int:
-    """Be one rank of the job that is checked, and return the exit status."""
+def run_checks(given: Mapping[str, Any]) -> int:
+    """Run the checks as one rank of a job, and return the exit status."""
     end_with_launcher()
     ranks = int(os.environ["WORLD_SIZE"])
     if given["ranks"] not in (None, ranks):
@@ -65,9 +69,9 @@ def examine(given: Mapping[str, Any]) -> int:
     take_share_of_cores()
     groups = join(given["timeout"])
     hosts = _named(groups.control.all_gather_object([this_host(), socket.gethostname()]))
-    site = Site(groups, hosts, device, Path(given["folder"]).expanduser().absolute(), given["timeout"])
+    context = Context(groups, hosts, device, Path(given["folder"]).expanduser().absolute(), given["timeout"])
     progress, lines = Progress(silent=groups.rank > 0 or given["json"]), []
-    for line in _lines(site):
+    for line in _lines(context):
         progress.say(line.shown(hosts))
         lines.append(line)
     failures, warnings = ([line.verdict for line in lines].count(verdict) for verdict in ("FAILED", "warning"))
@@ -90,16 +94,16 @@ def _named(places: list[list[str]]) -> list[str]:
     return [name if unique else f"{name}/{numbers[host]}" for host, name in places]
 
 
-def _lines(site: Site) -> Iterator[Line]:
-    control = site.groups.control
+def _lines(context: Context) -> Iterator[Line]:
+    control = context.groups.control
     for topic, check in CHECKS.items():
         control.doing = f"the {topic} check"
         try:
-            yield from merged(topic, control.all_gather_object(list(check(site))))
+            yield from merged(topic, control.all_gather_object(list(check(context))))
         except Exception as error:
             control.abort(error)
-            text = explain(error).replace(ADVICE, "If a rank is only slow, raise --timeout.")
-            if control.rank in site.neighbours[:1] and control.rank > 0:  # Rank 0 may be out of reach.
+            text = explain_to_command_user(error)
+            if control.rank in context.local_ranks[:1] and control.rank > 0:  # Rank 0 may be out of reach.
                 print(f"error: {text}", file=sys.stderr)
             yield Line(topic, "FAILED", text, [control.rank])
             return

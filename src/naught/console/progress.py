@@ -13,17 +13,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
+from tqdm import tqdm
+
 from naught.sizes import in_bytes
 
 REDRAW_SECONDS = 0.1
 LINE_SECONDS = 5.0
-_BAR_WIDTH = 20
+_NARROWEST_BAR, _WIDEST_BAR = 8, 24  # columns, with the frame
 
 
 def duration(seconds: float) -> str:
-    minutes, whole = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02}:{whole:02}" if hours else f"{minutes}:{whole:02}"
+    return str(tqdm.format_interval(round(seconds)))
 
 
 def counted(count: int, noun: str) -> str:
@@ -37,7 +37,7 @@ def harmless(text: str) -> str:
 
 @dataclass
 class Meter:
-    """The bytes of a task that are done: it is told of them, or it asks `measure`. A `total` of 0 is unknown."""
+    """How many bytes of a task are done, counted or polled from `measure`. A `total` of 0 is unknown."""
 
     total: int = 0
     measure: Callable[[], int] | None = None
@@ -80,13 +80,21 @@ class Progress:
         if not self._terminal:
             self._write(f"{label}  {details}\n")
             return
-        # A line that wraps cannot be redrawn, so the bar gives way to the figures.
+        # A line that wraps cannot be redrawn, so tqdm fits it to the terminal. Its own redrawing does not serve,
+        # because the launcher must be able to clear a line that a rank has drawn.
         columns = shutil.get_terminal_size().columns - 1
-        width = min(_BAR_WIDTH, columns - len(label) - len(details) - 4)
-        bar = ""
-        if fraction is not None and width >= 4:
-            bar = "[" + ("#" * int(min(fraction, 1) * width)).ljust(width, "-") + "] "
-        self._write("\r" + f"{label} {bar}{details}"[:columns] + "\x1b[K")
+        fits = fraction is not None and columns - len(label) - len(details) >= _NARROWEST_BAR
+        line = tqdm.format_meter(
+            min(fraction or 0, 1),
+            1,
+            0,
+            ncols=min(columns, len(label) + len(details) + _WIDEST_BAR),
+            prefix=label,
+            ascii=not (self._stream.encoding or "").lower().startswith("utf"),
+            bar_format="{desc} |{bar}| {unit}" if fits else "{desc} {unit}",
+            unit=details,
+        )
+        self._write(f"\r{line}\x1b[K")
 
     @contextlib.contextmanager
     def task(self, label: str, meter: Meter | None = None) -> Iterator[Meter]:

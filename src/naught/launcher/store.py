@@ -1,45 +1,34 @@
-"""What ranks and their launcher tell each other outside the process group: the job, and how it failed."""
+"""What the ranks and their launcher exchange outside the process group: the job's description, and its failures."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-from dataclasses import dataclass
 from datetime import timedelta
-from typing import Literal
 
 import torch.distributed as dist
 
-from naught.train.job import Job
+from naught.launcher.failures import Failure
 
 _PREPARATION = timedelta(days=1)  # A download or a large corpus can outlast any timeout that suits a step.
 
-# The flags; something that all ranks share, like the disk; this rank; another rank.
-Blame = Literal["flags", "job", "rank", "peer"]
 
+class JobStore:
+    """The launcher's keys in a `torch.distributed` store."""
 
-@dataclass(frozen=True)
-class Failure:
-    rank: int
-    blame: Blame
-    message: str
-
-
-class Board:
     def __init__(self, store: dist.Store) -> None:
-        self._store = dist.PrefixStore("naught-train", store)
+        self._store = dist.PrefixStore("naught-launcher", store)
 
-    def post_job(self, job: Job) -> None:
-        self._store.set("job", job.dumps())
+    def post_job(self, job: str) -> None:
+        self._store.set("job", json.dumps(job))
 
-    def job(self) -> Job | None:
-        """Wait for the job. None means that it could not be prepared."""
+    def job(self) -> str | None:
+        """Wait for the job's description. None means that the job was cancelled."""
         self._store.wait(["job"], _PREPARATION)
-        text = self._store.get("job")
-        return Job.loads(text) if text != b"null" else None
+        return json.loads(self._store.get("job"))
 
-    def release(self) -> None:
-        """Let ranks that wait for a job end."""
+    def cancel(self) -> None:
+        """Let ranks that still wait for the description exit."""
         self._store.compare_set("job", "", "null")
 
     def post_failure(self, failure: Failure, host: str) -> bool:

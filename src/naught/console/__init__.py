@@ -1,0 +1,1 @@
+"""What the commands print: progress, and errors and warnings in terms of flags. Imports no torch."""

@@ -1,1 +1,0 @@
-"""Starts the ranks of a job, watches them, and starts them again."""

@@ -23,12 +23,11 @@ from naught.engine.report import Report, report_on
 from naught.engine.validation import listed, validate
 from naught.errors import UsageError
 from naught.pipeline import entry
-from naught.pipeline.executor import mean
-from naught.pipeline.passes import check_loss
 from naught.weights import deferred as deferred
 from naught.weights import from_pretrained as from_pretrained
 from naught.zero import full
 from naught.zero.guard import find_info
+from naught.zero.loss_scale import LossScaler
 
 M = TypeVar("M", bound=Models)
 Opt = TypeVar("Opt")
@@ -48,10 +47,7 @@ def shard(model: M, optimizer: Opt = None, config: Config | None = None, **field
 
 def backward(model: Models, loss: torch.Tensor, **options: Any) -> None:
     """`loss.backward(**options)` at any precision. fp16 needs it, for the loss scale."""
-    engines = list(infos_of(model))
-    scale = max(engine.scale.value for engine in engines)
-    with engines[0].scaled(scale):
-        (loss if scale == 1 else loss.float() * scale).backward(**options)
+    LossScaler.backward([engine.states.scaler for engine in infos_of(model)], loss, **options)
 
 
 def forward_backward(model: M, loss_fn: Callable[[M, Any], torch.Tensor], micro_batches: Iterable[Any]) -> torch.Tensor:
@@ -60,20 +56,7 @@ def forward_backward(model: M, loss_fn: Callable[[M, Any], torch.Tensor], micro_
     Under `torch.no_grad()` it only evaluates. With `pipeline_parallel`, every chunk calls `loss_fn` for itself.
     Without micro-batches the mean is NaN, and the rank only serves the others.
     """
-    engines, batches = list(infos_of(model)), entry.listed_batches(micro_batches)
-    for engine in engines:
-        engine.check_open()
-        if engine.pipeline is not None:
-            if len(engines) > 1:
-                raise UsageError("A pipeline runs one model at a time. Pass naught.forward_backward that model alone.")
-            return engine.pipeline.run(lambda batch: loss_fn(model, batch), batches)
-    losses = []
-    for batch in batches:
-        loss = check_loss(loss_fn(model, batch))
-        if torch.is_grad_enabled():
-            backward(model, loss / len(batches))
-        losses.append(loss.detach())
-    return mean(losses).to(engine.resources.device)
+    return entry.forward_backward(list(infos_of(model)), lambda batch: loss_fn(model, batch), micro_batches)
 
 
 def chunked_cross_entropy(hidden: torch.Tensor, head: nn.Module, labels: torch.Tensor) -> torch.Tensor:
@@ -83,7 +66,7 @@ def chunked_cross_entropy(hidden: torch.Tensor, head: nn.Module, labels: torch.T
     tensor ranks that split the head.
     """
     info = find_info(head.weight) if isinstance(head, nn.Linear) else None
-    share = info.engine.tensor.vocabulary(head) if info is not None and info.split else None
+    share = info.engine.tensor.vocabulary(head) if info is not None and info.split and info.engine.tensor else None
     if share is None and info is not None and info.split:
         raise UsageError(f'chunked_cross_entropy needs {info.name} whole, or split as "colwise_gather_output".')
     return cross_entropy.chunked_cross_entropy(hidden, head, labels, share)
@@ -95,12 +78,12 @@ def clip_grad_norm_(model: Models, max_norm: float) -> torch.Tensor:
         raise UsageError(f"max_norm must be 0 or more, not {max_norm!r}. Pass math.inf to measure without clipping.")
     found = infos_of(model)
     for engine in found:
-        engine.finalize("naught.clip_grad_norm_()")
-    norm = math.sqrt(sum(engine.grad_sync.square(infos) for engine, infos in found.items()))
+        engine.states.finalize("naught.clip_grad_norm_()")
+    norm = math.sqrt(sum(engine.states.grad_sync.squared_norm(infos) for engine, infos in found.items()))
     if math.isfinite(norm) and (factor := float(max_norm) / (norm + 1e-6)) < 1:
         for engine, infos in found.items():
-            engine.grad_sync.scale(infos, factor)
-    return torch.tensor(norm, device=engine.resources.device)
+            engine.states.grad_sync.scale(infos, factor)
+    return torch.full((), norm if not norm > torch.finfo().max else math.inf, device=engine.device)
 
 
 def full_state_dict(model: Models, rank: int | None = None) -> Any:
@@ -124,11 +107,11 @@ def full_state_dict(model: Models, rank: int | None = None) -> Any:
         if id(value) in made:
             pass
         elif isinstance(value, torch.Tensor) and (info := find_info(value)) is not None:
-            weight = info.engine.full_weight(info, cpu if keep else None)
-            frozen = weight is not None and not (info.flat.trainable or info.parameter.requires_grad)
-            made[id(value)] = weight.to(info.given_dtype) if frozen else weight
+            weight = info.engine.weights.full_weight(info, cpu if keep else None)
+            frozen = not (info.flat.trainable or info.parameter.requires_grad)
+            made[id(value)] = weight.to(info.given_dtype) if frozen and weight is not None else weight
         elif id(value) in buffers:
-            made[id(value)] = full.broadcast(engine.resources.world, value, cpu)
+            made[id(value)] = full.broadcast(engine.comms.world, value, cpu)
         elif isinstance(value, torch.Tensor):
             made[id(value)] = value.detach().to(cpu, copy=True)
         state[name] = made.get(id(value), value)
@@ -140,9 +123,8 @@ def full_grad(parameter: nn.Parameter) -> torch.Tensor | None:
     info = find_info(parameter)
     if info is None:
         raise UsageError("naught.full_grad takes a parameter of a sharded model. For any other, read parameter.grad.")
-    engine: Engine = info.engine
-    engine.finalize(f"naught.full_grad({info.name})")
-    return engine.full_gradient(info)
+    info.engine.states.finalize(f"naught.full_grad({info.name})")
+    return info.engine.weights.full_gradient(info)
 
 
 @contextlib.contextmanager
@@ -154,7 +136,7 @@ def gathered(module: Models) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if any(True for each in listed(module, nn.Module, "The module") for _ in each.parameters()):
             for engine, infos in infos_of(module).items():
-                stack.enter_context(engine.lending(infos))
+                stack.enter_context(engine.weights.gathered(infos))
         yield
 
 

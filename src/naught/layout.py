@@ -112,25 +112,28 @@ class Layout:
 
 
 class Copy(NamedTuple):
-    """A rectangle to fill in a box: from an element of the span with that number onwards, or with zeros."""
+    """A rectangle to fill in a send buffer: from an element of the span with that number onwards, or with zeros."""
 
     span: int | None
-    shape: tuple[int, int]
+    shape: tuple[int, ...]  # one dimension if it is contiguous on both sides
     source: int
     target: int
 
 
-@lru_cache(1024)  # a model's blocks are alike, and so are its steps
-def copies(layout: Layout, spans: tuple[Span, ...], columns: Span, own: int) -> list[Copy]:
-    """How ascending spans fill a box that has a row with `columns` of each shard. The row `own` is left out."""
-    found = []
-    for side in layout.full.without(layout.shard(own)):
-        for index, span in [*((None, gap) for gap in side.gaps(spans)), *enumerate(spans)]:
-            for rows, covered in layout.rectangles(span & side, columns):
-                source = rows.start * layout.width + covered.start - span.start
-                target = rows.start * columns.size + covered.start - columns.start
-                found.append(Copy(index, (rows.size, covered.size), source, target))
-    return found
+@lru_cache(4096)  # a model's blocks are alike, and so are its steps
+def copies(layout: Layout, spans: tuple[Span, ...], columns: Span, ranks: Span) -> list[Copy]:
+    """How ascending spans fill a send buffer that has a row for each of `ranks`, with `columns` of its shard."""
+    found, shards = [], Span(ranks.start * layout.width, ranks.stop * layout.width)
+    for index, span in [*((None, gap) for gap in shards.gaps(spans)), *enumerate(spans)]:
+        inside = span & shards
+        if columns.size == layout.width:
+            found += [Copy(index, (inside.size,), inside.start - span.start, inside.start - shards.start)]
+            continue
+        for rows, covered in layout.rectangles(inside, columns):
+            source = rows.start * layout.width + covered.start - span.start
+            target = (rows.start - ranks.start) * columns.size + covered.start - columns.start
+            found.append(Copy(index, (rows.size, covered.size)[rows.size == 1 :], source, target))
+    return [copy for copy in found if copy.shape[-1]]
 
 
 def balance(sizes: Sequence[int], loads: Sequence[int]) -> list[int]:

@@ -49,6 +49,39 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def foreach(name: str) -> Any:
+    """A multi-tensor operator, which is one launch on a GPU. torch's own optimizers use them."""
+    return getattr(torch, f"_foreach_{name}")
+
+
+_libraries: list[torch.library.Library] = []  # a registration ends with its library
+
+
+def before_collectives(callback: Callable[[torch.distributed.ProcessGroup], None]) -> None:
+    """Call `callback` with the group before every collective, send and receive, whether Python or C++ starts it.
+
+    Process groups have hooks only from torch 2.14. Every call passes the dispatch key BackendSelect, which these
+    operators do not use.
+    """
+    below = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse("BackendSelect"))
+
+    def kernel(operator: Any, at: int, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        callback(torch.distributed.ProcessGroup.unbox(args[at]))
+        return operator.redispatch(keys & below, *args, **kwargs)
+
+    _libraries.append(library := torch.library.Library("c10d", "IMPL"))
+    for name in (name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")):
+        operator = getattr(torch.ops.c10d, name).default
+        if "process_group" in (names := [argument.name for argument in operator._schema.arguments]):
+            at = names.index("process_group")
+            library.impl(name, functools.partial(kernel, operator, at), "BackendSelect", with_keyset=True)
+
+
+def cpu_backend(group: Any) -> Any:
+    """A process group's own backend, whose many small sends then do not pay for `before_collectives`."""
+    return group._get_backend(torch.device("cpu"))
+
+
 def has_accumulation_hooks(parameter: torch.Tensor) -> bool:
     """Whether hooks wait for `parameter.grad`, which naught never fills: they are refused, not dropped."""
     return bool(parameter._post_accumulate_grad_hooks)

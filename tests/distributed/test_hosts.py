@@ -162,8 +162,8 @@ def traffic(rank, fields, micro_batches):
     optimizer, nbytes = adamw(model), sum(each.nbytes for each in model.parameters())
     with pretending("aabb"):
         naught.shard(model, optimizer, **fields)
-    resources = engine_of(model).resources
-    far = resources.replicas if "replicas" in fields else resources.transport.inter_node
+    comms = engine_of(model).comms
+    far = comms.replicas if "replicas" in fields else comms.shard.reductions.inter_node
     for step in range(3):
         naught.report(model)  # it waits for the step's last gathers
         before = far.sent

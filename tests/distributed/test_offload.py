@@ -211,7 +211,7 @@ def test_the_report_puts_every_byte_in_its_tier(folder):
 
 def test_a_step_passes_over_each_byte_on_the_disk_no_more_than_it_must(folder):
     model, optimizer = sharded(Stack(width=256), precision="bf16", **OPTIMIZER, **PARAMETERS, **folder)
-    store, count = engine_of(model).resources.optimizer_store, sum(p.numel() for p in model.parameters())
+    store, count = engine_of(model).states.stores.optimizer, sum(p.numel() for p in model.parameters())
 
     def moved():
         naught.full_state_dict(model)  # which waits for the writes behind, and reads the masters
@@ -322,7 +322,7 @@ def test_a_failed_disk_cannot_spoil_the_last_checkpoint(fresh_ranks, tmp_path, c
         train(model, optimizer, 2)
         naught.save(tmp_path / "saved", model, optimizer)
         saved, real = naught.full_state_dict(model), getattr(os, call)
-        offloaded = engine_of(model).resources.optimizer_store._file.fileno()
+        offloaded = engine_of(model).states.stores.optimizer._file.fileno()
 
         def failing(descriptor, *arguments):
             if descriptor == offloaded and rank == 1:

@@ -79,8 +79,8 @@ def test_rounds_send_what_the_simulator_says_and_hold_no_more_than_three_chunks(
         model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(16)))
         naught.shard(model, pipeline_parallel=2, transport="collective", **fields)
         naught.forward_backward(model, lambda model, x: model(x).sum(), torch.ones(8, 32).chunk(8))
-        resources = engine_of(model).resources
-        sent = resources.transport.sent, resources.pipeline.sent, resources.pool.nbytes
+        engine = engine_of(model)
+        sent = engine.comms.shard.transport.sent, engine.comms.pipeline.sent, engine.states.stores.pool.nbytes
         naught.close(model)
         return sent
 

@@ -10,11 +10,11 @@ from harness import every_backend, every_stage
 from harness.models import FAMILIES, Stack, classification, convnet, language, llama, mlp, regression, sgd
 from harness.oracle import draw
 from harness.ranks import transport_of
+from naught.optim.scale import Scale
 from torch import nn
 
 import naught
 from naught import LossScale, NaughtWarning, UsageError
-from naught.optim.scale import Scale
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -15,7 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import naught
 from naught.comm import transport
 from naught.comm.control import ControlPlane
-from naught.zero.gradient import Gradient
+from naught.comm.pairwise import Pairwise
+from naught.zero.gradient import GradBuffer
 from naught.zero.unit import Unit
 
 wired = pytest.mark.parametrize("backend", ["collective", "late"])
@@ -35,7 +36,7 @@ def counting(sent):
         return mock.patch.object(owner, name, counted)
 
     with (
-        spy(dist.ProcessGroup, "send", lambda group, tensors, *_: tensors[0].nbytes),
+        spy(Pairwise, "_send_and_receive", lambda _, outgoing, incoming: sum(each.nbytes for each in outgoing)),
         spy(transport, "_all_gather", lambda whole, own: whole.nbytes - own.nbytes),
         spy(transport, "_reduce_scatter", lambda own, whole: whole.nbytes - own.nbytes),
     ):
@@ -97,9 +98,9 @@ def test_stage_3_prefetches_reduces_during_backward_and_agrees_a_few_times_a_ste
             block.up.register_forward_hook(lambda *_, index=index: events.append(f"forward blocks.{index}"))
             block.up.register_full_backward_hook(lambda *_, index=index: events.append(f"backward blocks.{index}"))
         with (
-            spy(Unit, "start", lambda unit: f"gather {unit.name}"),
-            spy(Gradient, "start", lambda gradient: f"reduce {gradient.name}"),
-            spy(ControlPlane, "all_gather_bytes", lambda _: "round"),
+            spy(Unit, "start_all_gather", lambda unit: f"gather {unit.name}"),
+            spy(GradBuffer, "start_reduce_scatter", lambda gradient: f"reduce {gradient.name}"),
+            spy(ControlPlane, "exchange", lambda _: "round"),
         ):
             for step in range(2):
                 events.clear()
@@ -123,8 +124,10 @@ def test_a_unit_with_unused_parameters_is_reduced_without_waiting_for_the_end_of
         for block in model.blocks:
             block.spare = torch.nn.Linear(2, 2)
         naught.shard(model, adamw(model), stage=2, transport="collective")
-        real = Gradient.start
-        with mock.patch.object(Gradient, "start", lambda self, verb: reduced.append(self.name) or real(self, verb)):
+        real = GradBuffer.start_reduce_scatter
+        with mock.patch.object(
+            GradBuffer, "start_reduce_scatter", lambda self, how: reduced.append(self.name) or real(self, how)
+        ):
             regression(model, draw(rank, 0)).backward()
         return reduced
 
@@ -136,10 +139,12 @@ def test_neither_a_final_norm_nor_the_heads_reduction_holds_up_a_gather(ranks):
         model, events = llama(vocab_size=400), []
         naught.shard(model, adamw(model), transport="collective")
         model.model.layers[2].mlp.register_forward_hook(lambda *_: events.append("last block"))
-        gather, reduce = Unit.start, Gradient.start
+        gather, reduce = Unit.start_all_gather, GradBuffer.start_reduce_scatter
         with (
-            mock.patch.object(Unit, "start", lambda self, verb: events.append(self.name) or gather(self, verb)),
-            mock.patch.object(Gradient, "start", lambda self, verb: events.append("reduce") or reduce(self, verb)),
+            mock.patch.object(Unit, "start_all_gather", lambda self: events.append(self.name) or gather(self)),
+            mock.patch.object(
+                GradBuffer, "start_reduce_scatter", lambda self, how: events.append("reduce") or reduce(self, how)
+            ),
         ):
             for step in range(2):
                 events.clear()

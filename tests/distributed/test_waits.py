@@ -14,18 +14,18 @@ from harness.oracle import draw
 import naught
 from naught.memory.pool import Pool
 from naught.zero.flat import FlatBuffer
-from naught.zero.gradient import Gradient
+from naught.zero.gradient import GradBuffer
 from naught.zero.unit import Unit
 
 
 @contextlib.contextmanager
 def under_way(owner, work):
     """Yield a list of how many of `owner`'s transfers were unfinished, after each start and each end."""
-    counts, start, run = [0], owner.start, getattr(owner, work)
+    counts, start, run = [0], owner.start_reduce_scatter, getattr(owner, work)
     events = []
 
-    def started(self, verb):
-        result = start(self, verb)
+    def started(self, how):
+        result = start(self, how)
         events.append(1)
         counts.append(sum(events))
         return result
@@ -35,7 +35,7 @@ def under_way(owner, work):
         events.append(-1)
         counts.append(sum(events))
 
-    with mock.patch.object(owner, "start", started), mock.patch.object(owner, work, ran):
+    with mock.patch.object(owner, "start_reduce_scatter", started), mock.patch.object(owner, work, ran):
         yield counts
 
 
@@ -43,7 +43,7 @@ def test_two_reductions_at_most_are_under_way_and_none_after_backward_or_close(r
     def task(rank):
         model = Stack(depth=8)
         naught.shard(model, sgd(model), stage=2, transport="collective")
-        with under_way(Gradient, "_reduce") as counts:
+        with under_way(GradBuffer, "_reduce_scatter") as counts:
             for step in range(2):
                 regression(model, draw(rank, step)).backward()
                 assert counts[-1] == 0 and max(counts) == 2
@@ -60,7 +60,7 @@ def test_a_rank_that_only_serves_gathers_returns_no_buffer_that_is_still_being_f
     def task(rank):
         model, filled = Stack(depth=8), set()
         naught.shard(model, transport="collective")
-        fill, take_back = Unit._fill, Pool.take_back
+        fill, take_back = Unit._all_gather, Pool.take_back
 
         def filling(unit, wholes):
             fill(unit, wholes)
@@ -70,7 +70,7 @@ def test_a_rank_that_only_serves_gathers_returns_no_buffer_that_is_still_being_f
             filled.remove(tensor.data_ptr())
             take_back(pool, tensor)
 
-        with mock.patch.object(Unit, "_fill", filling), mock.patch.object(Pool, "take_back", taking_back):
+        with mock.patch.object(Unit, "_all_gather", filling), mock.patch.object(Pool, "take_back", taking_back):
             with naught.uneven(model), torch.no_grad():
                 for step in range(2 * rank):
                     regression(model, draw(rank, step))
@@ -100,7 +100,7 @@ def test_no_rank_reads_shared_weights_before_a_slow_rank_has_written_its_shard(r
 def test_the_next_forward_runs_beside_the_gathers_that_end_a_step(ranks):
     def task(rank):
         model, released = Stack(), threading.Event()
-        optimizer, publish = sgd(model), FlatBuffer._publish
+        optimizer, publish = sgd(model), FlatBuffer._all_gather_copy
         naught.shard(model, optimizer, stage=2, transport="collective")
         regression(model, draw(rank, 0)).backward()
         model.blocks[3].register_forward_hook(lambda *_: released.set())
@@ -109,7 +109,7 @@ def test_the_next_forward_runs_beside_the_gathers_that_end_a_step(ranks):
             assert flat.name != "last" or released.wait(30)
             publish(flat)
 
-        with mock.patch.object(FlatBuffer, "_publish", held_back):
+        with mock.patch.object(FlatBuffer, "_all_gather_copy", held_back):
             optimizer.step()
             return model(torch.ones(1, 7)).item()
 

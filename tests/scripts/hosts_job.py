@@ -37,6 +37,6 @@ for step in range(2):
     regression(model, draw(rank, step)).backward()
     optimizer.step()
     optimizer.zero_grad()
-result = {"models_on_the_link": (sent() - before) / nbytes, "transport": engine_of(model).resources.transport.name}
+result = {"models_on_the_link": (sent() - before) / nbytes, "transport": engine_of(model).comms.shard.transport.name}
 Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(result))
 naught.close(model)

@@ -7,8 +7,8 @@ import torch
 from harness.models import Block, Stack, gpt2, llama
 from torch import nn
 
-from naught.comm.prediction import Predictor, merge
-from naught.comm.transport import Part, pack
+from naught.comm.prediction import PassPredictor, merge
+from naught.comm.transport import Contribution, Part
 from naught.layout import ALIGNMENT, Layout, Span, balance
 from naught.zero.scopes import find_scopes
 
@@ -30,18 +30,24 @@ def test_every_element_lies_on_exactly_one_rank_and_padding_is_small():
         assert layout.full.size <= sum(layout.sizes) + ALIGNMENT * (len(layout.sizes) + layout.ranks)
 
 
-def test_packing_gives_each_other_rank_its_columns_with_zeros_for_what_is_missing():
+def test_packing_gives_each_rank_its_columns_with_zeros_for_what_is_missing():
     for pick, layout in layouts(300):
         flat = torch.zeros(layout.full.size)
         parts = [Part(span, torch.rand(span.size + 3)[3:]) for span in layout.spans if pick.random() < 0.7]
         for span, values in parts:
             flat[slice(*span)] = values
-        own = pick.randrange(layout.ranks)
+        first = pick.randrange(layout.ranks)
+        some = Span(first, pick.randint(first + 1, layout.ranks))
         for columns in Span(0, layout.width).tiles(pick.randint(5, 200)):
-            box = torch.full((layout.ranks, columns.size), -1.0)
-            pack(box, parts, layout, columns, own)
-            expected = flat.view(layout.ranks, -1)[:, slice(*columns)].index_fill(0, torch.tensor(own), -1)
-            assert torch.equal(box, expected)
+            mine, rows = (
+                Contribution(parts, layout, columns, flat.dtype, False),
+                torch.full((some.size, columns.size), -1.0),
+            )
+            mine.pack(rows, some)
+            expected = flat.view(layout.ranks, -1)[slice(*some), slice(*columns)]
+            assert torch.equal(rows, expected)
+            mine.pack(rows[0], Span(first, first + 1), add=True)
+            assert torch.equal(rows[0], 2 * expected[0])
 
 
 def test_no_owner_holds_more_than_one_tensor_above_another():
@@ -62,14 +68,14 @@ def test_a_plan_gives_every_rank_what_it_needs_now_whatever_the_order_of_the_ran
 
 
 def test_a_leg_is_expected_to_go_as_the_last_one_that_began_alike():
-    forecast = Predictor()
+    predictor = PassPredictor()
 
     def walk(leg):
         expected = []
         for operation in leg:
-            forecast.note(operation)
-            expected.append(forecast.ahead())
-        forecast.end_leg()
+            predictor.record(operation)
+            expected.append(predictor.predict())
+        predictor.end()
         return expected
 
     assert walk([1, 2, 3, 1]) == [[1], [2], [3], [1]]
@@ -78,7 +84,7 @@ def test_a_leg_is_expected_to_go_as_the_last_one_that_began_alike():
     assert walk([1, 3, 9]) == [[1, 2, 3, 1], [3, 1], [9]]
 
     # A tied head: both passes begin with the embedding, and backward visits the same units in reverse.
-    forecast, forward, backward = Predictor(), [0, 1, 2, 3, 4], [0, 4, 3, 2, 1]
+    predictor, forward, backward = PassPredictor(), [0, 1, 2, 3, 4], [0, 4, 3, 2, 1]
     assert walk(forward) == [[each] for each in forward]
     assert walk(backward)[2:] == [[3], [2], [1]]
     walk(forward)

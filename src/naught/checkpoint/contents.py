@@ -79,7 +79,7 @@ class Contents:
         own = {
             "random": values.encode(randomness.capture(stateful.device), "random", f"rank/{rank}/random", tensors),
             "mesh": stateful.mesh,
-            "passes": [model.engine and model.engine.backward.expected_passes for model in stateful.models],
+            "passes": [model.engine and model.engine.states.grad_sync.expected_passes for model in stateful.models],
         }
         if self._digests[rank][0] != self._digests[0][0]:
             own["buffers"] = self._buffers(f"rank/{rank}/", tensors)
@@ -109,7 +109,7 @@ class Contents:
         """For people to read. Loading depends on none of it."""
         layout: dict[str, Any] = {"ranks": self._subject.size, "device": self._subject.device.type}
         for engine in self._subject.engines[:1]:
-            layout |= {"stage": engine.config.stage, "transport": engine.resources.transport.name}
+            layout |= {"stage": engine.config.stage, "transport": engine.comms.shard.transport.name}
             for field in (
                 "precision",
                 "offload_optimizer",
@@ -168,17 +168,15 @@ class Contents:
 
 
 def _model(model: Model) -> dict[str, Any]:
-    engine, scale = model.engine, None
-    if engine is not None and engine.config.precision == "fp16":
-        scale = {"value": engine.scale.value, "calm": engine.scale.calm, "overflows": engine.scale.overflows}
+    engine = model.engine
     return {
         "class": type(getattr(model.module, "_orig_mod", model.module)).__name__,
         "parameters": {
             name: {"tensor": weight.key, "trainable": weight.parameter.requires_grad}
             for name, weight in model.weights.items()
         },
-        "loss_scale": scale,
-        "skipped": 0 if engine is None else engine.skipped,
+        "loss_scale": None if engine is None else engine.states.scaler.state_dict(),
+        "skipped": 0 if engine is None else engine.optimizers.skipped,
     }
 
 

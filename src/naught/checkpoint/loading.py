@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from functools import partial
 from pathlib import Path
@@ -37,8 +36,7 @@ def load(where: folder.Folder, model: Any, optimizer: Any) -> Any:
         for each in stateful.engines
     }
     for engine in stateful.engines:
-        engine.finalize("naught.load()")
-        engine.grad_sync.drop(infos[engine], to_none=True)
+        engine.begin_load(infos[engine])
     try:
         stateful.run_on_all_ranks(loader.apply, failed)
     except CheckpointError as error:
@@ -46,9 +44,7 @@ def load(where: folder.Folder, model: Any, optimizer: Any) -> Any:
     finally:
         if not control.failure:
             for engine in stateful.engines:
-                for flat in engine.flats:
-                    flat.publish()
-                engine.changed(infos[engine])
+                engine.end_load(infos[engine])
     for note in loader.notes:
         warnings.warn(note, NaughtWarning, stacklevel=3)
     return loader.extra
@@ -56,10 +52,10 @@ def load(where: folder.Folder, model: Any, optimizer: Any) -> Any:
 
 class _Loader:
     def __init__(self, stateful: Stateful, path: Path) -> None:
-        self._subject, self._path = stateful, path
+        self._stateful, self._path = stateful, path
 
     def match(self) -> str:
-        stateful = self._subject
+        stateful = self._stateful
         stateful.survey()
         self._checkpoint = checkpoint = CheckpointReader(self._path)
         with checkpoint.parsing():
@@ -68,11 +64,11 @@ class _Loader:
         return checkpoint.contents["data"]
 
     def verify(self) -> None:
-        self._checkpoint.verify(self._subject.rank, self._subject.size)
+        self._checkpoint.verify(self._stateful.rank, self._stateful.size)
 
     def read_own(self) -> None:
         """Decode the plain data. A rank gets back what was its own if the mesh is the same."""
-        stateful, checkpoint, contents = self._subject, self._checkpoint, self._checkpoint.contents
+        stateful, checkpoint, contents = self._stateful, self._checkpoint, self._checkpoint.contents
         with checkpoint.parsing():
             own = contents["ranks"][stateful.rank] if len(contents["ranks"]) == stateful.size else {}
             own = own if own.get("mesh", [stateful.size, 1, 1]) == stateful.mesh else {}
@@ -89,7 +85,7 @@ class _Loader:
             ]
 
     def apply(self) -> None:
-        stateful, contents = self._subject, self._checkpoint.contents
+        stateful, contents = self._stateful, self._checkpoint.contents
         for optimizer, record, settings in zip(
             stateful.optimizers, contents["optimizers"], self._settings, strict=False
         ):
@@ -117,10 +113,10 @@ class _Loader:
         keys: dict[str, str] = record["elementwise"] if record else {}
         if update is not None and info is not None:
             if record:
-                info.flat.thaw()  # it was trained once, and its master must not be rounded
+                info.flat.unfreeze()  # it was trained once, and its master must not be rounded
             if update.held(info) is None:
                 return
-            dtype, device = master_dtype(info.flat.dtype), info.flat.resources.policy.update_device
+            dtype, device = master_dtype(info.flat.dtype), info.flat.policy.update_device
         else:
             dtype, device = weight.parameter.dtype, weight.parameter.device
         # State in the parameter's dtype follows the parameter to another.
@@ -157,12 +153,8 @@ class _Loader:
                         self._checkpoint.fill(buffers[name]["tensor"], boxes.full(buffer.shape), buffer.detach())
                     else:
                         buffer.copy_(self._checkpoint.value(buffers[name]))
-        if (engine := model.engine) is not None:
-            engine.skipped = record["skipped"]
-            engine.backward.passes, engine.backward.expected_passes = 0, passes or 1
-            if (scale := record["loss_scale"]) and engine.scale.rule.factor > 1:  # a fixed scale is the user's choice
-                value = max(scale["value"], engine.scale.rule.minimum)
-                engine.scale = dataclasses.replace(engine.scale, **scale | {"value": value})
+        if model.engine is not None:
+            model.engine.resume(record["skipped"], passes, record["loss_scale"])
 
 
 def _placed(device: torch.device, dtypes: dict[torch.dtype, torch.dtype], value: Any) -> Any:

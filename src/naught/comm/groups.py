@@ -14,6 +14,7 @@ import torch.distributed as dist
 from naught import streams
 from naught.comm import rendezvous
 from naught.comm.control import ControlPlane
+from naught.comm.interception import OWN_GROUP
 from naught.comm.scheduler import CollectiveScheduler
 from naught.errors import ConfigError
 from naught.mesh import Mesh
@@ -38,15 +39,19 @@ class Group:
         self.rank, self.size = self.control.rank, self.control.size
         self._side_line: ControlPlane | None = None
         self._groups: dict[str, dist.ProcessGroup | None] = {}
-        self._streams: dict[torch.device, streams.Stream] = {}
+        self._streams: dict[tuple[torch.device, str], streams.Stream] = {}
 
     def _new_group(self, backend: str) -> Any:
         backend = "fake" if self.fake else backend
         if self._parts is None:
-            return None if self.default_group is None else dist.new_group(backend=backend, timeout=self._timeout)
+            return (
+                None
+                if self.default_group is None
+                else dist.new_group(backend=backend, timeout=self._timeout, group_desc=OWN_GROUP)
+            )
         if len(self._parts[0]) == 1:
             return None
-        return dist.new_subgroups_by_enumeration(self._parts, self._timeout, backend)[0]
+        return dist.new_subgroups_by_enumeration(self._parts, self._timeout, backend, group_desc=OWN_GROUP)[0]
 
     def set_timeout(self, seconds: float) -> None:
         self._timeout, self.control.timeout = timedelta(seconds=seconds), seconds
@@ -72,13 +77,13 @@ class Group:
             self._side_line.doing = "a save in the background"
         return self._side_line
 
-    def stream(self, device: torch.device) -> streams.Stream:
+    def stream(self, device: torch.device, lane: str = "") -> streams.Stream:
         """The queue for transfers. Models share it, since collectives on one group must keep their order."""
         if self.size == 1:
             return streams.open_stream(device)
-        if device not in self._streams:
-            self._streams[device] = streams.open_stream(device)
-        return self._streams[device]
+        if (device, lane) not in self._streams:
+            self._streams[device, lane] = streams.open_stream(device)
+        return self._streams[device, lane]
 
 
 class ProcessGroups(Group):
@@ -102,8 +107,6 @@ class ProcessGroups(Group):
             self.control, self.trace, world.scheduler if world else None
         )
         # Only those of `world` are used.
-        self.engines = 0
-        self.loss_scale: float | None = None  # set while naught.backward runs, whichever models it passes through
         self._meshes = {self.mesh: self}
 
     def on(self, mesh: Mesh) -> ProcessGroups:

@@ -13,15 +13,15 @@ from collections.abc import Sequence
 import torch
 
 from naught.comm.groups import Group
-from naught.comm.transport import Part, Transport, pack
-from naught.layout import Layout, Span
+from naught.comm.transport import Contribution, Transport
+from naught.layout import Span
 
 
 class Hierarchical(Transport):
     """`rank` is the number of this rank's shard, and so is every rank in its methods' arguments."""
 
-    def __init__(self, groups: Group, intra_node: Transport, inter_node: Transport) -> None:
-        super().__init__(groups, intra_node.device)
+    def __init__(self, group: Group, intra_node: Transport, inter_node: Transport, lane: str) -> None:
+        super().__init__(group, intra_node.device, lane)
         self._intra_node, self._inter_node = intra_node, inter_node
         self.rank = intra_node.rank * inter_node.size + inter_node.rank
         self.name, self.shares_weights = f"two-level {intra_node.name}", intra_node.shares_weights
@@ -34,37 +34,26 @@ class Hierarchical(Transport):
     def inter_node(self) -> Transport:
         return self._inter_node
 
-    def all_gather(self, whole: torch.Tensor, quantized: bool = False) -> None:
-        self._inter_node.all_gather(whole.view(self._intra_node.size, -1)[self._intra_node.rank], quantized)
-        self._intra_node.all_gather(whole)
+    def all_gather(self, full: torch.Tensor, quantized: bool = False) -> None:
+        self._inter_node.all_gather(full.view(self._intra_node.size, -1)[self._intra_node.rank], quantized)
+        self._intra_node.all_gather(full)
 
-    def reduce(
-        self,
-        parts: Sequence[Part],
-        layout: Layout,
-        columns: Span,
-        out: torch.Tensor,
-        wire: torch.dtype,
-        quantized: bool = False,
-    ) -> None:
-        intra_node, inter_node = self._intra_node, self._inter_node
-        by_rail = intra_node.outbox(inter_node.size * columns.size, wire, out.dtype)
-        by_shard = by_rail.view(self.size, -1)
-        pack(by_shard, parts, layout, columns, self.rank)
-        by_shard[self.rank].zero_()
-        of_host = inter_node.outbox(columns.size, out.dtype, out.dtype)
-        intra_node.deliver(by_rail, of_host.view(-1).copy_(by_rail[intra_node.rank]))
-        out.add_(of_host[inter_node.rank])
-        inter_node.deliver(of_host, out, quantized)
+    def reduce_scatter(self, mine: Contribution, out: torch.Tensor, add: bool) -> None:
+        intra_node, inter_node, columns = self._intra_node, self._inter_node, mine.columns.size
+        by_rail = intra_node.send_buffer(inter_node.size * columns, mine.wire, out.dtype)
+        mine.pack(by_rail, Span(0, self.size))
+        of_host = inter_node.send_buffer(columns, out.dtype, out.dtype)
+        intra_node.reduce_rows(by_rail, of_host.view(-1), add=False)
+        inter_node.reduce_rows(of_host, out, add, mine.quantized)
 
-    def _seat(self, shard: int) -> int:
+    def _group_rank(self, shard: int) -> int:
         """The rank in the process group that has a shard."""
         rail, host = divmod(shard, self._inter_node.size)
         return host * self._intra_node.size + rail
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
-        super().broadcast(tensor, self._seat(source))
+        super().broadcast(tensor, self._group_rank(source))
 
     def all_to_all(self, sends: Sequence[Sequence[torch.Tensor]], receives: Sequence[Sequence[torch.Tensor]]) -> None:
-        shards = sorted(range(self.size), key=self._seat)
+        shards = sorted(range(self.size), key=self._group_rank)
         super().all_to_all([sends[shard] for shard in shards], [receives[shard] for shard in shards])

@@ -1,36 +1,52 @@
-"""Makes all ranks start the same collectives in the same order, whatever path each one takes.
+"""Makes all ranks start the same collectives in the same order, whatever path each one takes through the model.
 
-Note [Rounds]
-In a round every rank says what it is doing: it is working and has an itinerary, or it is waiting. From the same
-messages all ranks make the same plan, and each starts the plan's operations in order. It uses those that it
-needs and only serves the others. A rank that needs something outside the plan finishes the plan and asks for
-a new round. In a steady loop the itineraries are right, so a whole pass costs one round to plan and one to end.
+Note [Negotiation]
+In a negotiation every rank says what it is doing: it is working, and predicts the collectives that it will need, or
+it is waiting. From the same messages all ranks make the same plan, and each starts the plan's operations in order. It
+uses those that it needs and only serves the others. A rank that needs something outside the plan finishes the plan
+and negotiates again.
+
+Note [Steady steps]
+Once a step has repeated exactly, one negotiation plans all its passes, and two kinds of waiting are deferred:
+- The drain after a pass, which lets a collective of the user's follow although the ranks took different paths. It
+  is made when such a collective is really called (comm/interception.py).
+- The barrier of `zero_grad`. The next negotiation checks that all ranks deferred as many; if not, they are made then.
+That leaves three exchanges in a step: the plan, the gradient norm and the optimizer's barrier.
 """
 
 from __future__ import annotations
 
+import array
 import enum
 import itertools
 import struct
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
+
+import torch
 
 from naught.comm.control import ControlPlane, name_ranks
-from naught.comm.prediction import LONGEST, Predictor, merge
+from naught.comm.prediction import END_OF_PASS, LONGEST, PassPredictor, StepPredictor, merge
 from naught.errors import RankError
 from naught.trace import Trace
 
-_SIGHT = 8  # operations of the plan in which to look for a gather
+_LOOKAHEAD = 8  # operations of the plan in which to look for an all-gather to prefetch
+
+Summand = Callable[[], torch.Tensor]
 
 
 class Op(enum.IntEnum):
-    GATHER = 0
-    REDUCE = 1  # gradients as autograd made them
-    REDUCE_SUMS = 2  # gradients that were added up on their rank first, in their own precision
-    HOLD = 3  # a gather that a pipeline's schedule has placed, so that it is not started any earlier
+    ALL_GATHER = 0
+    ALL_GATHER_IN_TURN = 1  # placed by a pipeline's schedule, so never prefetched
+    REDUCE_SCATTER = 2  # gradients as autograd made them
+    REDUCE_SCATTER_ACCUMULATED = 3  # gradients that were added up on their rank first, in their own precision
+
+    @property
+    def gathers(self) -> bool:
+        return self <= Op.ALL_GATHER_IN_TURN
 
 
 class Handle(Protocol):
@@ -38,59 +54,88 @@ class Handle(Protocol):
         """This rank took part for the others' sake, and has no use for the result."""
 
 
-class Schedulable(Protocol):
-    """What an operation acts on: a unit."""
+class Gatherable(Protocol):
+    """A `Unit`. Like a `Reducible`, it starts this rank's part of a collective without waiting for the other ranks."""
 
     name: str
-    number: int
-    slight: bool  # too small for its compute to hide the next gather
+    tiny: bool  # too small for its compute to hide the next all-gather
 
-    def start(self, op: Op) -> Handle | None:
-        """Start this rank's part, without waiting for other ranks to do theirs."""
+    def start_all_gather(self) -> Handle: ...
+
+    def read_ahead(self) -> None: ...
 
 
-class _State(enum.IntEnum):
+class Reducible(Protocol):
+    """A `GradBuffer`."""
+
+    name: str
+
+    def start_reduce_scatter(self, accumulated: bool) -> None: ...
+
+
+Schedulable = Gatherable | Reducible
+
+
+class Agreement(NamedTuple):
+    """What the ranks learn from a barrier."""
+
+    flag: bool  # whether any rank raised it
+    most: int  # the largest count that a rank of the shard group gave
+    total: torch.Tensor | None  # the sum of the ranks' summands, if all gave one and none had to wait for another
+
+
+class _Status(enum.IntEnum):
     WORKING = 0
-    PAUSING = 1  # goes on as soon as no rank is working
-    OFFERING = 2  # in a call that it can skip if the others turn out not to make it
-    MEETING = 3  # goes on when all ranks are in the same call
+    DRAINING = 1  # goes on as soon as no rank is working
+    OPTIONAL_BARRIER = 2  # in a call that it can skip if the others turn out not to make it
+    BARRIER = 3  # goes on when all ranks are in the same call
 
 
 class _Message(NamedTuple):
-    state: _State
+    status: _Status
     call: str = ""
     flag: bool = False
+    number: int = 0
     operations: Sequence[int] = ()
+    deferred: int = 0  # barriers that the rank has passed without waiting
 
     def encode(self) -> bytes:
-        padding = [-1] * (LONGEST - len(self.operations))
-        return _FORMAT.pack(self.state, self.call.encode(), self.flag, *self.operations, *padding)
+        call = self.call.encode()
+        header = _HEADER.pack(self.status, self.flag, self.number, self.deferred, len(call))
+        return header + call + array.array("i", self.operations).tobytes()
 
     @staticmethod
     def decode(data: bytes) -> _Message:
-        state, call, flag, *operations = _FORMAT.unpack(data)
-        text = call.rstrip(b"\0").decode(errors="replace")
-        return _Message(_State(state), text, flag, [each for each in operations if each >= 0])
+        status, flag, number, deferred, length = _HEADER.unpack_from(data)
+        call, operations = data[_HEADER.size : _HEADER.size + length], data[_HEADER.size + length :]
+        return _Message(_Status(status), call.decode(), flag, number, array.array("i", operations), deferred)
 
 
-_FORMAT = struct.Struct(f"<B222s?{LONGEST}i")
+_Outcome = tuple[list[_Message], torch.Tensor | None]  # every rank's message, and the sum of their summands
+_HEADER = struct.Struct("<B?qII")
 
 
 @dataclass
 class _Entry:
-    subject: Schedulable
+    """An operation of the plan. Without a target it marks the end of a pass."""
+
+    target: Schedulable | None
     op: Op
     started: bool = False
     handle: Handle | None = None
 
     def start(self) -> None:
-        if not self.started:
-            self.handle = self.subject.start(self.op)
-            self.started = True
+        if self.started or self.target is None:
+            return
+        if self.op.gathers:
+            self.handle = cast(Gatherable, self.target).start_all_gather()
+        else:
+            cast(Reducible, self.target).start_reduce_scatter(self.op is Op.REDUCE_SCATTER_ACCUMULATED)
+        self.started = True
 
-
-def _operation(subject: Schedulable, op: Op) -> int:
-    return subject.number * len(Op) + op
+    def discard(self) -> None:
+        if self.handle is not None:
+            self.handle.discard()
 
 
 class CollectiveScheduler:
@@ -99,111 +144,208 @@ class CollectiveScheduler:
     def __init__(self, control: ControlPlane, trace: Trace, outer: CollectiveScheduler | None = None) -> None:
         """On a mesh there is one for each shard group, and `outer` is that of all ranks."""
         self.control, self._trace, self._outer = control, trace, outer
-        self.rounds = 0
-        self._subjects: weakref.WeakValueDictionary[int, Schedulable] = weakref.WeakValueDictionary()
-        self._enrolled = 0
+        self._family: list[CollectiveScheduler] = [] if outer is None else outer._family
+        self._family.append(self)
+        self.negotiations = 0
+        self._targets: weakref.WeakValueDictionary[int, Schedulable] = weakref.WeakValueDictionary()
+        self._numbers: weakref.WeakKeyDictionary[Schedulable, int] = weakref.WeakKeyDictionary()
+        self._next_number, self._next_model = itertools.count(), itertools.count(1)
         self._plan: deque[_Entry] = deque()
-        self._forecast = Predictor()
+        self._passes, self._steps = PassPredictor(), StepPredictor()
+        self._barrier_at = -1  # the negotiation that completed the last barrier
+        self._deferred_barriers: list[Callable[[], object]] = []
+        self._deferred_drain: str | None = None
 
-    def enroll(self, subject: Schedulable) -> None:
-        """Number a subject. All ranks enroll the same ones in the same order."""
-        subject.number = self._enrolled
-        self._subjects[subject.number] = subject
-        self._enrolled += 1
+    def register(self, targets: Sequence[Schedulable]) -> int:
+        """Add a model's units and gradients, the same on all ranks. Return the model's number in the job."""
+        for target, number in zip(targets, self._next_number, strict=False):
+            self._targets[number], self._numbers[target] = target, number
+        return next(self._family[0]._next_model)
 
-    def dismiss(self, subjects: Sequence[Schedulable]) -> None:
-        self._forecast.forget({_operation(subject, op) for subject in subjects for op in Op})
-        for subject in subjects:
-            self._subjects.pop(subject.number, None)
+    def unregister(self, targets: Sequence[Schedulable]) -> None:
+        operations = {self._operation(target, op) for target in targets for op in Op}
+        self._passes.forget(operations)
+        self._steps.forget(operations)
+        for target in targets:
+            del self._targets[self._numbers.pop(target)]
         if self.control.failure:
             self._plan.clear()
+            self._deferred_barriers.clear()
 
     def request(
-        self, subject: Schedulable, op: Op, then: Sequence[tuple[Schedulable, Op]] | None = None
+        self, target: Schedulable, op: Op, then: Sequence[tuple[Schedulable, Op]] | None = None
     ) -> Handle | None:
-        """Have all ranks start an operation. `then` says what will follow, where the caller knows."""
-        self.control.doing = f"the {'gather' if op in (Op.GATHER, Op.HOLD) else 'reduction'} of {subject.name}"
+        """Have all ranks start a collective, in `_Entry.start`. `then` is what will follow, where the caller knows."""
+        self.before_user_collective(but=self)
+        self.control.doing = f"the {'gather' if op.gathers else 'reduction'} of {target.name}"
+        operation = self._operation(target, op)
+        self._steps.record(operation, torch.is_grad_enabled())
         if then is None:
-            self._forecast.note(_operation(subject, op))
-        if not any(entry.subject is subject and entry.op is op for entry in self._plan):
+            self._passes.record(operation)
+        if not any(entry.target is target and entry.op is op for entry in self._plan):
             if then is None:
-                itinerary = [each for each in self._forecast.ahead() if each // len(Op) in self._subjects]
+                predicted = self._steps.predict() or self._passes.predict()
             else:
-                itinerary = [_operation(*each) for each in [(subject, op), *then[: LONGEST - 1]]]
-            self._round(_Message(_State.WORKING, operations=itinerary))
-        while True:
-            entry = self._advance()
-            if entry.subject is subject and entry.op is op:
-                return entry.handle
-            if entry.handle:
-                entry.handle.discard()
-
-    def drain(self, after: str) -> list[str]:
-        """Serve the other ranks until none is in the middle of a pass. Return where each one is."""
-        return [message.call for message in self._wait(_Message(_State.PAUSING, after))]
-
-    def barrier(self, call: str, flag: bool = False) -> bool:
-        """Serve the other ranks until all of the job are in `call`. Return whether any raised its flag."""
-        flag = self.shard_group_barrier(call, flag)
-        return flag if self._outer is None else self._outer.barrier(call, flag)
-
-    def shard_group_barrier(self, call: str, flag: bool = False) -> bool:
-        """Like `meet`, for a call that does not concern the other shard groups of a mesh."""
-        return any(message.flag for message in self._wait(_Message(_State.MEETING, call, flag)))
-
-    def offer(self, call: str) -> bool:
-        """Like `shard_group_barrier`, but return False if other ranks are in another call."""
-        return len({message.call for message in self._wait(_Message(_State.OFFERING, call))}) == 1
-
-    def _wait(self, mine: _Message) -> list[_Message]:
-        self.control.doing = mine.call
-        self._forecast.end_leg()
-        while True:
-            messages = self._round(mine)
-            least = min(message.state for message in messages)
-            if least is _State.WORKING:
+                predicted = [operation, *(self._operation(*each) for each in then[: LONGEST - 1])]
+            while self._negotiate(self._working(predicted)) is None:
                 continue
-            agreed = least is not _State.PAUSING and len({message.call for message in messages}) == 1
-            if agreed or mine.state is least is not _State.MEETING:
-                return messages
-            if least is _State.MEETING:
+        while not ((entry := self._advance()).target is target and entry.op is op):
+            entry.discard()
+        return entry.handle
+
+    def end_pass(self, after: str) -> None:
+        """Drain, or defer that if the plan covers more than this pass. See Note [Steady steps]."""
+        self.before_user_collective(but=self)
+        self._passes.end()
+        self._steps.record(END_OF_PASS, torch.is_grad_enabled())
+        if any(entry.target is None for entry in self._plan):
+            while (entry := self._advance()).target is not None:
+                entry.discard()
+            self._deferred_drain = after
+        else:
+            self._wait(_Message(_Status.DRAINING, after))
+
+    def drain(self, call: str, count: int = 0) -> int:
+        """Serve the other ranks until none is in the middle of a pass. Return the largest `count` given in `call`."""
+        messages, _ = self._end_step(_Message(_Status.DRAINING, call, number=count))
+        return max(message.number for message in messages if message.call == call)
+
+    def barrier(self, call: str, flag: bool = False, count: int = 0, summand: Summand | None = None) -> Agreement:
+        """Serve the other ranks until all of the job are in `call`. `summand` is called once the plan is finished."""
+        if self._outer is None:
+            return self.shard_group_barrier(call, flag, count, summand)
+        inner = self.shard_group_barrier(call, flag, count)
+        return self._outer.barrier(call, inner.flag, summand=summand)._replace(most=inner.most)
+
+    def shard_group_barrier(
+        self, call: str, flag: bool = False, count: int = 0, summand: Summand | None = None
+    ) -> Agreement:
+        """Like `barrier`, for a call that does not concern the other shard groups of a mesh."""
+        messages, total = self._end_step(_Message(_Status.BARRIER, call, flag, count), summand)
+        self._barrier_at = self.negotiations
+        return Agreement(any(each.flag for each in messages), max(each.number for each in messages), total)
+
+    def optional_barrier(self, call: str) -> bool:
+        """Like `shard_group_barrier`, but return False if other ranks are in another call."""
+        messages, _ = self._end_step(_Message(_Status.OPTIONAL_BARRIER, call))
+        return len({message.call for message in messages}) == 1
+
+    def defer_barrier(self, call: str, barrier: Callable[[], object]) -> bool:
+        """Pass a barrier without waiting, if it directly follows another in a steady loop. Return whether it did.
+
+        `barrier` makes it after all, should it turn out that some rank did something else first.
+        """
+        if deferring := self._steps.steady and self._barrier_at == self.negotiations:
+            self._deferred_barriers.append(barrier)
+            self._steps.end(call)
+        return deferring
+
+    def confirm_barriers(self) -> None:
+        """Make sure now that all ranks have passed the deferred barriers. The same exchange plans the step."""
+        if self._deferred_barriers:
+            self.before_user_collective(but=self)
+            self._negotiate(self._working(self._steps.predict()))
+
+    def before_user_collective(self, but: CollectiveScheduler | None = None) -> None:
+        """Do the waiting that was deferred, since this rank is about to stop serving the others.
+
+        To one scheduler, the collectives of another mesh's scheduler are like the user's.
+        """
+        for scheduler in self._family:
+            if scheduler is not but:
+                scheduler._steps.record_user_collective()
+                scheduler._catch_up()
+
+    def _catch_up(self) -> None:
+        if self.control.failure:
+            return
+        if self._deferred_drain is not None:
+            self._wait(_Message(_Status.DRAINING, self._deferred_drain))
+        elif self._deferred_barriers:
+            self._negotiate(_Message(_Status.DRAINING, "a collective outside naught"))
+
+    def _operation(self, target: Schedulable, op: Op) -> int:
+        return self._numbers[target] * len(Op) + op
+
+    def _working(self, predicted: Sequence[int]) -> _Message:
+        alive = [each for each in predicted if each == END_OF_PASS or each // len(Op) in self._targets]
+        return _Message(_Status.WORKING, operations=alive)
+
+    def _end_step(self, mine: _Message, summand: Summand | None = None) -> _Outcome:
+        self.before_user_collective(but=self)
+        self._passes.end()
+        self._steps.end(mine.call)
+        return self._wait(mine, summand)
+
+    def _wait(self, mine: _Message, summand: Summand | None = None) -> _Outcome:
+        self.control.doing, self._deferred_drain = mine.call, None
+        while True:
+            outcome = self._negotiate(mine, summand)
+            summand = None  # what it sums may change while this rank serves the others
+            if outcome is None:
+                continue
+            messages, total = outcome
+            least = min(message.status for message in messages)
+            if least is _Status.WORKING:
+                continue
+            agreed = least is not _Status.DRAINING and len({message.call for message in messages}) == 1
+            if agreed or mine.status is least is not _Status.BARRIER:
+                return messages, total
+            if least is _Status.BARRIER:
                 if self._outer is not None:  # raises the same on the ranks of the other groups
                     self._outer.barrier(mine.call)
                 raise self._mismatch(messages)
 
-    def _round(self, mine: _Message) -> list[_Message]:
+    def _negotiate(self, mine: _Message, summand: Summand | None = None) -> _Outcome | None:
+        """Finish the plan, exchange messages, and make the next plan. See Note [Negotiation].
+
+        If the ranks have not deferred the same barriers, each makes its own now instead, and nothing is returned.
+        """
         while self._plan:
-            if handle := self._advance().handle:
-                handle.discard()
-        with self._trace.span("wait", f"for the other ranks in {self.control.doing}"):
-            received = self.control.all_gather_bytes(mine.encode())
-        self.rounds += 1
+            self._advance().discard()
+        barriers, self._deferred_barriers, doing = self._deferred_barriers, [], self.control.doing
+        message = mine._replace(deferred=len(barriers)).encode()
+        with self._trace.span("wait", f"for the other ranks in {doing}"):
+            received, total = self.control.exchange(message, summand and summand())
+        self.negotiations += 1
         distinct = {data: _Message.decode(data) for data in set(received)}
-        for operation in merge([each.operations for each in distinct.values() if each.state is _State.WORKING]):
+        if len({each.deferred for each in distinct.values()}) > 1:
+            for barrier in barriers:
+                barrier()
+            self.control.doing = doing
+            return None
+        self._make_plan([each.operations for each in distinct.values() if each.operations])
+        return [distinct[data] for data in received], total
+
+    def _make_plan(self, predictions: Sequence[Sequence[int]]) -> None:
+        for operation in merge(predictions):
             number, op = divmod(operation, len(Op))
-            if (subject := self._subjects.get(number)) is None:
+            if (target := self._targets.get(number)) is None and operation != END_OF_PASS:
                 error = RankError("Another rank is using a model that this rank has deleted. Keep it on every rank.")
                 self.control.abort(error)
                 raise error
-            self._plan.append(_Entry(subject, Op(op)))
-        return [distinct[data] for data in received]
+            self._plan.append(_Entry(target, Op(op)))
 
     def _advance(self) -> _Entry:
-        """Start the next operation and the gather after it, which goes ahead of a reduction: compute waits for it."""
+        """Start the next operation and prefetch. The prefetch goes ahead of a reduction, since compute waits for it."""
         entry = self._plan[0]  # it stays if there is no memory for it, so that a rank which goes on skips nothing
-        if entry.op in (Op.GATHER, Op.HOLD):
+        if entry.op.gathers:
             entry.start()
-        if entry.op is not Op.HOLD:
+        if entry.op is not Op.ALL_GATHER_IN_TURN and entry.target is not None:
             self._prefetch()
         entry.start()
         return self._plan.popleft()
 
     def _prefetch(self) -> None:
-        near = itertools.islice(self._plan, 1, _SIGHT)
-        for ahead in (each for each in near if each.op is Op.GATHER):
-            ahead.start()
-            if not ahead.subject.slight:
-                break
+        """Start the next all-gather of this pass, and let the one after it read its offloaded shard."""
+        near = itertools.takewhile(lambda each: each.target is not None, itertools.islice(self._plan, 1, _LOOKAHEAD))
+        hidden = False
+        for entry in (each for each in near if each.op is Op.ALL_GATHER):
+            unit = cast(Gatherable, entry.target)
+            if hidden:
+                return None if entry.started else unit.read_ahead()
+            entry.start()
+            hidden = not unit.tiny
 
     def _mismatch(self, messages: list[_Message]) -> RankError:
         by_call: dict[str, list[int]] = {}

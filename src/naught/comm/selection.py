@@ -11,8 +11,9 @@ import torch
 
 from naught.comm.groups import Group, ProcessGroups
 from naught.comm.hierarchical import Hierarchical
+from naught.comm.pairwise import Pairwise
 from naught.comm.shared import Shared, open_shared
-from naught.comm.transport import Pairwise, Transport
+from naught.comm.transport import Transport
 from naught.errors import ConfigError
 
 
@@ -24,17 +25,16 @@ def this_host() -> str:
     return " ".join(marks)
 
 
-def open_transport(asked: str, groups: ProcessGroups, device: torch.device) -> tuple[Transport, int]:
-    """Return the shard group's transport, and the number of its hosts. Every rank of the job asks at the same point.
+def open_transport(asked: str, groups: ProcessGroups, device: torch.device, per_host: int, lane: str = "") -> Transport:
+    """Return a transport for the shard group, which has `per_host` ranks on each host. All ranks ask at one point.
 
     `auto` shares memory within a host wherever that works.
     """
-    each = groups.mesh.ranks_per_host(groups.world.control.all_gather_object(this_host()))
-    levels = groups.levels(each) if 1 < each < groups.size else None
+    levels = groups.levels(per_host) if 1 < per_host < groups.size else None
     near = groups if levels is None else levels[0]
-    transport = open_collective(near, device)  # even if it is not used: all ranks must make the same process groups
+    transport = open_collective(near, device, lane)  # even if it is not used: all ranks make the same process groups
     if asked != "collective":
-        possible = groups.size == 1 or (device.type == "cpu" and each > 1 and not groups.fake)
+        possible = groups.size == 1 or (device.type == "cpu" and per_host > 1 and not groups.fake)
         shared: Shared | None = open_shared(near, device) if possible else None
         if all(groups.control.all_gather_object(shared is not None)) and shared is not None:
             transport = shared
@@ -44,9 +44,9 @@ def open_transport(asked: str, groups: ProcessGroups, device: torch.device) -> t
                 'container, and these are not. Set transport="auto".'
             )
     if levels is not None:
-        transport = Hierarchical(groups, transport, open_collective(levels[1], device))
-    return transport, groups.size // each
+        transport = Hierarchical(groups, transport, open_collective(levels[1], device, lane), lane)
+    return transport
 
 
-def open_collective(group: Group, device: torch.device) -> Transport:
-    return Pairwise(group, device) if device.type == "cpu" and not group.fake else Transport(group, device)
+def open_collective(group: Group, device: torch.device, lane: str = "") -> Transport:
+    return (Pairwise if device.type == "cpu" and not group.fake else Transport)(group, device, lane)

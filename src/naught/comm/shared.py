@@ -9,10 +9,11 @@ import uuid
 
 import torch
 
+from naught import foreach
 from naught.comm.control import ControlPlane
 from naught.comm.groups import Group
+from naught.comm.pairwise import Pairwise
 from naught.comm.pipe_barrier import PipeBarrier
-from naught.comm.transport import Pairwise, add_into
 from naught.errors import ConfigError
 from naught.memory.arena import zeroed
 from naught.sizes import in_bytes
@@ -44,74 +45,73 @@ def _shared_zeros(control: ControlPlane, nbytes: int) -> torch.Tensor | None:
 
 
 class Shared(Pairwise):
-    """A rank packs its parts in its own box, and the others take them from there."""
+    """A rank packs its rows into a send buffer in shared memory, and the others read them there."""
 
     name = "shared"
     shares_weights = True
 
-    def __init__(self, groups: Group, device: torch.device, bell: PipeBarrier | None) -> None:
-        """A rank by itself needs no bell."""
-        super().__init__(groups, device)
-        self._bell = bell
+    def __init__(self, group: Group, device: torch.device, barrier: PipeBarrier | None) -> None:
+        """A rank by itself needs no barrier."""
+        super().__init__(group, device)
+        self._barrier = barrier
         self._turn = 0
-        self._mail = zeroed(0, device)
+        self._send_buffers = zeroed(0, device)
 
-    def share(self, nbytes: int) -> torch.Tensor:
+    def allocate(self, nbytes: int) -> torch.Tensor:
         """Return zero bytes that all ranks see. Every rank asks at the same point."""
         block = zeroed(nbytes, self.device) if self.size == 1 or not nbytes else _shared_zeros(self._control, nbytes)
         if block is None:
             raise ConfigError(f'The ranks cannot map {in_bytes(nbytes)} together. Set transport="collective".')
         return block
 
-    def make_boxes(self, row_bytes: int) -> None:
+    def allocate_send_buffers(self, row_bytes: int) -> None:
         """Make room for each rank to give each other `row_bytes` at once."""
         if self.size > 1:
-            self._mail = self.share(2 * self.size * self.size * row_bytes)
+            self._send_buffers = self.allocate(2 * self.size * self.size * row_bytes)
 
     @property
     def nbytes(self) -> int:
-        return self._mail.numel() // self.size
+        return self._send_buffers.numel() // self.size
 
-    def ring(self) -> None:
+    def barrier(self) -> None:
         """Wait until every rank's stream has come this far."""
-        if self._bell is not None:
+        if self._barrier is not None:
             with self._control.watching():
-                self._bell.ring()
+                self._barrier.ring()
 
-    def _turns_boxes(self, dtype: torch.dtype, numel: int) -> torch.Tensor:
-        """Two boxes take turns. A rank that has heard the next ring knows that all have read this one."""
-        return self._mail.view(2, self.size, -1)[self._turn].view(dtype)[:, :numel]
+    def _current(self, dtype: torch.dtype, numel: int) -> torch.Tensor:
+        """Every rank's send buffer. Two take turns: a rank past the next barrier knows that all have read this one."""
+        return self._send_buffers.view(2, self.size, -1)[self._turn].view(dtype)[:, :numel]
 
-    def outbox(self, columns: int, wire: torch.dtype, total: torch.dtype) -> torch.Tensor:
+    def send_buffer(self, columns: int, wire: torch.dtype, total: torch.dtype) -> torch.Tensor:
         self._turn ^= 1
-        return self._turns_boxes(wire, self.size * columns)[self.rank].view(self.size, columns)
+        return self._current(wire, self.size * columns)[self.rank].view(self.size, columns)
 
-    def _deliver(self, box: torch.Tensor, out: torch.Tensor) -> None:
-        self.ring()
-        boxes = self._turns_boxes(box.dtype, box.numel()).view(self.size, *box.shape)
-        for rank in self._others:
-            add_into(out, boxes[rank, self.rank])
+    def _add_others(self, rows: torch.Tensor, out: torch.Tensor) -> None:
+        self.barrier()
+        buffers = self._current(rows.dtype, rows.numel()).view(self.size, *rows.shape)
+        foreach.add([(out, buffers[rank, self.rank]) for rank in self._others])
 
-    def _gather(self, rows: torch.Tensor) -> None:
+    def _all_gather(self, rows: torch.Tensor) -> None:
         for part in rows.split(self.nbytes // 2, 1):
             self._turn ^= 1
-            boxes = self._turns_boxes(torch.uint8, part.shape[1])
-            boxes[self.rank].copy_(part[self.rank])
-            self.ring()
+            buffers = self._current(torch.uint8, part.shape[1])
+            buffers[self.rank].copy_(part[self.rank])
+            self.barrier()
             for side in self._sides:
-                part[side].copy_(boxes[side])
+                part[side].copy_(buffers[side])
 
     def close(self) -> None:
         super().close()
-        self._mail = zeroed(0, self.device)
-        if self._bell is not None:
-            self._bell.close()
+        self._send_buffers = zeroed(0, self.device)
+        if self._barrier is not None:
+            self._barrier.close()
 
 
 def open_shared(group: Group, device: torch.device) -> Shared | None:
     """Return the transport on every rank of `group`, or None on every one if they cannot map the same memory."""
     if group.size == 1:
         return Shared(group, device, None)
-    if _shared_zeros(group.control, mmap.PAGESIZE) is not None and (bell := PipeBarrier(group.control)).works:
-        return Shared(group, device, bell)
+    if _shared_zeros(group.control, mmap.PAGESIZE) is not None and (barrier := PipeBarrier(group.control)).works:
+        return Shared(group, device, barrier)
     return None

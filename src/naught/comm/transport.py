@@ -7,12 +7,12 @@ group's is the exception, since a split layer has nothing to do until its sum ha
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from naught import foreach
 from naught.comm import quantization
 from naught.comm.groups import Group
 from naught.layout import Layout, Span, copies
@@ -33,29 +33,42 @@ class Part(NamedTuple):
     values: torch.Tensor
 
 
+class Contribution(NamedTuple):
+    """What this rank gives to one reduce-scatter: `columns` of every rank's shard, and zeros where no part lies."""
+
+    parts: Sequence[Part]  # ascending
+    layout: Layout
+    columns: Span
+    wire: torch.dtype  # the parts lose nothing that matters when they travel as this
+    quantized: bool
+
+    def pack(self, rows: torch.Tensor, ranks: Span, add: bool = False) -> None:
+        """Fill `rows`, a row for each of `ranks`. With `add`, add to the row of a single rank."""
+        first, pairs, gaps = int(rows.storage_offset()), [], []
+        spans = tuple(part.span for part in self.parts)
+        for index, shape, source, target in copies(self.layout, spans, self.columns, ranks):
+            place = rows.as_strided(shape, (self.columns.size, 1)[-len(shape) :], first + target)
+            if index is None:
+                gaps.append(place)
+            elif (values := self.parts[index].values).shape == shape:
+                pairs.append((place, values))
+            else:
+                strides = (self.layout.width, 1)[-len(shape) :]
+                pairs.append((place, values.as_strided(shape, strides, int(values.storage_offset()) + source)))
+        if add:
+            foreach.add(pairs)
+        else:
+            foreach.copy(pairs)
+            foreach.zero(gaps)
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)
 
 
-def add_into(target: torch.Tensor, values: torch.Tensor) -> None:
-    """A CPU converts another dtype into a temporary tensor first, so keep that small enough for the cache."""
-    if values.dtype is target.dtype or target.device.type != "cpu":
-        target.add_(values)
-        return
-    for start, stop in Span(0, target.numel()).tiles(2**17):
-        target[start:stop].add_(values[start:stop])
-
-
-def pack(box: torch.Tensor, parts: Sequence[Part], layout: Layout, columns: Span, own: int) -> None:
-    """Fill a row of `box` for each other rank with `columns` of that rank's shard: zeros where no part lies."""
-    first = int(box.storage_offset())
-    for index, shape, source, target in copies(layout, tuple(part.span for part in parts), columns, own):
-        tile = box.as_strided(shape, (columns.size, 1), first + target)
-        if index is None:
-            tile.zero_()
-        else:
-            values = parts[index].values
-            tile.copy_(values.as_strided(shape, (layout.width, 1), int(values.storage_offset()) + source))
+def tile_columns(device: torch.device, ranks: int) -> int:
+    """The elements of each shard for which the other ranks' rows together are one tile."""
+    return max(1024, tile_size(device) // max(1, ranks - 1) // 1024 * 1024)
 
 
 class _Traced(NamedTuple):
@@ -74,13 +87,16 @@ class Transport:
     name = "collective"
     shares_weights = False
 
-    def __init__(self, groups: Group, device: torch.device) -> None:
-        self.rank, self.size, self.device = groups.rank, groups.size, device
+    def __init__(self, group: Group, device: torch.device, lane: str = "") -> None:
+        """Each `lane` has a stream and a communicator of its own, so that it does not queue behind the others."""
+        self.rank, self.size, self.device = group.rank, group.size, device
         self.sent = 0
-        self._control, self._trace = groups.control, groups.trace
-        self._group = groups.data_group(device)
-        self._stream = groups.stream(device)
-        self._boxes: dict[str, torch.Tensor] = {}
+        self._control, self._trace = group.control, group.trace
+        self._group = group.data_group(device, lane)
+        self._stream = group.stream(device, lane)
+        self._track = lane or "transfers"
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._buffer_bytes: dict[str, int] = {}
 
     @property
     def intra_node(self) -> Transport:
@@ -93,13 +109,9 @@ class Transport:
         return self
 
     @property
-    def columns(self) -> int:
-        """The most elements of one shard that a reduction handles at once."""
-        return max(1024, tile_size(self.device) // max(1, self.size - 1) // 1024 * 1024)
-
-    @property
     def nbytes(self) -> int:
-        return sum(box.numel() for box in list(self._boxes.values()))
+        """The bytes of its send and receive buffers, at their most."""
+        return sum(list(self._buffer_bytes.values()))
 
     def submit(
         self, work: Callable[[], object], overwrites: Sequence[torch.Tensor] = (), kind: str = "send", name: str = ""
@@ -108,7 +120,7 @@ class Transport:
 
         def watched() -> None:
             try:
-                with self._trace.span(kind, name, "transfers"):
+                with self._trace.span(kind, name, self._track):
                     work()
             except Exception as error:
                 self._control.abort(error)
@@ -120,65 +132,57 @@ class Transport:
     def run(self, work: Callable[[], object], overwrites: Sequence[torch.Tensor] = ()) -> None:
         self.submit(work, overwrites).wait()
 
-    def all_gather(self, whole: torch.Tensor, quantized: bool = False) -> None:
-        """Fill in the other ranks' shards of `whole`, in place."""
+    def all_gather(self, full: torch.Tensor, quantized: bool = False) -> None:
+        """Fill in the other ranks' shards of `full`, in place."""
         if self._group is None:
             return
         if not quantized:
-            rows = as_bytes(whole).view(self.size, -1)
+            rows = as_bytes(full).view(self.size, -1)
             with self._control.watching():
-                self._gather(rows)
+                self._all_gather(rows)
             self.sent += rows.shape[1] * (self.size - 1)
             return
-        for rows in whole.view(self.size, -1).split(self.columns, 1):
+        for rows in full.view(self.size, -1).split(tile_columns(self.device, self.size), 1):
             packed = self._rows("packed", self.size, quantization.quantized_bytes(rows.shape[1]), torch.uint8)
             quantization.encode(rows[self.rank], packed[self.rank])
             self.all_gather(packed.view(-1))
             for side in self._sides:
                 quantization.decode(packed[side], rows[side])
 
-    def reduce(
-        self,
-        parts: Sequence[Part],
-        layout: Layout,
-        columns: Span,
-        out: torch.Tensor,
-        wire: torch.dtype,
-        quantized: bool = False,
-    ) -> None:
-        """Add to `out`, which is `columns` of this rank's shard, the other ranks' parts there.
+    def reduce_scatter(self, mine: Contribution, out: torch.Tensor, add: bool) -> None:
+        """Set `out` to the sum of all ranks' contributions to this rank's shard or, with `add`, add that to it."""
+        if self.size == 1:
+            mine.pack(out, Span(0, 1), add)
+            return
+        rows = self.send_buffer(mine.columns.size, mine.wire, out.dtype)
+        mine.pack(rows, Span(0, self.size))
+        self.reduce_rows(rows, out, add, mine.quantized)
 
-        The parts ascend, and lose nothing that matters when they travel as `wire`.
-        """
-        if self.size > 1:
-            box = self.outbox(columns.size, wire, out.dtype)
-            pack(box, parts, layout, columns, self.rank)
-            self.deliver(box, out, quantized)
+    def send_buffer(self, columns: int, wire: torch.dtype, total: torch.dtype) -> torch.Tensor:
+        """Return a row for each rank, to fill and give to `reduce_rows` for a sum of dtype `total`."""
+        return self._rows("send", self.size, columns, total)  # the backend adds on the way, so `wire` would lose
 
-    def outbox(self, columns: int, wire: torch.dtype, total: torch.dtype) -> torch.Tensor:
-        """Return a row for each rank, to fill and `deliver` into a sum of dtype `total`."""
-        return self._rows("out", self.size, columns, total)  # the backend adds on the way, so `wire` would lose
-
-    def deliver(self, box: torch.Tensor, out: torch.Tensor, quantized: bool = False) -> None:
-        """Give each other rank its row of `box`, and add the rows that they have for this rank to `out`."""
+    def reduce_rows(self, rows: torch.Tensor, out: torch.Tensor, add: bool, quantized: bool = False) -> None:
+        """Like `reduce_scatter`, from a send buffer that is filled."""
         with self._control.watching():
             if quantized:
-                nbytes = quantization.quantized_bytes(box.shape[1])
-                packed, arrived = (self._rows(role, self.size, nbytes, torch.uint8) for role in ("packed", "in"))
+                (foreach.add if add else foreach.copy)([(out, rows[self.rank])])
+                nbytes = quantization.quantized_bytes(rows.shape[1])
+                packed, arrived = (self._rows(role, self.size, nbytes, torch.uint8) for role in ("packed", "receive"))
                 for side in self._sides:
-                    quantization.encode(box[side], packed[side])
-                self._swap(box := packed, arrived)
+                    quantization.encode(rows[side], packed[side])
+                self._all_to_all_rows(rows := packed, arrived)
                 for side in self._sides:
                     quantization.add_decoded(arrived[side], out)
             else:
-                self._deliver(box, out)
-        self.sent += box[0].nbytes * (self.size - 1)
+                self._reduce_rows(rows, out, add)
+        self._count_rows(rows)
 
     def all_reduce(self, values: torch.Tensor) -> None:
         """Replace a contiguous tensor by its sum over the ranks, which is the same to the last bit on all."""
         if self.size > 1 and values.numel():
             with self._control.watching():
-                self._add_up(values.view(-1))
+                self._all_reduce(values.view(-1))
             self.sent += 2 * values.nbytes * (self.size - 1) // self.size
 
     def broadcast(self, tensor: torch.Tensor, source: int) -> None:
@@ -191,18 +195,23 @@ class Transport:
         """Send each rank its list of flat tensors, and fill each rank's list with what it sends here."""
         empty = torch.empty(0, dtype=torch.uint8, device=self.device)
         sizes, expected = ([sum(tensor.nbytes for tensor in each) for each in side] for side in (sends, receives))
-        outbox = inbox = torch.cat([empty, *(as_bytes(tensor).to(self.device) for each in sends for tensor in each)])
+        outgoing = torch.cat([empty, *(as_bytes(tensor).to(self.device) for each in sends for tensor in each)])
+        incoming = outgoing
         if self.size > 1:
-            inbox = empty.new_empty(sum(expected))
+            incoming = empty.new_empty(sum(expected))
             with self._control.watching():
-                dist.all_to_all_single(inbox, outbox, expected, sizes, group=self._group)
+                dist.all_to_all_single(incoming, outgoing, expected, sizes, group=self._group)
         targets = [as_bytes(tensor) for each in receives for tensor in each]
-        for target, arrived in zip(targets, inbox.split([len(target) for target in targets]), strict=False):
+        for target, arrived in zip(targets, incoming.split([len(target) for target in targets]), strict=False):
             target.copy_(arrived)
         self.sent += sum(sizes) - sizes[self._control.rank]
 
+    def reset_count(self) -> None:
+        self.sent = 0
+
     def close(self) -> None:
-        self._boxes.clear()
+        self._buffers.clear()
+        self._buffer_bytes.clear()
         if self.size == 1:
             self._stream.close()
 
@@ -211,69 +220,29 @@ class Transport:
         """The other ranks' rows."""
         return [slice(*side) for side in Span(0, self.size).without(Span(self.rank, self.rank + 1))]
 
-    def _rows(self, role: str, count: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
-        nbytes = count * columns * dtype.itemsize
-        if role not in self._boxes or self._boxes[role].numel() < nbytes:
-            self._boxes[role] = zeroed(nbytes, self.device)
-        return self._boxes[role][:nbytes].view(dtype).view(count, -1)
+    def _count_rows(self, rows: torch.Tensor) -> None:
+        self.sent += rows.nbytes // self.size * (self.size - 1)
 
-    def _add_up(self, values: torch.Tensor) -> None:
+    def _rows(self, role: str, count: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+        """A temporary matrix. A GPU's allocator caches memory; on a CPU new pages are slow, so it is kept here."""
+        nbytes = count * columns * dtype.itemsize
+        self._buffer_bytes[role] = max(nbytes, self._buffer_bytes.get(role, 0))
+        if self.device.type != "cpu":
+            return torch.empty(count, columns, dtype=dtype, device=self.device)
+        if role not in self._buffers or self._buffers[role].numel() < nbytes:
+            self._buffers[role] = zeroed(nbytes, self.device)
+        return self._buffers[role][:nbytes].view(dtype).view(count, -1)
+
+    def _all_reduce(self, values: torch.Tensor) -> None:
         dist.all_reduce(values, group=self._group)
 
-    def _gather(self, rows: torch.Tensor) -> None:
+    def _all_gather(self, rows: torch.Tensor) -> None:
         _all_gather(rows.view(-1), rows[self.rank], group=self._group)
 
-    def _swap(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
-        """Trade a row with each other rank."""
+    def _all_to_all_rows(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
         dist.all_to_all_single(incoming, outgoing, group=self._group)
 
-    def _deliver(self, box: torch.Tensor, out: torch.Tensor) -> None:
-        box[self.rank].zero_()
-        _reduce_scatter(box[self.rank], box.view(-1), group=self._group)
-        out.add_(box[self.rank])
-
-
-class Pairwise(Transport):
-    """Each rank sends straight to each other. Gloo's own gather and reduction copy more and take 3 times as long."""
-
-    @property
-    def _others(self) -> list[int]:
-        return [rank for rank in range(self.size) if rank != self.rank]
-
-    def outbox(self, columns: int, wire: torch.dtype, total: torch.dtype) -> torch.Tensor:
-        return self._rows("out", self.size, columns, wire)
-
-    def _trade(self, outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor]) -> None:
-        """Send a tensor to each of the other ranks, and receive one from each."""
-        assert self._group is not None
-        started = [self._group.recv([tensor], rank, 0) for rank, tensor in zip(self._others, incoming, strict=True)]
-        started += [self._group.send([tensor], rank, 0) for rank, tensor in zip(self._others, outgoing, strict=True)]
-        for work in started:  # these alone do not follow the group's timeout
-            work.wait(timedelta(seconds=self._control.timeout))
-
-    def _add_up(self, values: torch.Tensor) -> None:
-        if self.size == 2:  # one trade will do, since a + b is b + a
-            other = self._rows("in", 1, len(values), values.dtype)[0]
-            self._trade([values], [other])
-            values.add_(other)
-        elif len(values) < self.size:
-            super()._add_up(values)
-        else:
-            parts = values.tensor_split(self.size)
-            own, others = parts[self.rank], [parts[rank] for rank in self._others]
-            arrived = self._rows("in", self.size - 1, len(own), values.dtype)
-            self._trade(others, list(arrived))
-            own.add_(arrived.sum(0))
-            self._trade([own] * (self.size - 1), others)
-
-    def _gather(self, rows: torch.Tensor) -> None:
-        self._trade([rows[self.rank]] * (self.size - 1), [rows[rank] for rank in self._others])
-
-    def _swap(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
-        self._trade([outgoing[rank] for rank in self._others], [incoming[rank] for rank in self._others])
-
-    def _deliver(self, box: torch.Tensor, out: torch.Tensor) -> None:
-        arrived = list(self._rows("in", self.size - 1, box.shape[1], box.dtype))
-        self._trade([box[rank] for rank in self._others], arrived)
-        for row in arrived:
-            add_into(out, row)
+    def _reduce_rows(self, rows: torch.Tensor, out: torch.Tensor, add: bool) -> None:
+        _reduce_scatter(rows[self.rank] if add else out, rows.view(-1), group=self._group)
+        if add:
+            out.add_(rows[self.rank])

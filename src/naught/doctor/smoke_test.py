@@ -70,7 +70,7 @@ def training(context: Context) -> Iterator[Finding]:
             with _sharded(context, stage=stage, transport=transport) as (model, optimizer):
                 _train(model, optimizer, context, sharded=True)
                 distances[stage] = _distance(model, oracle.state_dict(), context)
-                used = engine_of(model).resources.transport.name
+                used = engine_of(model).comms.shard.transport.name
         if wrong := [f"by {gap:.2g} at stage {stage}" for stage, gap in distances.items() if gap > TOLERANCE]:
             yield Finding("FAILED", f"On the {used} transport, weights differ from plain PyTorch {', '.join(wrong)}.")
         else:

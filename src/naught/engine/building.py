@@ -8,111 +8,100 @@ import torch
 from torch import nn
 
 from naught.comm.shared import Shared
+from naught.comm.transport import Transport, tile_columns
 from naught.engine.validation import ShardSpec
 from naught.layout import Span
 from naught.memory.arena import Arena, aligned
 from naught.memory.store import tile_size
 from naught.weights import Source, settle
 from naught.zero import full
+from naught.zero.communicators import ShardGroup
 from naught.zero.flat import FlatBuffer, ParamInfo
+from naught.zero.footprint import Allocation
 from naught.zero.policy import master_dtype
-from naught.zero.resources import Resources
+from naught.zero.states import ModelStates
+from naught.zero.stores import Stores
 from naught.zero.unit import Unit
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_SLIGHT = 1 / 256  # of the largest unit: a final norm, say
+_TINY = 1 / 256  # of the largest unit: a final norm, say
 
 
-def lay_out(spec: ShardSpec, resources: Resources) -> list[Unit]:
+def lay_out(spec: ShardSpec, group: ShardGroup, stores: Stores) -> list[Unit]:
     """One unit for each scope. A parameter that several scopes use is a unit with those that share the same ones.
 
     Every rank lays out the whole model, the units of other pipeline ranks too.
     """
-    placements = {id(parameter): spec.placement(parameter, resources.groups) for _, parameter in spec.parameters}
+    placements = {id(parameter): spec.placement(parameter, group.groups) for _, parameter in spec.parameters}
     users: dict[int, tuple[int, ...]] = {}
     for index, scope in enumerate(spec.scopes):
         for parameter in scope.parameters:
             users[id(parameter)] = (*users.get(id(parameter), ()), index)
     norms = [m for _, root in spec.roots for m in root.modules() if isinstance(m, _BATCH_NORMS)]
     in_batch_norm = {id(parameter) for module in norms for parameter in module.parameters()}
-    groups: dict[tuple[tuple[int, ...], ...], dict[tuple[torch.dtype, bool], list[tuple[str, nn.Parameter]]]] = {}
+    by_unit: dict[tuple[tuple[int, ...], ...], dict[tuple[torch.dtype, bool], list[tuple[str, nn.Parameter]]]] = {}
     for name, parameter in spec.parameters:
-        dtype = resources.policy.compute_dtype(parameter.dtype, id(parameter) in in_batch_norm)
-        kinds = groups.setdefault((users.get(id(parameter), ()), placements[id(parameter)].homes), {})
+        dtype = group.policy.compute_dtype(parameter.dtype, id(parameter) in in_batch_norm)
+        kinds = by_unit.setdefault((users.get(id(parameter), ()), placements[id(parameter)].homes), {})
         kinds.setdefault((dtype, parameter.requires_grad), []).append((name, parameter))
-    units = []
-    for (scopes, _), kinds in groups.items():
+    laid_out = []
+    for (scopes, _), kinds in by_unit.items():
         name = (spec.scopes[scopes[0]].name if scopes else "") or "the model's own parameters"
         flats = [
-            FlatBuffer(name, named, [placements[id(parameter)] for _, parameter in named], dtype, resources)
+            FlatBuffer(name, named, [placements[id(parameter)] for _, parameter in named], dtype, group, stores)
             for (dtype, _), named in kinds.items()
         ]
-        units.append(Unit(name, flats, resources))
-    sizes = [sum(info.span.size for info in unit.infos) for unit in units]
-    largest = max(sizes)
-    for unit, size in zip(units, sizes, strict=True):
-        unit.slight = size < _SLIGHT * largest
-    return units
+        size = sum(info.span.size for flat in flats for info in flat.infos)
+        laid_out.append((name, flats, any(spec.scopes[index].is_block for index in scopes), size))
+    largest = max(size for *_, size in laid_out)
+    return [Unit(name, flats, is_block, size < _TINY * largest) for name, flats, is_block, size in laid_out]
 
 
-def allocate(flats: Sequence[FlatBuffer], resources: Resources) -> None:
-    """Reserve each kind of long-lived memory in one piece, and cut the flat buffers from it."""
-    policy, transport = resources.policy, resources.transport
-    whole_store = Arena(resources.device) if policy.one_copy else resources.arena
-    wholes = sum(aligned(flat.layout.full.size * flat.dtype.itemsize) for flat in flats)
-    if isinstance(near := transport.intra_node, Shared):
+def allocate(states: ModelStates, with_gradients: bool) -> None:
+    """Reserve the long-lived memory of each tier in one block, and cut the flat buffers from it."""
+    policy, stores, flats = states.policy, states.stores, states.flats
+    full_store = Arena(policy.device) if policy.one_copy else stores.arena
+    if isinstance(near := states.comms.shard.transport.intra_node, Shared):
         widest = max((master_dtype(flat.dtype).itemsize for flat in flats), default=4)
-        columns = min(transport.columns, max((flat.layout.width for flat in flats), default=0))
-        near.make_boxes(policy.hosts * columns * max(4, widest))
-    needs = dict.fromkeys([resources.arena, resources.weight_store, resources.optimizer_store], 0)
-    if isinstance(near, Shared) and policy.one_copy:
-        whole_store.adopt(near.share(wholes))
-    elif policy.resident:
-        needs[resources.arena] += wholes
+        columns = min(tile_columns(policy.device, policy.ranks), max((flat.layout.width for flat in flats), default=0))
+        near.allocate_send_buffers(policy.hosts * columns * max(4, widest))
+        if policy.one_copy:
+            full_store.adopt(near.allocate(sum(aligned(flat.layout.full.size * flat.dtype.itemsize) for flat in flats)))
+    footprints = [flat.footprint for flat in flats]
+    _reserve(
+        stores, [each.master for each in footprints] + [each.weights for each in footprints] * (not policy.one_copy)
+    )
     for flat in flats:
-        if not policy.resident:
-            needs[resources.weight_store] += aligned(flat.kept.size * flat.dtype.itemsize)
-        if flat.trainable and policy.has_master(flat.dtype):
-            needs[resources.optimizer_store] += aligned(flat.owned.size * master_dtype(flat.dtype).itemsize)
-    for store, nbytes in needs.items():
-        store.reserve(nbytes)
-    for flat in flats:
-        flat.allocate(whole_store)
+        flat.allocate(full_store)
+    if with_gradients:
+        _reserve(stores, [each.accumulator for each in footprints] + [each.gradient for each in footprints])
 
 
-def reserve_gradients(flats: Sequence[FlatBuffer], resources: Resources) -> None:
-    policy = resources.policy
-    needs = dict.fromkeys([resources.arena, resources.optimizer_store], 0)
-    for flat in (flat for flat in flats if flat.trainable):
-        itemsize = policy.gradient_dtype(flat.dtype).itemsize
-        if policy.holds_gradients:
-            needs[resources.arena] += aligned(flat.layout.full.size * itemsize)
-        if not policy.gradient_in_place:
-            needs[resources.optimizer_store] += aligned(flat.owned.size * itemsize)
-    for store, nbytes in needs.items():
-        store.reserve(nbytes)
+def _reserve(stores: Stores, allocations: Sequence[Allocation]) -> None:
+    for tier, store in stores.by_tier.items():
+        store.reserve(sum(aligned(each.nbytes) for each in allocations if each.tier == tier))
 
 
-def load(unit: Unit, spec: ShardSpec) -> None:
+def load(unit: Unit, spec: ShardSpec, world: Transport) -> None:
     """Fill a unit with rank 0's weights, and free the parameters' own memory."""
     for flat in unit.flats:
         for info in flat.infos:
             parameter = info.parameter
             if (source := spec.sources.pop(id(parameter), None)) is None:
-                full.scatter_from(info, parameter.detach())
+                full.scatter_from(world, info, parameter.detach())
                 parameter.grad = None
                 if info.split:  # a graph from before may keep autograd's node for the whole shape; a new dtype drops it
                     parameter.data = torch.empty(0, dtype=torch.half if parameter.itemsize > 2 else torch.float)
             else:
-                _create(info, source, id(parameter) not in spec.differing)
+                _create(info, source, world, id(parameter) not in spec.differing)
                 settle(parameter, flat.placeholder(info))
             unit.show(info)
-        flat.publish()
-        flat.await_copy()
+        flat.start_all_gather()
+        flat.wait_all_gather()
 
 
-def _create(info: ParamInfo, source: Source, everywhere: bool) -> None:
-    flat, transport = info.flat, info.flat.resources.world
+def _create(info: ParamInfo, source: Source, transport: Transport, everywhere: bool) -> None:
+    flat = info.flat
     mine = info.owned.shifted(-info.span.start)
     wanted = mine if everywhere and info.split is None else Span(0, info.full_shape.numel())
     for span in wanted.tiles(tile_size(torch.device("cpu"))):
@@ -125,14 +114,14 @@ def _create(info: ParamInfo, source: Source, everywhere: bool) -> None:
         flat.write(*info.share(span, values if everywhere else full.broadcast(transport, values, transport.device)))
 
 
-def load_buffers(spec: ShardSpec, resources: Resources) -> None:
+def load_buffers(spec: ShardSpec, world: Transport) -> None:
     """Give every rank rank 0's buffers, on the compute device and in their own precision."""
     for _, buffer in spec.buffers:
         source = spec.sources.pop(id(buffer), None)
         value = buffer if source is None else source.read(*Span(0, buffer.numel())).view(buffer.shape)
         if value.layout is torch.strided:
-            value = full.broadcast(resources.world, value, resources.device)
+            value = full.broadcast(world, value, world.device)
         if source is None:
-            buffer.data = value.to(resources.device)
+            buffer.data = value.to(world.device)
         else:
             settle(buffer, value)

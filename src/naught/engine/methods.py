@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,32 +11,35 @@ from torch import nn
 
 from naught import private
 from naught.errors import UsageError
+from naught.patching import Patches
 from naught.zero.flat import ParamInfo
-from naught.zero.grad_sync import GradSync
 from naught.zero.guard import SAVE_FIX
+from naught.zero.states import ModelStates
 
 
-def install(roots: Sequence[nn.Module], infos: Mapping[int, ParamInfo], grad_sync: GradSync) -> None:
+def install(roots: Sequence[nn.Module], states: ModelStates, patches: Patches) -> None:
+    infos = states.infos
     for root in roots:
         own = [infos[id(parameter)] for parameter in root.parameters()]
-        vars(root)[private.MODULE_CONVERSION] = partial(_convert, root, own)
+        patches.replace(root, private.MODULE_CONVERSION, partial(_convert, root, own))
     for module in dict.fromkeys(module for root in roots for module in root.modules()):
         if inside := [infos[id(parameter)] for parameter in module.parameters()]:
-            vars(module)["zero_grad"] = partial(_zero_grad, inside, grad_sync)
+            patches.replace(module, "zero_grad", partial(_zero_grad, inside))
         if own := [infos[id(parameter)] for parameter in module.parameters(recurse=False)]:
-            module.register_state_dict_pre_hook(partial(_before_state_dict, own))
-            module.register_load_state_dict_pre_hook(partial(_before_load_state_dict, own))
+            patches.add_hooks(
+                module.register_state_dict_pre_hook(partial(_before_state_dict, own)),
+                module.register_load_state_dict_pre_hook(partial(_before_load_state_dict, own)),
+            )
         if isinstance(module, nn.RNNBase):  # cuDNN would move the weights into a buffer of its own
-            vars(module)["flatten_parameters"] = _nothing
+            patches.replace(module, "flatten_parameters", _nothing)
 
 
 def _nothing() -> None:
     pass
 
 
-def _zero_grad(infos: Sequence[ParamInfo], grad_sync: GradSync, set_to_none: bool = True) -> None:
-    infos[0].engine.check_open()
-    grad_sync.drop(infos, set_to_none)
+def _zero_grad(infos: Sequence[ParamInfo], set_to_none: bool = True) -> None:
+    infos[0].engine.states.zero_grad(infos, set_to_none)
 
 
 def _convert(
@@ -44,7 +47,7 @@ def _convert(
 ) -> nn.Module:
     """`.to()`, `.cuda()`, `.float()` and their like. Batch norm, which stays in fp32, has no say."""
     info = max(infos, key=lambda each: each.span.size)
-    now = torch.empty(0, dtype=info.flat.dtype, device=info.flat.resources.device)
+    now = torch.empty(0, dtype=info.flat.dtype, device=info.flat.device)
     asked = convert(now)
     if (asked.device, asked.dtype) != (now.device, now.dtype):
         raise UsageError(
@@ -61,7 +64,7 @@ def _before_state_dict(infos: Sequence[ParamInfo], module: nn.Module, prefix: st
             raise UsageError(
                 f"state_dict() needs all of {info.name}, but other ranks hold parts of the model. {SAVE_FIX}"
             )
-        if info.flat.resources.policy.config.stage == 3:
+        if info.flat.policy.config.stage == 3:
             raise UsageError(f"state_dict() needs all of {info.name}, but at stage 3 a rank has its shard. {SAVE_FIX}")
         if info.flat.precise.dtype != info.flat.dtype:
             raise UsageError(f"state_dict() would give {info.name} in {info.flat.dtype}, not its master. {SAVE_FIX}")

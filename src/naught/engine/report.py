@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from naught.engine.engine import Engine
-from naught.memory.store import Store, Stored
+from naught.memory.store import Store
 from naught.sizes import bytes_cell
+from naught.zero.footprint import Allocation
 
 KINDS = ("parameters", "gradients", "optimizer", "activations", "buffers")
 TIERS = ("device", "cpu", "disk")
@@ -44,51 +45,49 @@ class Report:
         return "\n".join([*lines, f"{'skipped steps':13}{self.skipped:>43}"])
 
 
-def _nbytes(stored: Stored | None) -> int:
-    return 0 if stored is None else stored.numel * stored.dtype.itemsize
-
-
 def _stores(engine: Engine) -> list[Store]:
-    return engine.resources.stores + ([] if engine.recompute is None else [engine.recompute.checkpoints.store])
+    stores = list(engine.states.stores.by_tier.values())
+    return stores + ([] if engine.recompute is None else [engine.recompute.checkpoints.store])
 
 
-def _entries(engine: Engine) -> Iterator[tuple[str, str, int]]:
-    resources = engine.resources
-    policy, states = resources.policy, resources.optimizer_store.tier
-    for flat, gradient in engine.backward.gradients.items():
-        yield "parameters", resources.weight_store.tier, _nbytes(flat.copy)
-        yield "optimizer", states, _nbytes(flat.master)
-        yield "gradients", "device", gradient.sums.nbytes if gradient.sums is not None and policy.holds_gradients else 0
-        yield "gradients", states, 0 if policy.gradient_in_place else _nbytes(gradient.shard)
-    for optimizer in engine.optimizers:
-        yield from (("optimizer", tier, nbytes) for tier, nbytes in optimizer.update.bytes_by_tier().items())
-        yield "buffers", "device" if policy.update_device == policy.device else "cpu", optimizer.update.scratch
-    yield "buffers", "device", resources.pool.nbytes + sum(each.nbytes for each in resources.transports)
+def _allocations(engine: Engine) -> Iterator[Allocation]:
+    states, policy = engine.states, engine.states.policy
+    for flat, gradient in states.grad_sync.buffers.items() if not states.closed else ():
+        weights, master, *gradients = flat.footprint
+        yield from [weights, master, *gradients * (gradient.shard is not None)]
+    for optimizer in engine.optimizers.all:
+        yield from (Allocation("optimizer", *each) for each in optimizer.update.bytes_by_tier().items())
+        yield Allocation(
+            "buffers", "device" if policy.update_device == policy.device else "cpu", optimizer.update.scratch
+        )
+    yield Allocation(
+        "buffers", "device", states.stores.pool.nbytes + sum(each.nbytes for each in states.comms.transports)
+    )
     if engine.recompute is not None:
-        yield "activations", engine.recompute.checkpoints.store.tier, engine.recompute.checkpoints.most
+        yield Allocation("activations", engine.recompute.checkpoints.store.tier, engine.recompute.checkpoints.most)
     for store in _stores(engine):
-        yield "buffers", "device" if policy.device.type == "cpu" else "cpu", store.staging
+        yield Allocation("buffers", "device" if policy.device.type == "cpu" else "cpu", store.staging)
 
 
 def report_on(engines: Iterable[Engine]) -> Report:
     tiers: dict[str, Counter[str]] = {kind: Counter() for kind in KINDS}
     titles, reserved, sent, skipped = [], 0, 0, 0
     for engine in engines:
-        resources, groups = engine.resources, engine.groups
-        for flat in engine.flats if not groups.control.failure else ():
-            flat.await_copy()  # so that `sent` has all of the last step
-        entries = list(_entries(engine))
-        for kind, tier, nbytes in entries:
+        states, groups = engine.states, engine.groups
+        for flat in states.flats if not groups.control.failure else ():
+            flat.wait_all_gather()  # so that `sent` has all of the last step
+        allocations = list(_allocations(engine))
+        for kind, tier, nbytes in allocations:
             tiers[kind][tier] += nbytes
-        outside_stores = ("buffers", "parameters") if resources.policy.one_copy else ("buffers",)
-        in_stores = sum(nbytes for kind, _, nbytes in entries if kind not in outside_stores)
+        outside_stores = ("buffers", "parameters") if states.policy.one_copy else ("buffers",)
+        in_stores = sum(each.nbytes for each in allocations if each.kind not in outside_stores)
         reserved += max(in_stores, sum(store.reserved for store in _stores(engine)))
-        reserved += sum(nbytes for kind, _, nbytes in entries if kind in outside_stores)
-        sent, skipped = sent + sum(each.sent for each in resources.transports), skipped + engine.skipped
+        reserved += sum(each.nbytes for each in allocations if each.kind in outside_stores)
+        sent += sum(each.sent for each in engine.comms.transports)
+        skipped += engine.optimizers.skipped
         titles.append(
-            f"rank {groups.world.rank} of {groups.mesh} on {resources.device}: "
-            f"stage {engine.config.stage}, "
-            f"{len(engine.units)} units, {resources.transport.name} transport"
+            f"rank {groups.world.rank} of {groups.mesh} on {engine.device}: stage {engine.config.stage}, "
+            f"{len(states.units)} units, {engine.comms.shard.transport.name} transport"
         )
     return Report(
         **{kind: sum(sizes.values()) for kind, sizes in tiers.items()},

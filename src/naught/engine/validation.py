@@ -7,14 +7,14 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
 
 from naught import private, trace
-from naught.comm.control import name_ranks
 from naught.comm.groups import ProcessGroups, join
+from naught.comm.interception import follow_user_collectives
 from naught.config import Config, configured
 from naught.errors import ConfigError, NaughtError, UsageError
 from naught.hardware import compute_device
@@ -26,7 +26,11 @@ from naught.weights import Source, address_of, fingerprint, source_of
 from naught.zero.guard import Sharded, find_info
 from naught.zero.scopes import Scope, find_scopes
 
+if TYPE_CHECKING:
+    from naught.pipeline.cut import Cut
+
 T = TypeVar("T")
+SHARD_FAILED = "naught.shard failed"
 # These may differ between ranks, or are compared by their effects.
 _LOCAL_FIELDS = {"device", "units", "offload_folder", "timeout", "tensor_plan"}
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "DeepSpeedEngine")
@@ -37,8 +41,8 @@ class ShardSpec:
     """What to shard, and how. It describes the whole model, and is the same on every rank.
 
     `homes` gives the pipeline ranks that hold a parameter, by its id; all of them hold one that is missing. A rank
-    keeps no memory for the others, and `engine.units` leaves them out. Homes of one parameter add their gradients
-    up when these are settled. By a module's id, `homes` says where it runs, so whose buffers are the true ones.
+    keeps no memory for the others, and `ModelStates.units` leaves them out. Homes of one parameter add their gradients
+    up when these are finalized. By a module's id, `homes` says where it runs, so whose buffers are the true ones.
     """
 
     config: Config
@@ -52,11 +56,11 @@ class ShardSpec:
     differing: frozenset[int] = frozenset()  # the ids whose source is not the same on all ranks, so rank 0 must send
     homes: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     plan: Plan | None = None  # of tensor parallelism
-    cut: Any = None  # a pipeline's chunks
+    cut: Cut | None = None  # a pipeline's chunks
 
     @property
     def splits(self) -> Mapping[int, Split]:
-        """Tensor rank 0's piece of each parameter that is split, by its id."""
+        """Tensor rank 0's shard of each parameter that is split, by its id."""
         return {} if self.plan is None else self.plan.splits
 
     def placement(self, parameter: nn.Parameter, groups: ProcessGroups) -> Placement:
@@ -78,14 +82,14 @@ def listed(given: Any, kind: type[T], what: str) -> list[T]:
 def validate(
     model: Any, optimizer: Any, config: Config | None, fields: Mapping[str, Any], arrange: Callable[[ShardSpec], None]
 ) -> tuple[ShardSpec, ProcessGroups]:
-    """Return the order and this rank's shard group, or raise the same complaint on every rank.
+    """Return the spec and this rank's shard group, or raise the same complaint on every rank.
 
-    `arrange` fills in the order's `homes`.
+    `arrange` fills in the spec's `homes`.
     """
     spec: ShardSpec | None = None
     complaint: NaughtError | None = None
     try:
-        spec = _order(model, optimizer, configured(config, fields))
+        spec = _spec(model, optimizer, configured(config, fields))
         arrange(spec)
         trace.begin()
     except NaughtError as error:
@@ -93,25 +97,28 @@ def validate(
     if spec is not None and spec.device.type == "cuda":
         torch.cuda.set_device(spec.device)
     groups = join(Config().timeout if spec is None else spec.config.timeout)
+    follow_user_collectives(groups.scheduler)
     groups.scheduler.barrier("naught.shard()")
     facts = [] if spec is None else list(_facts(spec))
     recipes = [] if spec is None else [fingerprint(source) for source in spec.sources.values()]
-    answers = groups.control.all_gather_object([complaint and str(complaint), _digest(facts), recipes])
-    if complaint is not None:
-        raise complaint
+
+    def mine() -> list[Any]:
+        if complaint is not None:
+            raise complaint
+        return [_digest(facts), recipes]
+
+    answers = groups.control.run_on_all_ranks(mine, SHARD_FAILED, ConfigError)
     assert spec is not None
-    if ranks := [rank for rank, answer in enumerate(answers) if answer[0]]:
-        raise ConfigError(f"naught.shard failed on {name_ranks(ranks)}: {answers[ranks[0]][0]}")
-    if len({answer[1] for answer in answers}) > 1:
+    if len({digest for digest, _ in answers}) > 1:
         raise _difference(groups.control.all_gather_object(facts))
-    by_tensor = zip(spec.sources, *(answer[2] for answer in answers), strict=True)
+    by_tensor = zip(spec.sources, *(prints for _, prints in answers), strict=True)
     spec.differing = frozenset(key for key, *prints in by_tensor if len(set(prints)) > 1)
     groups.trace.follow(groups.rank, spec.device)
     config = spec.config
     return spec, groups.on(Mesh.of(groups.size, config.pipeline_parallel, config.tensor_parallel, config.replicas))
 
 
-def _order(model: Any, optimizer: Any, config: Config) -> ShardSpec:
+def _spec(model: Any, optimizer: Any, config: Config) -> ShardSpec:
     models = listed(model, nn.Module, "The model")
     roots = [(str(index) if len(models) > 1 else "", each) for index, each in enumerate(models)]
     parameters = _distinct(named for name, root in roots for named in root.named_parameters(name))

@@ -14,7 +14,6 @@ from naught.engine.lookup import engine_of
 from naught.errors import ConfigError
 from naught.hardware import compute_device
 from naught.optim import sharded
-from naught.optim.kinds import kind_of
 from naught.zero.guard import find_info
 
 Optimizer = torch.optim.Optimizer
@@ -82,21 +81,17 @@ def _attach(optimizer: Optimizer) -> None:
             f"{type(optimizer).__name__} trains a model that is not sharded yet. Hand the model over together with "
             "its optimizer, or before it."
         )
-    engine = engine_of(model)
-    engine.barrier(f"the sharding of {type(optimizer).__name__}")
-    engine.optimizers.append(sharded.ShardedOptimizer(optimizer, kind_of(optimizer, engine.config.elementwise), engine))
+    engine_of(model).add_optimizer(optimizer)
 
 
 def retire_optimizers(model: nn.Module) -> None:
     """Free the state of a sharded model's optimizers, because new ones take their place."""
-    engine = engine_of(model)
-    while engine.optimizers:
-        engine.optimizers.pop().update.close()
+    engine_of(model).optimizers.remove_all()
 
 
 def skipped(optimizer: Optimizer) -> int:
     """How many steps of this optimizer's model had a gradient that was not finite."""
-    return engine_of(handle(optimizer)).skipped
+    return engine_of(handle(optimizer)).optimizers.skipped
 
 
 def catch_up(models: Iterable[nn.Module]) -> None:

@@ -1,24 +1,27 @@
-"""The update for elementwise optimizers: one walk over the shards, in pieces that fit the cache."""
+"""The update for elementwise optimizers: one walk over the shards, which shows the user's optimizer views of them.
+
+On a CPU each call of the optimizer gets a tile that fits the cache. On a GPU it gets many flat buffers at once.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from naught import private
+from naught import foreach, private
 from naught.errors import UsageError
 from naught.layout import Layout, Span
 from naught.memory.arena import aligned, trim_heap, zeroed
-from naught.memory.store import Access, Stored, tile_size, walk, write_from
-from naught.optim.update import ShardParam, Share, State, first_state, is_elementwise, swap_params
+from naught.memory.store import Access, Stored, walk, write_from
+from naught.optim.update import ShardParam, Share, State, first_state, is_elementwise, placed_scalar, swap_params
 from naught.weights import made_real
 from naught.zero.flat import FlatBuffer, ParamInfo
-from naught.zero.gradient import Gradient
 from naught.zero.guard import tensors_in
-from naught.zero.resources import Resources
+from naught.zero.states import ModelStates
 
 
 @dataclass(eq=False)
@@ -42,15 +45,18 @@ class StateBuffer:
 class ParamState:
     """One parameter's state, on a rank that owns a part of it."""
 
-    keys: set[str] = field(default_factory=set)  # those with a value for each element, in the stretch
+    keys: set[str] = field(default_factory=set)  # those with a value for each element, in the state buffer
     scalars: State = field(default_factory=dict)
 
 
-class _Stop(NamedTuple):
+class _UpdateTile(NamedTuple):
+    """A span of a shard, and the parameters in it that are to be updated. It may have none."""
+
     buffer: StateBuffer
+    size: int
     members: list[tuple[ParamInfo, Span]]
-    keys: list[str]
-    last: bool  # of its flat buffer
+    keys: list[str]  # of the state that is stored already
+    last: bool  # of its state buffer
 
     @property
     def span(self) -> Span:
@@ -61,52 +67,61 @@ class _Stop(NamedTuple):
         return Span(self.buffer.place(*self.members[0]).start, self.buffer.place(*self.members[-1]).stop)
 
 
+class _Opened(NamedTuple):
+    """A tile in the memory of the device that updates it."""
+
+    tile: _UpdateTile
+    gradient: torch.Tensor
+    master: torch.Tensor
+    state: dict[str, torch.Tensor]
+    weights: torch.Tensor | None  # where they are kept beside the master
+
+
 def _copied(scalars: State) -> State:
     return {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in scalars.items()}
 
 
 class ElementwiseUpdate:
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, gradients: Mapping[FlatBuffer, Gradient], resources: Resources
-    ) -> None:
-        self._optimizer, self._gradients, self._resources = optimizer, gradients, resources
-        self._device = resources.policy.update_device
-        self.batches: list[list[StateBuffer]] = []  # one for each adoption; no flat buffer is twice in one
-        self.records: dict[ParamInfo, ParamState] = {}
+    def __init__(self, optimizer: torch.optim.Optimizer, states: ModelStates) -> None:
+        self._optimizer, self._gradients = optimizer, states.grad_sync.buffers
+        self._policy, self._store = states.policy, states.stores.optimizer
+        self._device = states.policy.update_device
+        self._adoptions: list[list[StateBuffer]] = []  # no flat buffer is twice in one
+        self._params: dict[ParamInfo, ParamState] = {}
         self._buffers: dict[ParamInfo, StateBuffer] = {}
+        self._members: dict[StateBuffer, list[tuple[int, list[tuple[ParamInfo, Span]]]]] = {}  # of each tile
         self._scratch = zeroed(0, self._device)
-        self._members: dict[StateBuffer, list[list[tuple[ParamInfo, Span]]]] = {}  # of each piece
+        self.scratch = 0
 
     def adopt(self, states: Mapping[ParamInfo, State]) -> None:
-        batch = []
+        buffers = []
         for flat in self._gradients:
             if any(info in states for info in flat.infos):
                 mine = [info for info in flat.infos if info in states and info.owned.size]
                 places = Layout(tuple(info.owned.size for info in mine), 1).spans
-                batch.append(StateBuffer(flat, dict(zip(mine, places, strict=True))))
-        self.batches.append(batch)
-        for buffer in batch:
+                buffers.append(StateBuffer(flat, dict(zip(mine, places, strict=True))))
+        self._adoptions.append(buffers)
+        for buffer in buffers:
             for info in buffer.places:
                 self._buffers[info] = buffer
-                self.records[info] = record = ParamState()
+                self._params[info] = param = ParamState()
                 for key, value in _copied(states[info]).items():
                     if is_elementwise(key, value, info.shape):
-                        mine_ = value.reshape(-1)[info.owned.within(info.span)].to(self._device)
+                        owned = value.reshape(-1)[info.owned.within(info.span)].to(self._device)
                         dtype = info.flat.precise.dtype if value.is_floating_point() else value.dtype
-                        write_from(mine_, self.stored(buffer, key, dtype), buffer.places[info].start)
-                        record.keys.add(key)
+                        write_from(owned, self._stored(buffer, key, dtype), buffer.places[info].start)
+                        param.keys.add(key)
                     else:
-                        record.scalars[key] = made_real(value)
+                        param.scalars[key] = placed_scalar(key, made_real(value), self._device)
 
-    def stored(self, buffer: StateBuffer, key: str, dtype: torch.dtype) -> Stored:
-        """The state under `key`. Its first use makes room, in one piece, for all that are likely to need it."""
+    def _stored(self, buffer: StateBuffer, key: str, dtype: torch.dtype) -> Stored:
+        """The state under `key`. Its first use makes room, in one block, for all that are likely to need it."""
         if key not in buffer.stored:
-            batch = next(each for each in self.batches if buffer in each)
-            needy = [each for each in batch if key not in each.stored and (each.flat.trainable or each is buffer)]
-            store = self._resources.optimizer_store
-            store.reserve(sum(aligned(each.size * dtype.itemsize) for each in needy))
+            buffers = next(each for each in self._adoptions if buffer in each)
+            needy = [each for each in buffers if key not in each.stored and (each.flat.trainable or each is buffer)]
+            self._store.reserve(sum(aligned(each.size * dtype.itemsize) for each in needy))
             for each in needy:
-                each.stored[key] = store.allocate(each.size, dtype)
+                each.stored[key] = self._store.allocate(each.size, dtype)
         return buffer.stored[key]
 
     def step(self, group_of: Mapping[ParamInfo, int]) -> Iterator[FlatBuffer]:
@@ -114,88 +129,113 @@ class ElementwiseUpdate:
         # An optimizer may count its steps in a group or in itself. Each call must find the counts of the last step.
         counters = [optimizer.__dict__, *optimizer.param_groups]
         before, after = [dict(each) for each in counters], [dict(each) for each in counters]
-        last = {buffer.flat: buffer for batch in self.batches for buffer in batch}
-        for batch in self.batches:
-            stops = [stop for buffer in batch for stop in self._stops(buffer, group_of)]
-            finished: FlatBuffer | None = None
-            for tensors, stop in zip(walk(map(self._accesses, stops), self._device), stops, strict=True):
-                if finished is not None:  # its windows have closed by now
-                    yield finished
-                finished = stop.buffer.flat if stop.last and last[stop.buffer.flat] is stop.buffer else None
-                if stop.members:
-                    self._update(stop, tensors, group_of)
-                    for index in {0, *(1 + group_of[info] for info, _ in stop.members)}:
+        last = {buffer.flat: buffer for buffers in self._adoptions for buffer in buffers}
+        for buffers in self._adoptions:
+            calls = list(self._calls([tile for buffer in buffers for tile in self._tiles(buffer, group_of)]))
+            accesses = ([access for tile in tiles for access in self._accesses(tile)] for tiles in calls)
+            finished: list[FlatBuffer] = []
+            for tensors, tiles in zip(walk(accesses, self._device), calls, strict=True):
+                yield from finished  # their windows have closed by now
+                finished = [each.buffer.flat for each in tiles if each.last and last[each.buffer.flat] is each.buffer]
+                if tensors:
+                    self._update(list(_opened(tiles, tensors)), group_of)
+                    for index in {0, *(1 + group_of[info] for tile in tiles for info, _ in tile.members)}:
                         after[index] = dict(counters[index])
                     _restore(counters, before)
-                if stop.last and len(stop.buffer.stored) > len(stop.keys):
+                if any(tile.last and len(tile.buffer.stored) > len(tile.keys) for tile in tiles):
                     trim_heap()  # the optimizer made its first state on the heap, and left holes that grow with depth
-            if finished is not None:
-                yield finished
+            yield from finished
         _restore(counters, after)
 
-    def _stops(self, buffer: StateBuffer, group_of: Mapping[ParamInfo, int]) -> list[_Stop]:
+    def _tiles(self, buffer: StateBuffer, group_of: Mapping[ParamInfo, int]) -> list[_UpdateTile]:
         if not any(info in group_of for info in buffer.flat.infos):
             return []
         if buffer not in self._members:
             self._members[buffer] = [
-                [(info, span) for info in buffer.places if (span := info.span & window).size]
-                for window in buffer.flat.owned.tiles(tile_size(self._device))
+                (tile.size, [(info, span) for info in buffer.places if (span := info.span & tile).size])
+                for tile in buffer.flat.owned.tiles(self._policy.update_size)
             ]
-        members = [[member for member in each if member[0] in group_of] for each in self._members[buffer]]
-        members = [each for each in members if each] or [[]]
-        return [_Stop(buffer, each, list(buffer.stored), each is members[-1]) for each in members]
+        tiles = [(size, [each for each in members if each[0] in group_of]) for size, members in self._members[buffer]]
+        tiles = [tile for tile in tiles if tile[1]] or [(0, [])]
+        return [_UpdateTile(buffer, *tile, list(buffer.stored), tile is tiles[-1]) for tile in tiles]
 
-    def _accesses(self, stop: _Stop) -> list[Access]:
-        if not stop.members:
+    def _calls(self, tiles: Sequence[_UpdateTile]) -> Iterator[list[_UpdateTile]]:
+        """Put small tiles together. Offloaded ones go one by one, since each takes staging buffers of a fixed size."""
+        policy = self._policy
+        most = policy.update_size if policy.weights_tier == policy.optimizer_tier == "device" else 0
+        call: list[_UpdateTile] = []
+        size = 0
+        for tile in tiles:
+            if call and size + tile.size > most:
+                yield call
+                call, size = [], 0
+            call.append(tile)
+            size += tile.size
+        if call:
+            yield call
+
+    def _accesses(self, tile: _UpdateTile) -> list[Access]:
+        if not tile.members:
             return []
-        flat = stop.buffer.flat
-        span = stop.span.shifted(-flat.owned.start)
+        flat = tile.buffer.flat
+        span = tile.span.shifted(-flat.owned.start)
         return [
             Access(self._gradients[flat].allocate(), *span),
             Access(flat.precise, *span, write=True),
-            *(Access(stop.buffer.stored[key], *stop.place, write=True) for key in stop.keys),
+            *(Access(tile.buffer.stored[key], *tile.place, write=True) for key in tile.keys),
             *([] if flat.master is None else [Access(flat.weights, *span, read=False, write=True)]),
         ]
 
-    def _update(self, stop: _Stop, tensors: list[torch.Tensor], group_of: Mapping[ParamInfo, int]) -> None:
-        buffer, span, place = stop.buffer, stop.span, stop.place
-        sums, master, *rest = tensors
-        windows = dict(zip(stop.keys, rest, strict=False))
-        if self._scratch.numel() < master.nbytes:
-            self._scratch = zeroed(master.nbytes, self._device)
-        gradient = self._scratch[: master.nbytes].view(master.dtype)
-        shard_params, views = [], []
-        for info, part in stop.members:
-            record, here = self.records[info], part.within(span)
-            tensor = master[here]
-            tensor.grad = self._gradients[buffer.flat].tallies[info].true(sums[here], gradient[here])
-            there = buffer.place(info, part).within(place)
-            views.append({key: window[there] for key, window in windows.items()})
-            scalars = record.scalars if part.stop == info.owned.stop else _copied(record.scalars)
-            shard_params.append(ShardParam(tensor, info, group_of[info], self._first_state(tensor, record) | scalars))
-            shard_params[-1].state.update({key: views[-1][key] for key in record.keys})
+    def _update(self, tiles: Sequence[_Opened], group_of: Mapping[ParamInfo, int]) -> None:
+        """Call the user's optimizer once, on views of the masters and of its state."""
+        shard_params, places = [], []
+        for (tile, _, master, state, _), gradients in zip(tiles, self._unscaled(tiles), strict=True):
+            span, place = tile.span, tile.place
+            for (info, part), gradient in zip(tile.members, gradients, strict=True):
+                param, tensor = self._params[info], master[part.within(span)]
+                tensor.grad = gradient
+                views = {key: values[tile.buffer.place(info, part).within(place)] for key, values in state.items()}
+                scalars = param.scalars if part.stop == info.owned.stop else _copied(param.scalars)
+                first = {} if param.keys else first_state(self._optimizer, tensor)
+                shown = first | scalars | {key: views[key] for key in param.keys}
+                shard_params.append(ShardParam(tensor, info, group_of[info], shown))
+                places.append((tile.buffer, part, views, tensor.detach()))
         with swap_params(self._optimizer, shard_params):
             private.step_without_hooks(self._optimizer)
-        for (info, part), (tensor, _, _, state), view in zip(stop.members, shard_params, views, strict=True):
-            self._keep(buffer, info, part, state, view)
-            if tensor.data_ptr() != master.data_ptr() + (part.start - span.start) * master.itemsize:
-                master[part.within(span)].copy_(tensor)  # the optimizer has set `parameter.data`
-        if buffer.flat.master is not None:
-            rest[-1].copy_(master)
+        for (tensor, info, _, shown), (buffer, part, views, home) in zip(shard_params, places, strict=True):
+            self._keep(buffer, info, part, shown, views)
+            if tensor.data_ptr() != home.data_ptr():  # the optimizer has set `parameter.data`
+                home.copy_(tensor)
+        foreach.copy([(each.weights, each.master) for each in tiles if each.weights is not None])
 
-    def _first_state(self, tensor: torch.Tensor, record: ParamState) -> State:
-        return {} if record.keys else first_state(self._optimizer, tensor)
+    def _unscaled(self, tiles: Sequence[_Opened]) -> Iterator[list[torch.Tensor]]:
+        """Yield the gradient of each tile's members, in new memory: the optimizer may write to it."""
+        sizes = [aligned(each.master.nbytes) for each in tiles]
+        self.scratch = max(self.scratch, sum(sizes))
+        if self._device.type == "cpu" and self._scratch.numel() < self.scratch:
+            self._scratch = zeroed(self.scratch, self._device)
+        for (tile, stored, master, _, _), start in zip(tiles, itertools.accumulate(sizes, initial=0), strict=False):
+            states, span = self._gradients[tile.buffer.flat].states, tile.span
+            members = [(states[info], part.within(span)) for info, part in tile.members]
+            if self._device.type == "cpu":
+                out = self._scratch[start : start + master.nbytes].view(master.dtype)
+                yield [state.unscale(stored[place], out[place]) for state, place in members]
+            else:
+                factors = [state.factor or 0.0 for state, _ in members]
+                gradients = foreach.scaled([stored[place] for _, place in members], factors, master.dtype)
+                foreach.zero([each for each, (state, _) in zip(gradients, members, strict=True) if not state.factor])
+                yield gradients
 
     def _keep(
         self, buffer: StateBuffer, info: ParamInfo, part: Span, state: State, views: Mapping[str, torch.Tensor]
     ) -> None:
         """Move the state that the optimizer has made anew into the store."""
-        record = ParamState()
+        param = ParamState()
         for key, value in state.items():
             if isinstance(value, torch.Tensor) and value.shape == (part.size,):
-                record.keys.add(key)
+                param.keys.add(key)
                 if key not in views:
-                    write_from(value, self.stored(buffer, key, value.dtype), buffer.place(info, part).start)
+                    write_from(value, self._stored(buffer, key, value.dtype), buffer.place(info, part).start)
                 elif value is not views[key]:
                     views[key].copy_(value)
             elif any(tensor.numel() > 1 for tensor in tensors_in(value)):
@@ -204,40 +244,44 @@ class ElementwiseUpdate:
                     "which is neither a number nor one value for each element. Leave elementwise out."
                 )
             else:
-                record.scalars[key] = value
+                param.scalars[key] = value
         if part.stop == info.owned.stop:
-            self.records[info] = record
+            self._params[info] = param
 
     def held(self, info: ParamInfo) -> State | None:
-        if (record := self.records.get(info)) is None:
+        if (param := self._params.get(info)) is None:
             return None
         buffer, span = self._buffers[info], info.owned.shifted(-info.span.start)
         start = buffer.places[info].start
-        return record.scalars | {key: Share(buffer.stored[key], start, span) for key in sorted(record.keys)}
+        return param.scalars | {key: Share(buffer.stored[key], start, span) for key in sorted(param.keys)}
 
     def speaks_for(self, info: ParamInfo) -> bool:
-        return info.first_rank == self._resources.transport.rank
+        return info.first_rank == info.flat.group.rank
 
     def reset(self, info: ParamInfo, other: State, elementwise: Mapping[str, torch.dtype]) -> State:
         for key, dtype in elementwise.items():
-            self.stored(self._buffers[info], key, dtype)
-        self.records[info] = ParamState(set(elementwise), dict(other))
+            self._stored(self._buffers[info], key, dtype)
+        self._params[info] = ParamState(set(elementwise), dict(other))
         return self.held(info) or {}
 
-    @property
-    def scratch(self) -> int:
-        return self._scratch.numel()
-
     def bytes_by_tier(self) -> dict[str, int]:
-        stored = [each for batch in self.batches for buffer in batch for each in buffer.stored.values()]
-        return {self._resources.optimizer_store.tier: sum(each.numel * each.dtype.itemsize for each in stored)}
+        stored = [each for buffers in self._adoptions for buffer in buffers for each in buffer.stored.values()]
+        return {self._store.tier: sum(each.numel * each.dtype.itemsize for each in stored)}
 
     def close(self) -> None:
-        self.batches.clear()
-        self.records.clear()
+        self._adoptions.clear()
+        self._params.clear()
         self._buffers.clear()
         self._members.clear()
-        self._scratch = zeroed(0, self._device)
+        self._scratch, self.scratch = zeroed(0, self._device), 0
+
+
+def _opened(tiles: Sequence[_UpdateTile], tensors: Sequence[torch.Tensor]) -> Iterator[_Opened]:
+    """Name the tensors that `_accesses` asked for."""
+    rest = iter(tensors)
+    for tile in (tile for tile in tiles if tile.members):
+        gradient, master, state = next(rest), next(rest), {key: next(rest) for key in tile.keys}
+        yield _Opened(tile, gradient, master, state, None if tile.buffer.flat.master is None else next(rest))
 
 
 def _restore(targets: list[dict[str, Any]], contents: list[dict[str, Any]]) -> None:

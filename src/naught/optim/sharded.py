@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import torch
 
@@ -15,24 +16,12 @@ from naught.hardware import share_of_cores
 from naught.optim.elementwise import ElementwiseUpdate
 from naught.optim.kinds import Kind
 from naught.optim.tensorwise import TensorwiseUpdate
-from naught.optim.update import Update, lock_state
-from naught.zero.backward import Backward
+from naught.optim.update import Update, lock_state, options_on_cpu
+from naught.patching import Patches
 from naught.zero.flat import ParamInfo, tp_shard_of
-from naught.zero.grad_sync import GradSync
-from naught.zero.resources import Resources
+from naught.zero.states import ModelStates
 
-
-class Host(Protocol):
-    """What an optimizer asks of the engine."""
-
-    resources: Resources
-    backward: Backward
-    grad_sync: GradSync
-    infos: dict[int, ParamInfo]
-
-    def step(self, optimizer: ShardedOptimizer) -> None: ...
-
-    def check_open(self) -> None: ...
+_sharded: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 def foreign(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> ConfigError:
@@ -44,7 +33,7 @@ def foreign(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> Config
 
 def needs_whole(optimizer: torch.optim.Optimizer, name: str) -> ConfigError:
     return ConfigError(
-        f"{type(optimizer).__name__} is given whole tensors, but tensor_parallel splits {name}, and pieces could "
+        f"{type(optimizer).__name__} is given whole tensors, but tensor_parallel splits {name}, and shards could "
         "silently change the update. Train split layers with an elementwise optimizer such as AdamW, pass "
         "elementwise=True if this is one, or leave tensor_parallel out."
     )
@@ -60,25 +49,33 @@ def _state_here(info: ParamInfo, state: dict[str, Any]) -> dict[str, Any]:
 
 
 class ShardedOptimizer:
-    def __init__(self, optimizer: torch.optim.Optimizer, kind: Kind, host: Host) -> None:
-        self.optimizer, self._host = optimizer, host
-        gradients, resources = host.backward.gradients, host.resources
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        kind: Kind,
+        states: ModelStates,
+        step: Callable[[ShardedOptimizer], None],
+    ) -> None:
+        """`optimizer.step()` will call `step`, which is `Optimizers.step`."""
+        self.optimizer, self._states, self._step = optimizer, states, step
         self.update: Update = (
-            ElementwiseUpdate(optimizer, gradients, resources)
+            ElementwiseUpdate(optimizer, states)
             if kind is Kind.ELEMENTWISE
-            else TensorwiseUpdate(optimizer, gradients, resources, once=kind is Kind.UNKNOWN)
+            else TensorwiseUpdate(optimizer, states, once=kind is Kind.UNKNOWN)
         )
         self._adopted: set[ParamInfo] = set()
-        self.groups()
-        self._install()
+        self._patches = Patches()
+        self.group_of()
+        self._replace_methods()
         lock_state(optimizer, True)
+        _sharded.add(optimizer)
 
-    def groups(self) -> dict[ParamInfo, int]:
+    def group_of(self) -> dict[ParamInfo, int]:
         """The group of each parameter, on other pipeline ranks too. Those added since the last call are taken on."""
         group_of = {}
         for index, group in enumerate(self.optimizer.param_groups):
             for parameter in group["params"]:
-                if (info := self._host.infos.get(id(parameter))) is None:
+                if (info := self._states.infos.get(id(parameter))) is None:
                     raise foreign(self.optimizer, parameter)
                 group_of[info] = index
         if new := [info for info in group_of if info not in self._adopted]:
@@ -93,48 +90,51 @@ class ShardedOptimizer:
             self._adopted.update(new)
         return group_of
 
-    def apply(self, group_of: Mapping[ParamInfo, int]) -> None:
+    def update_weights(self, group_of: Mapping[ParamInfo, int]) -> None:
         """Update these parameters, and start to bring every copy of their weights up to date."""
         group_of = {info: group for info, group in group_of.items() if info.flat.here}
-        with self._cores(), torch.no_grad():
+        offloaded = self._states.policy.update_device != self._states.policy.device
+        with self._on_cpu() if offloaded else contextlib.nullcontext(), torch.no_grad():
             for flat in self.update.step(group_of):
-                flat.publish()
+                flat.start_all_gather()
 
     @contextlib.contextmanager
-    def _cores(self) -> Iterator[None]:
+    def _on_cpu(self) -> Iterator[None]:
         """An update that is offloaded from a GPU takes this rank's cores, though torchrun allows one thread."""
-        policy, threads = self._host.resources.policy, torch.get_num_threads()
-        more = policy.update_device != policy.device and share_of_cores() > threads
-        if more:
-            torch.set_num_threads(share_of_cores())
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(threads, share_of_cores()))
         try:
-            yield
+            with options_on_cpu(self.optimizer):
+                yield
         finally:
-            if more:
-                torch.set_num_threads(threads)
+            torch.set_num_threads(threads)
 
-    def _install(self) -> None:
-        host = self._host
+    def remove(self) -> None:
+        """Free the state, and give the optimizer its own methods back."""
+        self.update.close()
+        self._patches.close()
+        lock_state(self.optimizer, False)
+        _sharded.discard(self.optimizer)
 
+    def _replace_methods(self) -> None:
         @torch.compiler.disable
         def step(optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
             with torch.enable_grad():
                 loss = None if closure is None else closure()
             private.tell_schedulers(optimizer)
-            host.step(self)
+            self._step(self)
             return loss
 
         @torch.compiler.disable
         def zero_grad(optimizer: torch.optim.Optimizer, set_to_none: bool = True) -> None:
-            host.check_open()
-            host.grad_sync.drop(self.groups(), set_to_none)
+            self._states.zero_grad(self.group_of(), set_to_none)
 
         def add_param_group(optimizer: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
             known = len(optimizer.param_groups)
             lock_state(optimizer, False)  # some optimizers make state here
             try:
                 type(optimizer).add_param_group(optimizer, param_group)
-                self.groups()
+                self.group_of()
             except ConfigError:
                 del optimizer.param_groups[known:]
                 raise
@@ -154,8 +154,8 @@ class ShardedOptimizer:
             methods | dict.fromkeys(["state_dict", "load_state_dict", "__reduce_ex__"], refuse)
         ).items():
             # Schedulers built later want a bound method.
-            setattr(self.optimizer, name, types.MethodType(method, self.optimizer))
+            self._patches.replace(self.optimizer, name, types.MethodType(method, self.optimizer))
 
 
 def is_sharded(optimizer: torch.optim.Optimizer) -> bool:
-    return getattr(vars(optimizer).get("zero_grad"), "__module__", None) == __name__
+    return optimizer in _sharded

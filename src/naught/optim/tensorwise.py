@@ -1,4 +1,4 @@
-"""The update for optimizers that need whole tensors: each one goes to an owner rank, and comes back updated.
+"""The update for optimizers that need full tensors: each one goes to an owner rank, and comes back updated.
 
 The master weights stay in their even shards. Only the optimizer's state lies with the owner.
 """
@@ -17,13 +17,12 @@ from naught import private
 from naught.layout import Span, balance
 from naught.memory.arena import Resident
 from naught.memory.store import Stored, read_into, tile_size, write_from
-from naught.optim.update import ShardParam, Share, State, first_state, is_elementwise, swap_params
+from naught.optim.update import ShardParam, Share, State, first_state, is_elementwise, placed_scalar, swap_params
 from naught.weights import made_real
 from naught.zero.flat import FlatBuffer, ParamInfo
-from naught.zero.gradient import Gradient
-from naught.zero.resources import Resources
+from naught.zero.states import ModelStates
 
-_WAVE = 4  # pieces that an owner receives in one exchange, unless one tensor is larger
+_WAVE = 4  # tiles that an owner receives in one exchange, unless one tensor is larger
 
 
 class Parked(NamedTuple):
@@ -34,18 +33,13 @@ class Parked(NamedTuple):
 
 
 class TensorwiseUpdate:
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        gradients: Mapping[FlatBuffer, Gradient],
-        resources: Resources,
-        once: bool,
-    ) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, states: ModelStates, once: bool) -> None:
         """With `once`, the optimizer's `step` is called once, with all of this rank's tensors."""
-        self._optimizer, self._gradients, self._resources, self._once = optimizer, gradients, resources, once
-        self._device, self._transport = resources.policy.update_device, resources.transport
-        self._alone = resources.policy.config.stage == 0 or resources.groups.size == 1
-        self._loads = [0] * resources.groups.size
+        self._optimizer, self._gradients, self._once = optimizer, states.grad_sync.buffers, once
+        self._policy, self._store = states.policy, states.stores.optimizer
+        self._device, self._transport = states.policy.update_device, states.comms.shard.transport
+        self._alone = states.policy.config.stage == 0 or states.policy.ranks == 1
+        self._loads = [0] * states.policy.ranks
         self.owners: dict[ParamInfo, int] = {}
         self.states: dict[ParamInfo, State] = {}
         self._tensors: dict[
@@ -60,7 +54,8 @@ class TensorwiseUpdate:
             if self.owners[info] == self._transport.rank:
                 self._tensors[info] = nn.Parameter(torch.empty(0, device=self._device))
                 self._tensors[info].__dict__.update(info.parameter.__dict__)
-                self.keep(info, private.tree_map(partial(self._placed, info), made_real(state)))
+                state = {key: placed_scalar(key, value, self._device) for key, value in made_real(state).items()}
+                self.keep(info, private.tree_map(partial(self._placed, info), state))
 
     def _placed(self, info: ParamInfo, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value.dim() == 0:
@@ -119,7 +114,7 @@ class TensorwiseUpdate:
         for info in wave:
             if info.owned.size:
                 master, gradient = self._new(info, 2, info.owned.size)
-                read_into(master, info.flat.precise, info.owned.start - info.flat.owned.start)
+                info.flat.read_precise(info.owned, master)
                 self._gradients[info.flat].read(info, info.owned, gradient)
                 sends[self.owners[info]] += [master, gradient]
             if (tensor := self._tensors.get(info)) is not None:
@@ -180,7 +175,7 @@ class TensorwiseUpdate:
         return self.held(info) or {}
 
     def keep(self, info: ParamInfo, state: State) -> None:
-        store, before = self._resources.optimizer_store, self.states.get(info, {})
+        store, before = self._store, self.states.get(info, {})
         self.states[info] = kept = dict(state)
         for key, value in state.items():
             if store.tier == "disk" and isinstance(value, torch.Tensor) and value.numel() > 1:
@@ -194,7 +189,7 @@ class TensorwiseUpdate:
 
     def bytes_by_tier(self) -> dict[str, int]:
         sizes: Counter[str] = Counter()
-        in_memory = "device" if self._device == self._resources.device else "cpu"
+        in_memory = "device" if self._device == self._policy.device else "cpu"
         for value in (value for state in self.states.values() for value in state.values()):
             if isinstance(value, Parked):
                 sizes["disk"] += value.stored.numel * value.stored.dtype.itemsize

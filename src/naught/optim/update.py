@@ -9,11 +9,13 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
+from naught import private
 from naught.errors import UsageError
 from naught.layout import Span
 from naught.memory.store import Stored
 from naught.optim.kinds import can_fuse
 from naught.zero.flat import FlatBuffer, ParamInfo
+from naught.zero.guard import tensors_in
 
 State = dict[str, Any]
 
@@ -25,6 +27,31 @@ def is_elementwise(key: str, value: Any, shape: Sequence[int]) -> bool:
     if not isinstance(key, str) or not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
         return False
     return value.shape == tuple(shape) and (bool(shape) or key not in _COUNTERS)
+
+
+def placed_scalar(key: str, value: Any, device: torch.device) -> Any:
+    """Move a scalar of a parameter's state to the device that updates it. torch keeps two counters on the CPU."""
+    moves = isinstance(value, torch.Tensor) and (device.type == "cpu" or key not in ("step", "mu_product"))
+    return value.to(device) if moves else value
+
+
+@contextlib.contextmanager
+def options_on_cpu(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Show an update that is offloaded from a GPU its options, such as a learning rate, as CPU tensors."""
+    replaced = [
+        (group, key, value)
+        for group in optimizer.param_groups
+        for key, value in group.items()
+        if key != "params" and (any(not each.is_cpu for each in tensors_in(value)) or (key == "capturable" and value))
+    ]
+    for group, key, value in replaced:
+        on_cpu = private.tree_map(lambda leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf, value)
+        group[key] = key != "capturable" and on_cpu
+    try:
+        yield
+    finally:
+        for group, key, value in replaced:
+            group[key] = value
 
 
 def first_state(optimizer: torch.optim.Optimizer, like: torch.Tensor) -> State:
@@ -50,7 +77,7 @@ class Share(NamedTuple):
 
 class Update(Protocol):
     def adopt(self, states: Mapping[ParamInfo, State]) -> None:
-        """Take on parameters, with the whole state that the optimizer has for each so far."""
+        """Take on parameters, with the full state that the optimizer has for each so far."""
 
     def step(self, groups: Mapping[ParamInfo, int]) -> Iterator[FlatBuffer]:
         """Update these parameters, each in its group. Yield each flat buffer that changed, alike on all ranks."""

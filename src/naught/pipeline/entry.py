@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from naught.engine.validation import ShardSpec
 from naught.errors import UsageError
 from naught.pipeline.cut import cut_model
 from naught.pipeline.executor import Pipeline
+from naught.pipeline.micro_batches import MicroBatches
 
 
 def arrange(spec: ShardSpec) -> None:
@@ -23,13 +24,21 @@ def arrange(spec: ShardSpec) -> None:
 
 def connect(engine: Engine, spec: ShardSpec) -> None:
     if spec.cut is not None:
-        engine.pipeline = Pipeline(engine, spec.cut)
+        engine.set_pipeline(Pipeline(engine, spec.cut))
 
 
-def listed_batches(micro_batches: Iterable[Any]) -> list[Any]:
+def forward_backward(engines: Sequence[Engine], loss_fn: Callable[[Any], Any], micro_batches: Iterable[Any]) -> Tensor:
     if isinstance(micro_batches, Tensor | Mapping | str) or not isinstance(micro_batches, Iterable):
         raise UsageError(
             f"micro_batches must be a list with one item for each call of loss_fn, not a "
             f"{type(micro_batches).__name__}. Pass [batch], or batch.chunk(n) for a tensor."
         )
-    return list(micro_batches)
+    for engine in engines:
+        engine.states.check_open()
+        if engine.pipeline is not None:
+            if len(engines) > 1:
+                raise UsageError("A pipeline runs one model at a time. Pass naught.forward_backward that model alone.")
+            return engine.pipeline.run(loss_fn, list(micro_batches))
+    batches = MicroBatches(engines, loss_fn, list(micro_batches))
+    batches.run_in_turn()
+    return batches.mean_loss()

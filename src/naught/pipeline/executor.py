@@ -24,16 +24,16 @@ from naught.comm.prediction import LONGEST
 from naught.comm.scheduler import Op, Schedulable
 from naught.engine.engine import Engine
 from naught.errors import UsageError
+from naught.patching import Patches
 from naught.pipeline.cut import Cut
 from naught.pipeline.links import Link, Message
+from naught.pipeline.micro_batches import MicroBatches
 from naught.pipeline.passes import Pass
 from naught.pipeline.schedule import Action, Do, Schedule, make_schedule
 from naught.pipeline.standins import Tracker
-from naught.zero.gradient import Gradient
+from naught.zero.gradient import GradBuffer
 from naught.zero.scopes import Scope
 from naught.zero.unit import Unit
-
-_CALL = "naught.forward_backward() of "
 
 
 class Pipeline:
@@ -41,28 +41,28 @@ class Pipeline:
 
     def __init__(self, engine: Engine, cut: Cut) -> None:
         self.engine, self.cut = engine, cut
-        group, resources = engine.groups.pipeline, engine.resources
+        group = engine.groups.pipeline
         self.links = {
-            do: Link(group, step, resources.pipeline, resources.device)
+            do: Link(group, step, engine.comms.pipeline, engine.device)
             for do, step in ((Do.FORWARD, 1), (Do.BACKWARD, -1))
         }
         self.units = {chunk: self._units_of(chunk) for chunk in range(group.rank, cut.last + 1, cut.ranks)}
         self._usable = {c: {id(s.parameter) for unit in units for s in unit.infos} for c, units in self.units.items()}
         self.current: Pass | None = None
         self._running = False
-        self._hooks = contextlib.ExitStack()
+        self._patches = Patches()
         for module in dict.fromkeys([engine.roots[0][1], *(scope.module for scope in cut.scopes)]):
-            self._hooks.enter_context(module.register_forward_pre_hook(self._refuse_direct_call, prepend=True))
+            self._patches.add_hooks(module.register_forward_pre_hook(self._refuse_direct_call, prepend=True))
 
     def _units_of(self, chunk: int) -> list[Unit]:
         """A module around the pieces runs in every chunk, so its own parameters serve all chunks on their rank."""
         cut, pieces = self.cut, {piece.module for piece in self.cut.pieces}
         scopes = [scope for scope in cut.scopes if scope.module not in pieces or chunk in cut.homes[scope.module]]
-        units = {id(info.parameter): unit for unit in self.engine.units for info in unit.infos}
+        units = {id(info.parameter): unit for unit in self.engine.states.units for info in unit.infos}
         return list(dict.fromkeys(units[id(p)] for scope in scopes for p in scope.parameters if id(p) in units))
 
     def _refuse_direct_call(self, module: nn.Module, args: Any) -> None:
-        if not self._running and not all(self.engine.infos[id(each)].lent for each in module.parameters()):
+        if not self._running and not all(self.engine.states.infos[id(each)].lent for each in module.parameters()):
             raise UsageError(
                 f"With pipeline_parallel={self.cut.ranks} no rank has the whole model, so its {type(module).__name__} "
                 "cannot be called directly. Use naught.forward_backward(model, loss_fn, micro_batches), under "
@@ -71,7 +71,7 @@ class Pipeline:
 
     def tracker(self, chunk: int) -> Tracker:
         def elsewhere(parameter: Tensor) -> str | None:
-            info = self.engine.infos.get(id(parameter))
+            info = self.engine.states.infos.get(id(parameter))
             return None if info is None or id(parameter) in self._usable[chunk] else f"the parameter {info.name}"
 
         return Tracker(elsewhere)
@@ -81,8 +81,7 @@ class Pipeline:
         if self._running:
             raise UsageError("naught.forward_backward was called inside its own loss_fn. Call the model there.")
         training = torch.is_grad_enabled()
-        calls = engine.resources.scheduler.drain(f"{_CALL}{len(batches)}")
-        most = max(int(call.removeprefix(_CALL)) for call in calls if call.startswith(_CALL))
+        most = engine.comms.shard.scheduler.drain("naught.forward_backward()", len(batches))
         if engine.tensor is not None:
             engine.tensor.agree()  # on the seed that is drawn next
         facts = line.all_gather_object([len(batches), training, int(torch.randint(2**62, (), device="cpu"))])
@@ -97,7 +96,7 @@ class Pipeline:
         try:
             # Inference tensors do not count their writes, which a pass has to see.
             with torch.inference_mode(False), torch.set_grad_enabled(training), self._taking_calls():
-                run = _Run(self, schedule, loss_fn, batches, facts[0][2])
+                run = _Run(self, schedule, MicroBatches([engine], loss_fn, batches), facts[0][2])
                 outcome = run.play()
         except BaseException as error:
             line.abort(error if isinstance(error, Exception) else RuntimeError(type(error).__name__))
@@ -106,7 +105,7 @@ class Pipeline:
         for refusal in (each["refusal"] for each in outcomes if each["refusal"]):
             raise run.error or UsageError(refusal)
         loss, dtype = outcomes[-1]["loss"]
-        return torch.tensor(loss, dtype=getattr(torch, dtype), device=engine.resources.device)
+        return torch.tensor(loss, dtype=getattr(torch, dtype), device=engine.device)
 
     @contextlib.contextmanager
     def _taking_calls(self) -> Iterator[None]:
@@ -117,7 +116,7 @@ class Pipeline:
         with contextlib.ExitStack() as stack:
             for piece in self.cut.pieces:
                 stack.enter_context(private.around_calls(piece.module, partial(call, piece)))
-            devices = [self.engine.resources.device] * (self.engine.resources.device.type == "cuda")
+            devices = [self.engine.device] * (self.engine.device.type == "cuda")
             stack.enter_context(torch.random.fork_rng(devices))
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
@@ -126,7 +125,7 @@ class Pipeline:
             yield
 
     def close(self) -> None:
-        self._hooks.close()
+        self._patches.close()
         for link in self.links.values():
             link.close()
 
@@ -134,30 +133,27 @@ class Pipeline:
 class _Run:
     """One call of `forward_backward` on this rank."""
 
-    def __init__(
-        self, pipeline: Pipeline, schedule: Schedule, loss_fn: Callable[[Any], Any], batches: Sequence[Any], seed: int
-    ) -> None:
-        self._pipeline, self._schedule, self._loss_fn, self._batches = pipeline, schedule, loss_fn, batches
+    def __init__(self, pipeline: Pipeline, schedule: Schedule, micro_batches: MicroBatches, seed: int) -> None:
+        self._pipeline, self._schedule, self._micro_batches = pipeline, schedule, micro_batches
         self._engine = engine = pipeline.engine
         self._seed = seed
         self._actions = schedule.actions[engine.groups.pipeline.rank]
         self._passes: dict[tuple[int, int], Pass] = {}
-        self._losses: list[Tensor] = []
         self._refusal: str | None = None  # from then on, passes only tell their neighbours so
         self.error: UsageError | None = None  # the refusal with its traceback, on the rank that raised it
-        engine.backward.passes += schedule.training
-        self._reduces = schedule.training and engine.backward.reducing
-        self._subjects = self._subjects_of_actions()
+        self._reduces = engine.states.grad_sync.begin_pipeline(schedule.training)
+        self._targets = self._targets_of_actions()
         self._ahead: deque[tuple[Schedulable, Op]] = deque(
-            (subject, Op.HOLD if isinstance(subject, Unit) else Op.REDUCE_SUMS)
-            for action, subjects in zip(self._actions, self._subjects, strict=True)
+            (target, Op.ALL_GATHER_IN_TURN if isinstance(target, Unit) else Op.REDUCE_SCATTER_ACCUMULATED)
+            for action, targets in zip(self._actions, self._targets, strict=True)
             if action.do is not Do.RELEASE
-            for subject in subjects
+            for target in targets
         )
-        self._due: deque[Gradient] = deque()  # to be reduced after this backward pass at the latest
-        self._complete: set[Gradient] = set()
+        self._reductions = Counter(target for target, op in self._ahead if not op.gathers)  # that are still to come
+        self._due: deque[GradBuffer] = deque()  # to be reduced after this backward pass at the latest
+        self._complete: set[GradBuffer] = set()
 
-    def _subjects_of_actions(self) -> list[list[Any]]:
+    def _targets_of_actions(self) -> list[list[Any]]:
         """The units that each action gathers or releases, or the gradients that it reduces."""
         found: list[list[Any]] = []
         holders: Counter[Unit] = Counter()
@@ -165,7 +161,7 @@ class _Run:
             units = self._pipeline.units[chunk]
             if do is Do.REDUCE and self._reduces and not self._schedule.naive:
                 flats = [f for unit in units for f in unit.flats if any(s.parameter.requires_grad for s in f.infos)]
-                found.append([self._engine.backward.gradients[flat] for flat in reversed(flats)])
+                found.append([self._engine.states.grad_sync.buffers[flat] for flat in reversed(flats)])
             elif do is Do.GATHER and not self._schedule.naive:
                 use = next(each for each in self._actions[index:] if each.computes and each.chunk == chunk)
                 new = [unit for unit in units if not holders[unit] and not unit.resident]
@@ -180,54 +176,55 @@ class _Run:
 
     def play(self) -> dict[str, Any]:
         engine, links = self._engine, self._pipeline.links
-        backward, scheduler = engine.backward, engine.groups.scheduler
+        residency, grad_sync, scheduler = engine.states.residency, engine.states.grad_sync, engine.groups.scheduler
         for do, link in links.items():
             link.expect(sum(a.do is do and self._has(a) and bool(self._schedule.source(a)) for a in self._actions))
-        backward.residency.release_idle()
+        residency.release_idle()
         on_complete = None if self._schedule.naive else self._on_complete  # the engine's own hooks are the naive way
-        with backward.directed(on_complete), engine.scaled(engine.scale.value):
+        with grad_sync.pipelining(on_complete), self._micro_batches.scaled():
             for index, action in enumerate(self._actions):
                 if action.do is Do.GATHER:
-                    for unit in self._subjects[index]:
-                        backward.residency.hold(unit, self._following())
+                    for unit in self._targets[index]:
+                        residency.hold(unit, self._following())
                 elif action.do is Do.RELEASE:
-                    for unit in self._subjects[index]:
-                        backward.residency.let_go(unit)
+                    for unit in self._targets[index]:
+                        residency.let_go(unit)
                 elif action.do is Do.REDUCE:
                     self._reduce(everything=True)
                 else:
                     if index + 1 < len(self._actions) and self._actions[index + 1].do is Do.REDUCE:
-                        self._due, self._complete = deque(self._subjects[index + 1]), set()
+                        self._due, self._complete = deque(self._targets[index + 1]), set()
                     if self._has(action):
                         self._compute(action)
                     if self._schedule.naive:
-                        backward.residency.release_idle()
+                        residency.release_idle()
                         scheduler.drain("the end of a pass")
-        backward.residency.release_idle()
+        residency.release_idle()
         if self._reduces:
-            backward.flush()
-            engine.resources.finish_reductions()
+            grad_sync.flush()
         for link in links.values():
             link.finish()
         scheduler.drain("the end of naught.forward_backward()")
-        loss = mean(self._losses)
+        loss = self._micro_batches.mean_loss()
         return {"refusal": self._refusal, "loss": [loss.item(), str(loss.dtype).removeprefix("torch.")]}
 
     def _has(self, action: Action) -> bool:
-        return action.micro_batch < len(self._batches)
+        return action.micro_batch < len(self._micro_batches.batches)
 
     def _following(self) -> list[tuple[Schedulable, Op]]:
         """Take the next operation off the list, and return those after it."""
         self._ahead.popleft()
         return [each for each, _ in zip(self._ahead, range(LONGEST), strict=False)]
 
-    def _on_complete(self, gradient: Gradient) -> None:
+    def _on_complete(self, gradient: GradBuffer) -> None:
         self._complete.add(gradient)
         self._reduce(everything=False)
 
     def _reduce(self, everything: bool) -> None:
         while self._due and (everything or self._due[0] in self._complete):
-            self._engine.groups.scheduler.request(self._due.popleft(), Op.REDUCE_SUMS, self._following())
+            buffer, then = self._due.popleft(), self._following()
+            self._reductions[buffer] -= 1
+            buffer.reduce_scatter(Op.REDUCE_SCATTER_ACCUMULATED, last=not self._reductions[buffer], then=then)
 
     def _compute(self, action: Action) -> None:
         link = self._pipeline.links[action.do]
@@ -251,29 +248,23 @@ class _Run:
         random.seed(hash((self._seed, micro_batch)))
         np.random.seed(hash((self._seed, micro_batch)) % 2**32)
         reseed = partial(self._reseed, micro_batch)
-        pipeline.current = one = Pass(
-            pipeline.cut, chunk, pipeline.tracker(chunk), self._engine.resources.device, reseed
-        )
+        pipeline.current = one = Pass(pipeline.cut, chunk, pipeline.tracker(chunk), self._engine.device, reseed)
         try:
-            outgoing = one.forward(self._loss_fn, self._batches[micro_batch], incoming)
+            outgoing = one.forward(self._micro_batches.loss_fn, self._micro_batches.batches[micro_batch], incoming)
         finally:
             pipeline.current = None
         if self._schedule.training:
             self._passes[chunk, micro_batch] = one
         if one.loss is not None:
-            self._losses.append(one.loss.detach())
+            self._micro_batches.record(one.loss)
         return outgoing
 
     def _backward(self, action: Action, incoming: Message | None) -> Message:
         one = self._passes.pop((action.chunk, action.micro_batch))
-        return one.backward(incoming, self._engine.scale.value / len(self._batches))
+        return one.backward(incoming, self._micro_batches.weight)
 
     def _reseed(self, micro_batch: int, pieces: int) -> None:
-        seed, device = hash((self._seed, micro_batch, pieces)) % 2**63, self._engine.resources.device
+        seed, device = hash((self._seed, micro_batch, pieces)) % 2**63, self._engine.device
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
-
-
-def mean(losses: Sequence[Tensor]) -> Tensor:
-    return torch.stack(list(losses)).mean() if losses else torch.tensor(torch.nan)

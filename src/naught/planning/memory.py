@@ -146,7 +146,7 @@ class _RankMemory:
     def _reducing(self) -> np.ndarray:
         """The gradients of the previous two units of backward, whose reductions may still be running."""
         made, reducing = self.made, np.zeros(len(self.made.chunk))
-        held = self.setting.by_rounds or (self.policy.holds_gradients and self.setting.passes > 1)
+        held = self.setting.by_rounds or (self.policy.accumulates_locally and self.setting.passes > 1)
         immediate = self.policy.shared and self.policy.hosts == 1  # a reduction in shared memory
         if not held and not immediate:
             complete = np.flatnonzero(made.trained)
@@ -161,7 +161,7 @@ class _RankMemory:
         if self.usage is not None and self.setting.by_rounds:
             if not policy.resident:
                 total += np.sort(made.by_chunk(made.weights)[self.own])[::-1][: self.usage.gathered or None].sum()
-            if not policy.holds_gradients:
+            if not policy.accumulates_locally:
                 total += made.by_chunk(made.trained)[self.own].max() * policy.gradient_dtype(torch.float32).itemsize
             return total
         if policy.resident:

@@ -61,13 +61,14 @@ def _held(setting: Setting, flats: Counter[FlatShape]) -> States:
     for flat, count in flats.items():
         layout = Layout(flat.sizes, policy.ranks)
         owned, master = policy.owned(layout, 0), master_dtype(flat.dtype).itemsize
-        states["parameters", weights] += count * policy.kept(layout, 0).size * flat.dtype.itemsize
+        stored = policy.stored_dtype(flat.dtype, flat.trainable)
+        states["parameters", weights] += count * policy.kept(layout, 0).size * stored.itemsize
         if not flat.trainable:
             continue
         gradient = policy.gradient_dtype(flat.dtype).itemsize
-        states["gradients", "device"] += count * layout.full.size * gradient * policy.holds_gradients
+        states["gradients", "device"] += count * layout.full.size * gradient * policy.accumulates_locally
         states["gradients", optimizer] += count * owned.size * gradient * (not policy.gradient_in_place)
-        values = owned.size * policy.has_master(flat.dtype)
+        values = owned.size * policy.has_master(stored)
         for span, kept in zip(layout.spans, flat.states, strict=True):
             if kept is not None and kept.total is not None:
                 wholes += [(span.size, kept.total * master)] * count

@@ -163,7 +163,7 @@ class Step:
         # What stays gathered serves every pass but the first forward one.
         cached = min(self.config.keep_gathered, ahead)
         ahead, back = ahead - cached * (passes - 1) / passes, max(0, back - cached)
-        reductions = 1 if self.policy.holds_gradients else passes
+        reductions = 1 if self.policy.accumulates_locally else passes
         wire = self._reduced_bytes(held=reductions < passes)[0]
 
         def beside(compute: float, transfer: float) -> float:

@@ -21,7 +21,7 @@ from naught.zero.guard import Sharded
 def local_weight(info: ParamInfo) -> Tensor:
     """This tensor rank's shard of a parameter, whether or not its unit is running."""
     if type(info.parameter) is Sharded:
-        return torch.compiler.disable(info.engine.borrow)(info)
+        return torch.compiler.disable(info.engine.weights.borrow)(info)
     if not info.lent or info.split is None:
         return info.parameter
     if torch.is_grad_enabled() and info.parameter.requires_grad:
@@ -49,7 +49,7 @@ class Linear:
 
     def __call__(self, input: Tensor) -> Tensor:
         outside_unit = type(self.weight.parameter) is Sharded
-        with self.weight.engine.saving() if outside_unit else contextlib.nullcontext():
+        with self.weight.engine.weights.saving() if outside_unit else contextlib.nullcontext():
             weight, bias = self.pieces()
             weight = weight.T if self.transposed else weight
             if self.style.kind is Kind.COLUMN:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
@@ -14,13 +13,14 @@ from torch import Tensor, nn
 from naught import private
 from naught.comm.control import name_ranks
 from naught.errors import UsageError
+from naught.patching import Patches
 from naught.tensor.layers import Linear, Table
 from naught.tensor.operations import entered
 from naught.tensor.plan import Kind, Plan, Style
 from naught.tensor.randomness import Randomness
 from naught.tensor.vocabulary import CausalLoss, Vocabulary
+from naught.zero.communicators import Communicators
 from naught.zero.flat import ParamInfo
-from naught.zero.resources import Resources
 from naught.zero.scopes import Scope
 
 _SAMPLE = 64  # elements of each input that the ranks compare
@@ -34,39 +34,39 @@ class TensorParallel:
         roots: Sequence[nn.Module],
         scopes: Sequence[Scope],
         infos: Mapping[int, ParamInfo],
-        resources: Resources,
+        comms: Communicators,
     ) -> None:
-        self._peers, self._transport = resources.groups, resources.tensor
-        self._randomness = Randomness(resources.device, self._transport.rank)
-        self._undo = undo = contextlib.ExitStack()
+        self._groups, self._transport = comms.groups, comms.tensor
+        self._randomness = Randomness(comms.device, self._transport.rank)
+        self._patches = patches = Patches()
         self._linears: dict[nn.Module, Linear] = {}
         self._calls = 0
         self._open: str | None = None  # the column layer whose piece no row layer has taken yet
         for layer, style in plan.layers.items():
-            self._replace(layer, "forward", self._forward_of(layer, style, infos))
+            patches.replace(layer, "forward", self._forward_of(layer, style, infos))
         for module, style in plan.styles.items():
             if style.opens or style.closes:
-                self._replace(
+                patches.replace(
                     module, "forward", partial(self._border, module, plan.names[module], style, module.forward)
                 )
         for module, name in plan.counts:
-            self._replace(module, name, getattr(module, name) // plan.ranks)
+            patches.replace(module, name, getattr(module, name) // plan.ranks)
         blocks = {scope.module for scope in scopes if scope.is_block}
         for module in plan.names:
             # A user may call a model's trunk, and leave its head out.
             trunk = any(inner in blocks for inner in module.modules() if inner is not module)
             if module in roots or (trunk and plan.takes_whole_input(module)):
-                undo.enter_context(
+                patches.add_hooks(
                     module.register_forward_pre_hook(partial(self._enter, module in roots), with_kwargs=True)
                 )
             head = self._linears.get(getattr(module, "lm_head", module))
             if head is not None and head.gathers and CausalLoss.suits(module):
                 loss = CausalLoss(module, head)
-                self._replace(module, "forward", update_wrapper(partial(loss.forward), module.forward))
-                self._replace(module, "loss_function", loss)
-        if self._peers.pipeline.size == 1:  # a pipeline may send a piece on to its next rank
+                patches.replace(module, "forward", update_wrapper(partial(loss.forward), module.forward))
+                patches.replace(module, "loss_function", loss)
+        if self._groups.pipeline.size == 1:  # a pipeline may send a piece on to its next rank
             for root in roots:
-                undo.enter_context(root.register_forward_hook(self._leave))
+                patches.add_hooks(root.register_forward_hook(self._leave))
 
     def _forward_of(self, layer: Any, style: Style, infos: Mapping[int, ParamInfo]) -> Callable[..., Tensor]:
         weight = infos[id(layer.weight)]
@@ -74,13 +74,6 @@ class TensorParallel:
             return Table(layer, weight, self._transport)
         self._linears[layer] = Linear(layer, style, weight, infos.get(id(layer.bias)), self._transport)
         return self._linears[layer]
-
-    def _replace(self, module: nn.Module, name: str, value: Any) -> None:
-        if name == "forward" and name not in vars(module):
-            self._undo.callback(vars(module).pop, name, None)
-        else:
-            self._undo.callback(setattr, module, name, getattr(module, name))
-        setattr(module, name, value)
 
     def _border(self, module: nn.Module, name: str, style: Style, forward: Any, *args: Any, **kwargs: Any) -> Any:
         """Run a layer that has pieces on one side. An adapter's dropout acts on its input."""
@@ -112,7 +105,7 @@ class TensorParallel:
 
     def agree(self, inputs: Sequence[Tensor] = ()) -> None:
         """Take the random state of the first tensor rank, and make sure that all have its inputs."""
-        control = self._peers.tensor.control
+        control = self._groups.tensor.control
         control.doing, self._calls = "a forward pass with the other tensor ranks", self._calls + 1
         seen = [_sample(each, each.is_cpu or self._calls <= _WAITS) for each in inputs]
         digest, state = hashlib.sha256(repr(seen).encode()).digest(), self._randomness.state()
@@ -143,7 +136,7 @@ class TensorParallel:
 
     def close(self) -> None:
         self._randomness.rejoin()
-        self._undo.close()
+        self._patches.close()
 
 
 def _sample(tensor: Tensor, values: bool) -> tuple[Any, ...]:

@@ -13,40 +13,40 @@ import torch
 from naught.comm.transport import Transport
 from naught.layout import Span
 from naught.memory.store import tile_size
+from naught.zero.communicators import Communicators
 from naught.zero.flat import FlatBuffer, ParamInfo
-from naught.zero.gradient import Gradient
+from naught.zero.gradient import GradBuffer
 from naught.zero.policy import master_dtype
-from naught.zero.resources import Resources
 
 _Batch = list[tuple[ParamInfo, Span]]
 
 
-def reconcile(infos: Sequence[ParamInfo], gradients: Mapping[FlatBuffer, Gradient], resources: Resources) -> None:
+def reconcile(infos: Sequence[ParamInfo], gradients: Mapping[FlatBuffer, GradBuffer], comms: Communicators) -> None:
     """Average the reduced shards of these parameters over their copies. All ranks give the same parameters."""
     kinds: dict[tuple[tuple[int, ...], bool, torch.dtype], list[ParamInfo]] = {}
     for info in infos:
-        if info.placement.replicated or len(info.placement.homes) > 1 or resources.replicas.size > 1:
+        if info.placement.replicated or len(info.placement.homes) > 1 or comms.replicas.size > 1:
             key = info.placement.homes, info.placement.replicated, master_dtype(info.flat.dtype)
             kinds.setdefault(key, []).append(info)
     for (homes, replicated, dtype), members in kinds.items():
         here = members[0].placement.here
         if here:
             for info in members:
-                gradients[info.flat].begin_rewrite(info)
-        for batch in _batches(members, tile_size(resources.device)):
+                gradients[info.flat].begin_write(info)
+        for batch in _batches(members, tile_size(comms.device)):
             sizes = [span.size * here for _, span in batch]
-            values = torch.empty(sum(sizes), dtype=dtype, device=resources.device)
+            values = torch.empty(sum(sizes), dtype=dtype, device=comms.device)
             parts = list(zip(batch, values.split(sizes), strict=True)) if here else []
             for (info, span), part in parts:
                 gradients[info.flat].read(info, span, part)
-            for transport in [resources.tensor] * replicated + [resources.replicas]:
+            for transport in [comms.tensor] * replicated + [comms.replicas]:
                 if here and transport.size > 1:
                     transport.run(partial(transport.all_reduce, values))
                     values.div_(transport.size)
             if len(homes) > 1:
-                _average(resources.pipeline, homes, values)
+                _average(comms.pipeline, homes, values)
             for (info, span), part in parts:
-                gradients[info.flat].rewrite(info, span, part)
+                gradients[info.flat].write(info, span, part)
 
 
 def _batches(infos: Sequence[ParamInfo], most: int) -> Iterator[_Batch]:

@@ -1,28 +1,43 @@
-"""A flat buffer of parameters with one dtype, and this rank's share of its weights."""
+"""A flat buffer of parameters with one dtype, and this rank's shard of its weights."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
 
 from naught.comm.shared import Shared
+from naught.errors import UsageError
 from naught.layout import Layout, Span
 from naught.memory.arena import Arena, Resident
+from naught.memory.codec import Cast, Codec
 from naught.memory.store import Stored, read_into, tile_size, write_from
 from naught.mesh import Placement, Split
 from naught.streams import DONE, Pending
+from naught.zero.communicators import ShardGroup
+from naught.zero.footprint import Footprint, footprint
 from naught.zero.policy import is_real, master_dtype
-from naught.zero.resources import Resources
+from naught.zero.stores import Stores
+
+if TYPE_CHECKING:
+    from naught.engine.engine import Engine
+
+
+def refuse_to_copy(*_: Any) -> NoReturn:
+    """The `__reduce_ex__` of what a sharded model's hooks and methods refer to."""
+    raise UsageError(
+        "A sharded model cannot be pickled or copied. Copy it before naught.shard, take its weights with "
+        "naught.full_state_dict(model), or use naught.save."
+    )
 
 
 @dataclass(eq=False)
 class ParamInfo:
-    """A parameter's place in a flat buffer. Where tensor ranks split it, `shape` and `span` are this rank's piece."""
+    """A parameter's place in a flat buffer. Where tensor ranks split it, `shape` and `span` are this rank's shard's."""
 
     name: str
     parameter: nn.Parameter
@@ -31,8 +46,10 @@ class ParamInfo:
     flat: FlatBuffer = field(repr=False)
     span: Span
     placement: Placement
-    engine: Any = field(default=None, repr=False)  # the engine, which the parameter's guard calls
+    engine: Engine = field(init=False, repr=False)  # set by `guard.register`
     lent: int = 0  # how many `naught.gathered` blocks the user holds it in
+
+    __reduce_ex__ = refuse_to_copy
 
     @cached_property
     def owned(self) -> Span:
@@ -53,7 +70,7 @@ class ParamInfo:
         return self.shape if self.split is None else torch.Size(self.split.shape)
 
     def share(self, span: Span, values: torch.Tensor) -> tuple[Span, torch.Tensor]:
-        """This tensor rank's share of the `values` in a span of the whole tensor, and where it lies in the buffer."""
+        """This tensor rank's share of the `values` in a span of the full tensor, and where it lies in the buffer."""
         if self.split is not None:
             boxes = [(values[box.span.within(span)].view(box.rows, -1), box) for box in self.split.boxes(span)]
             values = torch.cat([torch.cat([rows[:, at] for at in box.columns], 1).view(-1) for rows, box in boxes])
@@ -65,7 +82,7 @@ class ParamInfo:
 
 
 def tp_shard_of(full: torch.Tensor, split: Split | None) -> torch.Tensor:
-    """One tensor rank's piece of a tensor."""
+    """One tensor rank's shard of a tensor."""
     if split is None:
         return full
     parts = [full.narrow(split.dim, each.start, each.size) for each in split.ranges]
@@ -73,8 +90,8 @@ def tp_shard_of(full: torch.Tensor, split: Split | None) -> torch.Tensor:
 
 
 class FlatBuffer:
-    """`weights` and `master` hold the span `owned`, and `copy` the span `kept` around it. `full` is all the weights,
-    while they are at hand.
+    """`weights` and `master` hold the span `owned`, and `copy` the span `kept` around it, as `codec` stores them.
+    `full` is all the weights in `dtype`, while they are gathered.
 
     A flat buffer that is not `here`, but on other pipeline ranks, has the same layout and no memory.
     """
@@ -88,30 +105,36 @@ class FlatBuffer:
         named: Sequence[tuple[str, nn.Parameter]],
         placements: Sequence[Placement],
         dtype: torch.dtype,
-        resources: Resources,
+        group: ShardGroup,
+        stores: Stores,
     ) -> None:
-        self.name, self.dtype, self.resources = name, dtype, resources
+        self.name, self.dtype, self.group, self.stores = name, dtype, group, stores
+        self.policy, self.device = group.policy, group.policy.device
+        self.grad_divisor = group.size  # the sum of the shard group's gradients, over this, is the mean loss's
         self.here = placements[0].here
         placed = [(name, parameter, each) for (name, parameter), each in zip(named, placements, strict=True)]
-        # Pieces may differ in size. All get the room of the largest, so that tensor ranks cut their shards alike.
-        self.layout = Layout(
-            tuple(at.split.room if at.split else p.numel() for _, p, at in placed), resources.groups.size
-        )
-        self.owned = resources.policy.owned(self.layout, resources.transport.rank)
-        self.kept = resources.policy.kept(self.layout, resources.transport.rank)
+        # Tensor shards may differ in size. All get the room of the largest, so that tensor ranks have one layout.
+        self.layout = Layout(tuple(at.split.room if at.split else p.numel() for _, p, at in placed), group.size)
+        self.owned = self.policy.owned(self.layout, group.rank)
+        self.kept = self.policy.kept(self.layout, group.rank)
         self.infos: list[ParamInfo] = []
         for (name, parameter, at), (start, _) in zip(placed, self.layout.spans, strict=True):
             shape = torch.Size(at.split.tp_shard_shape) if at.split else parameter.shape
-            self.infos.append(
-                ParamInfo(name, parameter, shape, parameter.dtype, self, Span(start, start + shape.numel()), at)
-            )
+            span = Span(start, start + shape.numel())
+            self.infos.append(ParamInfo(name, parameter, shape, parameter.dtype, self, span, at))
         self.trainable = any(parameter.requires_grad for _, parameter in named)
+        self._stored_dtype = self.policy.stored_dtype(dtype, self.trainable)
+        self.codec: Codec = Cast(self._stored_dtype)
         self.master: Stored | None = None
         self.full: torch.Tensor | None = None
         with torch.inference_mode(False):
-            self._nothing = torch.full((), torch.nan if is_real(dtype) else 0, device=resources.device).to(dtype)
+            self._nothing = torch.full((), torch.nan if is_real(dtype) else 0, device=self.device).to(dtype)
         self.weights = self.copy = Resident(self._nothing.new_empty(0))
-        self._publishing: Pending = DONE
+        self._refreshing: Pending = DONE
+
+    @property
+    def footprint(self) -> Footprint:
+        return footprint(self.policy, self.layout, self.dtype, self.trainable, self._stored_dtype)
 
     @property
     def precise(self) -> Stored:
@@ -122,33 +145,42 @@ class FlatBuffer:
         """The data of a released parameter: the true shape on one element, so that even a stray read is safe."""
         return self._nothing.expand(info.shape)
 
-    def allocate(self, whole_store: Arena) -> None:
-        resources = self.resources
-        if resources.policy.resident:
-            self.full = full = whole_store.allocate(self.layout.full.size, self.dtype).tensor
+    def allocate(self, full_store: Arena) -> None:
+        if self.policy.resident:
+            self.full = full = full_store.allocate(self.layout.full.size, self.dtype).tensor
             self.weights = self.copy = Resident(full[self.kept.start : self.kept.stop])
         else:
-            self.weights = self.copy = resources.weight_store.allocate(self.kept.size, self.dtype)
+            self.weights = self.copy = self.codec.allocate(self.stores.weights, self.kept.size)
         if self.kept != self.owned:
             self.weights = Resident(self._copy_here()[self.owned.within(self.kept)])
-        if self.trainable and resources.policy.has_master(self.dtype):
-            self.master = resources.optimizer_store.allocate(self.owned.size, master_dtype(self.dtype))
+        if self.trainable and self.policy.has_master(self.weights.dtype):
+            self.master = self.stores.optimizer.allocate(self.owned.size, master_dtype(self.dtype))
 
     def _copy_here(self) -> torch.Tensor:
-        copy = self.copy.view(self.resources.device)
+        copy = self.copy.view(self.device)
         assert copy is not None, "only a bare shard is offloaded"
         return copy
 
-    def thaw(self) -> None:
+    def unfreeze(self) -> None:
         """Give weights that were frozen at first their master copy."""
         if not self.trainable:
             self.trainable = True
-            if self.here and self.resources.policy.has_master(self.dtype):
-                self.master = self.resources.optimizer_store.allocate(self.owned.size, master_dtype(self.dtype))
-                for each in Span(0, self.owned.size).tiles(tile_size(self.resources.device)):
-                    values = torch.empty(each.size, dtype=self.dtype, device=self.resources.device)
-                    read_into(values, self.weights, each.start)
+            if self.here and self.policy.has_master(self.weights.dtype):
+                self.master = self.stores.optimizer.allocate(self.owned.size, master_dtype(self.dtype))
+                for each in Span(0, self.owned.size).tiles(tile_size(self.device)):
+                    values = torch.empty(each.size, dtype=self.dtype, device=self.device)
+                    self.codec.decode(self.weights, values, each.start)
                     write_from(values, self.master, each.start)
+
+    def read(self, span: Span, out: torch.Tensor) -> None:
+        """Fill `out` with the weights that a pass computes with, in a span that this rank owns."""
+        self.codec.decode(self.weights, out, span.start - self.owned.start)
+
+    def read_precise(self, span: Span, out: torch.Tensor) -> None:
+        if self.master is None:
+            self.read(span, out)
+        else:
+            read_into(out, self.master, span.start - self.owned.start)
 
     def write(self, span: Span, values: torch.Tensor, changes_only: bool = False) -> None:
         """Set a span of the weights, in every copy that this rank answers for.
@@ -157,50 +189,52 @@ class FlatBuffer:
         """
         if self.here and (mine := span & self.owned).size:
             start, own = mine.start - self.owned.start, values[mine.within(span)]
+            if changes_only and self.precise.dtype != self.dtype:
+                before, precise = torch.empty_like(own), torch.empty_like(own, dtype=self.precise.dtype)
+                self.read(mine, before)
+                self.read_precise(mine, precise)
+                own = torch.where(own == before, precise, own)
             if self.master is not None:
-                precise = own
-                if changes_only:
-                    before, precise = torch.empty_like(own), torch.empty_like(own, dtype=self.master.dtype)
-                    read_into(before, self.weights, start)
-                    read_into(precise, self.master, start)
-                    precise = torch.where(own == before, precise, own)
-                write_from(precise, self.master, start)
-            write_from(own, self.weights, start)
+                write_from(own, self.master, start)
+            self.codec.encode(own, self.weights, start)
         for side in (span & self.kept).without(self.owned) if self.here else ():
             self._copy_here()[side.within(self.kept)].copy_(values[side.within(span)])
-        if self.full is not None and not self.resources.policy.resident:
+        if self.full is not None and not self.policy.resident:
             self.full[span.start : span.stop].copy_(values)
 
-    def publish(self) -> None:
-        """Start to bring every rank's copy up to date with the shards. All ranks call it in one order.
+    def start_all_gather(self) -> None:
+        """Start to bring `copy` up to date with the other ranks' shards. All ranks call it in one order.
 
-        The next forward pass runs beside it, and calls `await_copy` unit by unit.
+        The next forward pass runs beside it, and calls `wait_all_gather` unit by unit.
         """
         if self.here and self.kept != self.owned:
             stale = [self._copy_here()[side.within(self.kept)] for side in self.kept.without(self.owned)]
-            self._publishing = self.resources.transport.submit(self._publish, stale, "gather", self.name)
+            self._refreshing = self.group.transport.submit(self._all_gather_copy, stale, "gather", self.name)
 
-    def _publish(self) -> None:
-        policy, transport = self.resources.policy, self.resources.transport
+    def _all_gather_copy(self) -> None:
+        transport = self.group.transport
         level = transport if self.kept == self.layout.full else transport.inter_node
-        level.all_gather(self._copy_here(), policy.quantizes_weights(self.dtype))
-        if policy.one_copy and isinstance(transport.intra_node, Shared):
-            transport.intra_node.ring()  # the other rails' parts of the shared copy are then there too
+        level.all_gather(self._copy_here(), self.policy.quantizes_weights(self.dtype))
+        if self.policy.one_copy and isinstance(transport.intra_node, Shared):
+            transport.intra_node.barrier()  # the other rails' parts of the shared copy are then there too
 
-    def await_copy(self) -> None:
-        self._publishing.wait()
-        self._publishing = DONE
+    def wait_all_gather(self) -> None:
+        self._refreshing.wait()
+        self._refreshing = DONE
 
-    def fill(self, full: torch.Tensor) -> None:
-        """Gather all the weights into `full`. It is work for the stream, so it follows any publishing."""
-        transport = self.resources.transport
-        read_into(full[self.kept.start : self.kept.stop], self.copy)
+    def read_ahead(self) -> None:
+        self.copy.read_ahead(0, self.copy.numel, self.device)
+
+    def all_gather_into(self, full: torch.Tensor) -> None:
+        """Gather all the weights. It is work for the stream, so it follows any `start_all_gather`."""
+        transport = self.group.transport
+        self.codec.decode(self.copy, full[self.kept.start : self.kept.stop])
         if self.kept == self.owned:
-            transport.all_gather(full, self.resources.policy.quantizes_weights(self.dtype))
+            transport.all_gather(full, self.policy.quantizes_weights(self.dtype))
         else:
             transport.intra_node.all_gather(full)
 
     def close(self) -> None:
         self.weights = self.copy = Resident(self._nothing.new_empty(0))
         self.master = self.full = None
-        self._publishing = DONE
+        self._refreshing = DONE

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from naught import private
+from naught.patching import Patches
 from naught.zero import tied
-from naught.zero.backward import Backward
+from naught.zero.flat import refuse_to_copy
 from naught.zero.policy import DTYPES, is_real
-from naught.zero.resources import Resources
 from naught.zero.scopes import Scope
+from naught.zero.states import ModelStates
 from naught.zero.unit import Unit
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -44,32 +45,33 @@ def _caster(dtype: torch.dtype, everything: bool) -> Any:
     return cast
 
 
-def needed(scope: Scope, units: Mapping[int, Unit]) -> list[Unit]:
-    """The units to gather while a scope runs. One on another pipeline rank stays guarded, and refuses its use."""
-    return [unit for unit in dict.fromkeys(units[id(p)] for p in scope.parameters) if unit.here]
+class ForwardHooks:
+    __reduce_ex__ = refuse_to_copy
 
-
-class Forward:
-    def __init__(self, resources: Resources, backward: Backward) -> None:
-        self._resources, self._backward = resources, backward
+    def __init__(self, states: ModelStates) -> None:
+        self._states, self._policy, self._residency = states, states.policy, states.residency
         self._open: list[tuple[nn.Module, contextlib.ExitStack]] = []
-        self._handles: list[Any] = []
+        self._patches = Patches()
 
-    def attach(self, roots: Sequence[nn.Module], scopes: Sequence[Scope], units: Mapping[int, Unit]) -> None:
-        """`units` gives the unit of each parameter, by the parameter's id."""
-        needs = {scope.module: needed(scope, units) for scope in scopes}
+    def units_of(self, scope: Scope) -> list[Unit]:
+        """The units to gather while a scope runs. One on another pipeline rank stays guarded, and refuses its use."""
+        units = dict.fromkeys(self._states.unit_of(self._states.infos[id(p)]) for p in scope.parameters)
+        return [unit for unit in units if unit.here]
+
+    def attach(self, roots: Sequence[nn.Module], scopes: Sequence[Scope]) -> None:
+        needs = {scope.module: self.units_of(scope) for scope in scopes}
         self._cast_inputs(roots, scopes)
-        self._handles += tied.attach(roots)
+        self._patches.add_hooks(*tied.attach(roots))
         for module in dict.fromkeys([*needs, *roots]):
-            enter = partial(self._enter, needs.get(module, []), module in roots)
-            self._handles += [
+            enter = partial(self._pre_forward, needs.get(module, []), module in roots)
+            self._patches.add_hooks(
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
-                module.register_forward_hook(self._leave, always_call=True),
-            ]
+                module.register_forward_hook(self._post_forward, always_call=True),
+            )
 
     def _cast_inputs(self, roots: Sequence[nn.Module], scopes: Sequence[Scope]) -> None:
         """Cast where a tensor meets half-precision weights, not at the model's door: targets keep their precision."""
-        precision = self._resources.policy.config.precision
+        precision = self._policy.config.precision
         if precision is None or precision == "fp32":
             return
         dtype, blocks = DTYPES[precision], {scope.module for scope in scopes if scope.is_block}
@@ -78,41 +80,43 @@ class Forward:
             if direct or module in blocks:
                 layer = type(module).__module__.startswith("torch.nn.") or next(module.children(), None) is None
                 hook = _caster(dtype, everything=direct and layer and module not in roots)
-                self._handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+                self._patches.add_hooks(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     @torch.compiler.disable
-    def _enter(self, units: list[Unit], root: bool, module: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
-        self._backward.notice()
+    def _pre_forward(
+        self, units: list[Unit], root: bool, module: nn.Module, args: Any, kwargs: Any
+    ) -> Arguments | None:
+        self._states.track_backward()
         stack = contextlib.ExitStack()
         self._open.append((module, stack))
-        if root and not self._resources.policy.resident and not self._backward.is_directed:
-            self._backward.residency.forward_only = not torch.is_grad_enabled()
+        if root and not self._policy.resident and not self._states.grad_sync.pipelined:
+            self._residency.begin_forward(not torch.is_grad_enabled())
             stack.callback(self._end_pass)
         stack.enter_context(self.using(units))
         return self._moved(args, kwargs) if len(self._open) == 1 else None
 
     @torch.compiler.disable
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _post_forward(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._open and self._open[-1][0] is module:
             self._open.pop()[1].close()
 
     @contextlib.contextmanager
     def using(self, units: Sequence[Unit]) -> Iterator[None]:
         """Compute with the units' parameters as with plain ones."""
-        residency = self._backward.residency
+        residency = self._residency
         with contextlib.ExitStack() as stack:
             for unit in units:
                 residency.gather(unit)
                 unit.bind()
                 stack.callback(residency.done_with, unit)
                 stack.callback(unit.unbind)
-            if not self._resources.policy.resident:
+            if not self._policy.resident:
                 stack.enter_context(residency.saving(over_others=True))
             yield
 
     def _moved(self, args: Any, kwargs: Any) -> Arguments | None:
         """Move the inputs, unless the user has begun to: what is then left on the CPU, such as lengths, must stay."""
-        device = self._resources.device
+        device = self._policy.device
         leaves = private.tree_leaves((args, kwargs), is_leaf=_is_movable)
         present = {
             (leaf if isinstance(leaf, torch.Tensor) else leaf.data).device for leaf in filter(_is_movable, leaves)
@@ -127,11 +131,11 @@ class Forward:
         )
 
     def _end_pass(self) -> None:
-        if not self._open and private.backward_id() is None and not self._resources.groups.control.failure:
+        if not self._open and private.backward_id() is None and not self._states.comms.groups.control.failure:
             if not torch.is_grad_enabled():
-                self._backward.residency.end_pass()
+                self._residency.end_pass()
             # So that a collective of the user's own may follow, though the ranks took different paths.
-            self._resources.scheduler.drain("the end of forward")
+            self._states.comms.shard.scheduler.end_pass("the end of forward")
 
     def unwind(self) -> None:
         """End forward passes that a KeyboardInterrupt left open: torch calls no hook for one."""
@@ -139,5 +143,4 @@ class Forward:
             self._open.pop()[1].close()
 
     def close(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        self._patches.close()

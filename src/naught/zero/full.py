@@ -1,6 +1,6 @@
-"""Puts one whole tensor together from the ranks' shards, or deals one out to them, a piece at a time.
+"""Puts one full tensor together from the ranks' shards, or scatters one to them, a tile at a time.
 
-All ranks call these in the same order, after they have met.
+All ranks call these in the same order, after a barrier.
 """
 
 from __future__ import annotations
@@ -12,20 +12,40 @@ import torch
 
 from naught.comm.transport import Transport
 from naught.layout import Span
-from naught.memory.store import Stored, read_into, tile_size
+from naught.memory.store import tile_size
 from naught.mesh import Split
+from naught.zero.communicators import Communicators
 from naught.zero.flat import ParamInfo
 
 Reader = Callable[[Span, torch.Tensor], None]  # fills a tensor with a span of the flat buffer that this rank owns
 
 
-def reader(info: ParamInfo, stored: Stored) -> Reader:
-    return lambda span, out: read_into(out, stored, span.start - info.flat.owned.start)
+def assemble(
+    comms: Communicators, info: ParamInfo, read: Reader, dtype: torch.dtype, device: torch.device | None
+) -> torch.Tensor | None:
+    """Return the full tensor on `device`, wherever on the mesh it lies. A rank that gives none only takes part."""
+    home = info.placement.homes[0]
+    if info.split is None and comms.pipeline.size == 1:
+        return _from_shard_group(info, read, dtype, device)
+    place = device or torch.device("cpu")
+    if comms.pipeline.rank == home:
+        full = _from_shard_group(info, read, dtype, place)
+        assert full is not None
+        if info.split is not None:
+            full = _from_tensor_group(comms.tensor, full, info.split)
+    else:
+        full = torch.empty(info.full_shape, dtype=dtype, device=place)
+    if comms.pipeline.size > 1:
+        for span, values in _broadcast_tiles(comms.pipeline, full, home):
+            full.view(-1)[span.start : span.stop].copy_(values)
+    return None if device is None else full
 
 
-def tiles_of(info: ParamInfo, read: Reader, dtype: torch.dtype) -> Iterator[tuple[Span, torch.Tensor]]:
-    """Yield what the shard group holds of a tensor in order, as its own spans with values on the compute device."""
-    flat, transport = info.flat, info.flat.resources.transport
+def _from_shard_group(
+    info: ParamInfo, read: Reader, dtype: torch.dtype, device: torch.device | None
+) -> torch.Tensor | None:
+    flat, transport = info.flat, info.flat.group.transport
+    full = None if device is None else torch.empty(info.shape, dtype=dtype, device=device)
     everywhere = flat.owned == flat.layout.full
     for rank, part in flat.layout.holders(info.span):
         for span in part.tiles(tile_size(transport.device)):
@@ -34,49 +54,22 @@ def tiles_of(info: ParamInfo, read: Reader, dtype: torch.dtype) -> Iterator[tupl
                 read(span, values)
             if not everywhere:
                 transport.run(partial(transport.broadcast, values, rank), [] if rank == transport.rank else [values])
-            yield span.shifted(-info.span.start), values
+            if full is not None:
+                full.view(-1)[span.within(info.span)].copy_(values)
+    return full
 
 
-def assemble(info: ParamInfo, read: Reader, dtype: torch.dtype, device: torch.device | None) -> torch.Tensor | None:
-    """Return the whole tensor on `device`, wherever on the mesh it lies. A rank that gives none only takes part."""
-    resources, home = info.flat.resources, info.placement.homes[0]
-    if info.split is None and resources.pipeline.size == 1:
-        return _assemble_piece(info, read, dtype, device)
-    place = device or torch.device("cpu")
-    if resources.pipeline.rank == home:
-        whole = _assemble_piece(info, read, dtype, place)
-        assert whole is not None
-        if info.split is not None:
-            whole = _joined(resources.tensor, whole, info.split)
-    else:
-        whole = torch.empty(info.full_shape, dtype=dtype, device=place)
-    if resources.pipeline.size > 1:
-        for span, values in _from_rank(resources.pipeline, whole, home):
-            whole.view(-1)[span.start : span.stop].copy_(values)
-    return None if device is None else whole
-
-
-def _joined(transport: Transport, own: torch.Tensor, split: Split) -> torch.Tensor:
-    whole = own.new_empty(split.shape)
+def _from_tensor_group(transport: Transport, own: torch.Tensor, split: Split) -> torch.Tensor:
+    full = own.new_empty(split.shape)
     for each in map(split.of_rank, range(split.ranks)):
         given = own if each == split else torch.empty(each.tp_shard_shape, dtype=own.dtype, device="meta")
         sections = broadcast(transport, given, own.device, each.rank).chunk(split.sections, split.dim)
         for (start, stop), section in zip(each.ranges, sections, strict=True):
-            whole.narrow(split.dim, start, stop - start).copy_(section)
-    return whole
+            full.narrow(split.dim, start, stop - start).copy_(section)
+    return full
 
 
-def _assemble_piece(
-    info: ParamInfo, read: Reader, dtype: torch.dtype, device: torch.device | None
-) -> torch.Tensor | None:
-    whole = None if device is None else torch.empty(info.shape, dtype=dtype, device=device)
-    for span, values in tiles_of(info, read, dtype):
-        if whole is not None:
-            whole.view(-1)[span.start : span.stop].copy_(values)
-    return whole
-
-
-def _from_rank(transport: Transport, value: torch.Tensor, source: int) -> Iterator[tuple[Span, torch.Tensor]]:
+def _broadcast_tiles(transport: Transport, value: torch.Tensor, source: int) -> Iterator[tuple[Span, torch.Tensor]]:
     elements = value.detach().contiguous().view(-1) if transport.rank == source else None
     for span in Span(0, value.numel()).tiles(tile_size(transport.device)):
         if elements is None:
@@ -87,15 +80,17 @@ def _from_rank(transport: Transport, value: torch.Tensor, source: int) -> Iterat
         yield span, values
 
 
-def scatter_from(info: ParamInfo, value: torch.Tensor, source: int = 0, changes_only: bool = False) -> None:
-    """Make the whole `value` of the job's rank `source` the weights. The others' give only shape and dtype."""
-    for span, values in _from_rank(info.flat.resources.world, value, source):
+def scatter_from(
+    world: Transport, info: ParamInfo, value: torch.Tensor, source: int = 0, changes_only: bool = False
+) -> None:
+    """Make the full `value` of the job's rank `source` the weights. The others' give only shape and dtype."""
+    for span, values in _broadcast_tiles(world, value, source):
         info.flat.write(*info.share(span, values), changes_only)
 
 
 def broadcast(transport: Transport, value: torch.Tensor, device: torch.device, source: int = 0) -> torch.Tensor:
     """Return a copy of rank 0's `value`, or of rank `source`'s, on `device`."""
     copy = torch.empty(value.shape, dtype=value.dtype, device=device)
-    for span, values in _from_rank(transport, value, source):
+    for span, values in _broadcast_tiles(transport, value, source):
         copy.view(-1)[span.start : span.stop].copy_(values)
     return copy

@@ -1,98 +1,223 @@
-"""The gradients as all ranks see them together: which exist, how large they are, and when they are dropped."""
+"""Keeps a model's gradients in step over the ranks: when they are reduced, their norms, and when they are dropped."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 
+from naught import foreach
+from naught.layout import Span
 from naught.zero import copies
-from naught.zero.backward import Backward
-from naught.zero.flat import ParamInfo
-from naught.zero.gradient import GradState
-from naught.zero.resources import Resources
+from naught.zero.communicators import Communicators
+from naught.zero.flat import FlatBuffer, ParamInfo
+from naught.zero.gradient import GradBuffer, GradPhase, GradState, InFlight
+from naught.zero.loss_scale import LossScaler
+from naught.zero.unit import Unit
 
 
 class GradSync:
-    def __init__(self, infos: Sequence[ParamInfo], backward: Backward, resources: Resources) -> None:
-        """`infos` are those of the whole model, on other pipeline ranks too."""
-        self._infos, self._backward, self._resources = infos, backward, resources
-        self._elsewhere = {info: GradState() for info in infos if not info.flat.here}
-        self.settlements = 0
-        self._settled_at = self._dropped_at = 0  # in arrivals
-        self._settled_since_drop = False
-        self._quiet_since = (-1, -1)
+    """Only speed rests on being told of passes and complete buffers: `finalize` sends whatever is left."""
 
-    def tally(self, info: ParamInfo) -> GradState:
-        return self._backward.gradients[info.flat].tallies[info] if info.flat.here else self._elsewhere[info]
+    def __init__(self, units: Sequence[Unit], comms: Communicators, scaler: LossScaler) -> None:
+        """`units` are those of the whole model, on other pipeline ranks too."""
+        self._comms, self._group, self._scaler = comms, comms.shard, scaler
+        self._in_flight = InFlight()
+        widest = max((flat.layout.width for unit in units if unit.is_block for flat in unit.flats), default=0)
+        columns = self._group.policy.reduce_columns(widest)
+        flats = [flat for unit in units for flat in unit.flats]
+        self._all = {flat: GradBuffer(flat, columns, scaler, self._in_flight) for flat in flats}
+        self.buffers: dict[FlatBuffer, GradBuffer] = {flat: self._all[flat] for flat in flats if flat.here}
+        self._infos = {info: index for index, info in enumerate(info for unit in units for info in unit.infos)}
+        self._on_complete: Callable[[GradBuffer], None] | None = None
+        self.pipelined = False
+        self._passes = 0  # of backward, since the last step
+        self.expected_passes = 1  # as many as in the step before
+        self.finalizations = 0
+        self._must_zero_together = False  # whether a gradient has come or been finalized since the last `zero`
+        self._zeroed_at = -1  # the scheduler's count of negotiations then
 
-    def finalize(self, call: str) -> None:
-        """Meet the other ranks in `call`, with every gradient reduced and each one's size and use known to all."""
-        backward, resources = self._backward, self._resources
-        backward.notice()
-        backward.flush()
-        news = resources.scheduler.barrier(call, flag=backward.arrivals != self._settled_at)
-        resources.finish_reductions()
-        self._settled_at, self._settled_since_drop = backward.arrivals, True
-        if not news:
+    def state(self, info: ParamInfo) -> GradState:
+        return self._all[info.flat].states[info]
+
+    @property
+    def _last_pass(self) -> bool:
+        return self._passes >= self.expected_passes
+
+    @property
+    def reducing(self) -> bool:
+        """Whether this pass reduces. Stages 0 and 1 do so only in the pass that was the last in the step before."""
+        return not self._group.policy.accumulates_locally or self._passes == self.expected_passes
+
+    def begin_pass(self) -> None:
+        self._passes += not self.pipelined
+
+    def add(self, info: ParamInfo, values: torch.Tensor, scale: float) -> None:
+        """Take a gradient of `scale` times the loss. The loss may be another model's, with another scale."""
+        self._group.groups.scheduler.confirm_barriers()  # a zero_grad that has to be repeated must not drop this
+        values = values.detach() if values.requires_grad else values
+        if scale != self._scaler.value:
+            values = values * (self._scaler.value / scale)
+        self.buffers[info.flat].add(info, values)
+        self._must_zero_together = True
+
+    def complete(self, flat: FlatBuffer) -> None:
+        """This pass has no more gradients for a flat buffer: reduce it, or accumulate it."""
+        buffer = self.buffers[flat]
+        if self._on_complete is not None:
+            buffer.accumulate()
+            self._on_complete(buffer)
+        elif not self.reducing:
+            buffer.accumulate()
+        elif buffer.unsent:
+            buffer.reduce_scatter(buffer.op, self._last_pass)
+
+    def end_pass(self) -> None:
+        if self.reducing and not self.pipelined:
+            self.flush()
+            self._group.scheduler.end_pass("the end of backward")
+
+    def begin_pipeline(self, training: bool) -> bool:
+        """Count all of a pipeline's micro-batches as one pass. Return whether it reduces."""
+        self._passes += training
+        return training and self.reducing
+
+    @contextlib.contextmanager
+    def pipelining(self, on_complete: Callable[[GradBuffer], None] | None) -> Iterator[None]:
+        """Leave it to a pipeline to count passes, and to drain between them.
+
+        Given `on_complete`, gradients are accumulated, and it is told of each buffer that a pass has finished with.
+        """
+        self.pipelined, self._on_complete = True, on_complete
+        try:
+            yield
+        finally:
+            self.pipelined, self._on_complete = False, None
+
+    def flush(self) -> None:
+        """Reduce all that this rank has not sent, and wait for it."""
+        self._send_rest()
+        self._in_flight.wait()
+
+    def _send_rest(self) -> None:
+        unsent = [(buffer, buffer.op) for buffer in reversed(self.buffers.values()) if buffer.unsent]
+        for index, (buffer, op) in enumerate(unsent):
+            if buffer.unsent:  # it may have gone with another rank's request in the meantime
+                buffer.reduce_scatter(op, last=True, then=unsent[index + 1 :])
+
+    def finalize(self, call: str, step: bool = False) -> None:
+        """A barrier in `call`, after which every gradient is reduced, and all ranks know each one's use and norm."""
+        self._send_rest()
+        mesh, control = self._comms.groups.mesh, self._comms.groups.world.control
+        changed = any(buffer.phase is not GradPhase.FINAL for buffer in self.buffers.values())
+        summand = self._use_and_norms if mesh.data_only else self._use
+        agreement = self._group.scheduler.barrier(call, changed, self._passes, summand if changed else None)
+        self._in_flight.wait()
+        self._must_zero_together = True
+        if step:  # all ranks expect the same, or equal passes could leave one waiting to reduce alone
+            self._passes, self.expected_passes = 0, agreement.most or self.expected_passes
+        if not agreement.flag:
             return
-        tallies = [self.tally(info) for info in self._infos]
-        totals = torch.zeros(2, len(tallies), dtype=torch.float64, device="cpu")
-        totals[0] = totals.new_tensor([tally.used for tally in tallies])
-        control = resources.groups.world.control
-        if not resources.groups.mesh.data_only:
-            control.all_reduce(totals[0])
-            in_use = [info for info, used in zip(self._infos, totals[0].tolist(), strict=True) if used]
-            copies.reconcile(in_use, backward.gradients, resources)
-        counted = [(index, tallies[index]) for index, info in enumerate(self._infos) if info.placement.counts]
-        if squares := [square for _, tally in counted for square in tally.squares]:
-            owners = torch.tensor([index for index, tally in counted for _ in tally.squares], device="cpu")
-            totals[1].index_add_(0, owners, torch.stack(squares).cpu().double())  # the step's one wait for a GPU
-            totals[1] *= totals.new_tensor([tally.factor**2 for tally in tallies])
-        control.all_reduce(totals)
-        for tally, used, square in zip(tallies, *totals.tolist(), strict=True):
-            tally.used, tally.square = used > 0, square
-        self.settlements += 1
+        if (total := agreement.total) is None:
+            control.all_reduce(total := summand())
+        self._mark_used(total[: len(self._infos)])
+        if mesh.data_only:
+            norms = total[len(self._infos) :]
+        else:
+            copies.reconcile([info for info in self._infos if self.state(info).used], self.buffers, self._comms)
+            control.all_reduce(norms := self._squared_norms())
+        if norms.isinf().any():  # the square of a finite gradient may overflow
+            control.all_reduce(norms := self._squared_norms(wide=True))
+        by_parameter = dict(zip(self._infos, norms.tolist(), strict=True))
+        for buffer in self._all.values():
+            buffer.mark_final(by_parameter)
+        self.finalizations += 1
 
-    def square(self, infos: Iterable[ParamInfo]) -> float:
-        """The squared norm of settled gradients."""
-        return math.fsum(tally.square for tally in map(self.tally, infos) if tally.used)
+    def _use(self) -> torch.Tensor:
+        return torch.tensor([self.state(info).used for info in self._infos], dtype=torch.float64, device="cpu")
+
+    def _mark_used(self, users: torch.Tensor) -> None:
+        for info, count in zip(self._infos, users.tolist(), strict=True):
+            if count:
+                self._all[info.flat].mark_used(info)
+
+    def _use_and_norms(self) -> torch.Tensor:
+        return torch.cat([self._use(), self._squared_norms()])
+
+    def _squared_norms(self, wide: bool = False) -> torch.Tensor:
+        """This rank's part of each parameter's squared norm."""
+        self._in_flight.wait()
+        owners, norms = [], foreach.SquaredNorms()
+        for buffer in self.buffers.values():
+            infos, found = buffer.squared_norms(wide)
+            owners += infos
+            norms.extend(found)
+        totals = [0.0] * len(self._infos)
+        for info, value in zip(owners, norms.read().tolist(), strict=True):  # the step's one wait for a GPU
+            if info.placement.counts and (factor := self.state(info).factor) is not None:
+                totals[self._infos[info]] += value * factor**2
+        return torch.tensor(totals, dtype=torch.float64, device="cpu")
+
+    def squared_norm(self, infos: Iterable[ParamInfo]) -> float:
+        """The squared norm of finalized gradients."""
+        return math.fsum(state.squared_norm for state in map(self.state, infos) if state.used)
+
+    def read(self, info: ParamInfo, span: Span, out: torch.Tensor) -> None:
+        self.buffers[info.flat].read(info, span, out)
 
     def scale(self, infos: Iterable[ParamInfo], factor: float) -> None:
-        for tally in map(self.tally, infos):
-            tally.factor *= factor
-            tally.square *= factor**2
+        for info in infos:
+            self._all[info.flat].scale(info, factor)
 
-    def drop(self, infos: Iterable[ParamInfo], to_none: bool, one_of_many: bool = False) -> None:
+    def zero(self, infos: Iterable[ParamInfo], to_none: bool, one_of_many: bool = False) -> None:
         """Forget gradients.
 
-        A shard holds other ranks' parts too, so all ranks must pass this point together: else one could drop
-        what another has made since. A rank with nothing of its own to drop may find the others elsewhere.
-        `one_of_many` spares a loop over parameters all meetings but the first.
+        A shard holds other ranks' parts too, so this is a barrier: else one rank could drop what another has made
+        since. `one_of_many` spares a loop over parameters all barriers but the first.
         """
-        backward, scheduler = self._backward, self._resources.scheduler
-        call = "`parameter.grad = None`" if one_of_many else "zero_grad()"
-        if not one_of_many or self._quiet_since != (scheduler.rounds, backward.arrivals):
-            backward.notice()
-            if self._settled_since_drop or backward.arrivals != self._dropped_at:
-                scheduler.shard_group_barrier(call)
-            elif not scheduler.offer(call):
+        infos, scheduler, required = list(infos), self._group.scheduler, self._must_zero_together
+        if one_of_many:
+            if required or self._zeroed_at != scheduler.negotiations:
+                if not self._zero_barrier("`parameter.grad = None`", required):
+                    return
+                # A loop drops only the gradients that it sees, so each rank must see those that the others have made.
+                scheduler.control.all_reduce(users := self._use())
+                self._mark_used(users)
+        else:
+            has_values = any(self.state(info).factor is not None for info in infos)
+            repeat = partial(self._zero_after_barrier, infos, to_none, required or has_values)
+            if not scheduler.defer_barrier("zero_grad()", repeat) and not self._zero_barrier("zero_grad()", required):
                 return
-            if one_of_many:
-                self._share_use()
-            self._dropped_at, self._settled_since_drop = backward.arrivals, False
-            self._quiet_since = scheduler.rounds, backward.arrivals
-        for info in infos:
-            if info.flat.here:
-                backward.gradients[info.flat].drop(info, to_none)
-            else:
-                self._elsewhere[info] = GradState(used=self._elsewhere[info].used and not to_none)
+        self._must_zero_together, self._zeroed_at = False, scheduler.negotiations
+        self._zero(infos, to_none)
 
-    def _share_use(self) -> None:
-        """A loop drops only the gradients that it sees, so each rank must see those that the others have made."""
-        tallies = [self.tally(info) for info in self._infos]
-        used = torch.tensor([tally.used for tally in tallies], dtype=torch.int32, device="cpu")
-        self._resources.groups.control.all_reduce(used)
-        for tally, users in zip(tallies, used.tolist(), strict=True):
-            tally.used = users > 0
+    def _zero_barrier(self, call: str, required: bool) -> bool:
+        """A rank with nothing of its own to drop may find the others elsewhere."""
+        if required:
+            self._group.scheduler.shard_group_barrier(call)
+        return required or self._group.scheduler.optional_barrier(call)
+
+    def _zero_after_barrier(self, infos: Sequence[ParamInfo], to_none: bool, required: bool) -> None:
+        if self._zero_barrier("zero_grad()", required):
+            self._zero(infos, to_none)
+
+    def _zero(self, infos: Sequence[ParamInfo], to_none: bool) -> None:
+        by_flat: dict[FlatBuffer, list[ParamInfo]] = {}
+        for info in infos:
+            by_flat.setdefault(info.flat, []).append(info)
+        for flat, members in by_flat.items():
+            self._all[flat].zero(members, to_none)
+
+    def resume(self, expected_passes: int) -> None:
+        self._passes, self.expected_passes = 0, expected_passes
+
+    def wait(self) -> None:
+        self._in_flight.wait()
+
+    def close(self) -> None:
+        self._in_flight.clear()
+        for buffer in self._all.values():
+            buffer.close()

@@ -1,268 +1,329 @@
 """The gradient of a flat buffer, from autograd's tensors to this rank's reduced shard.
 
-Note [One gradient path]
+Note [Gradient states]
+
+    FINAL --add--> PENDING --reduce_scatter--> REDUCED --mark_final--> FINAL
+                      |                          ^   |
+                  accumulate                     |   +--add--> PENDING
+                      v                          |
+                 ACCUMULATING --reduce_scatter---+
+
 A tensor from autograd is kept as it is until its flat buffer is reduced or, where several backward passes are to
-share one reduction, added into the rank's whole `sums`. A reduction adds this rank's part and then the others'
-to the shard, piece by piece. Any rank may ask for one at any time: the others give what they have, perhaps nothing.
-At stages 2 and 3 only a pipeline's round has sums. They are lent by the pool, and go back with their reduction.
+share one reduction, added into the rank's full `accumulator`. A reduction adds all ranks' parts to the shard. Any rank
+may request one at any time: the others give what they have, perhaps nothing. At stages 2 and 3 only a pipeline's round
+has an accumulator, which the pool lends until its reduction has finished.
 
 The shard holds a sum over ranks at the loss scale. Averaging, unscaling and clipping only change a parameter's
-`factor`, which the step applies while the piece is in the cache anyway.
+`factor`, which the update applies as it reads the shard.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import enum
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from naught.comm.scheduler import Op
-from naught.comm.transport import Part, add_into
+from naught import foreach
+from naught.comm.scheduler import Op, Schedulable
+from naught.comm.transport import Contribution, Part
 from naught.layout import Span
 from naught.memory.arena import Resident
 from naught.memory.pool import Pool
 from naught.memory.store import Access, Stored, read_into, tile_size, walk, write_from
 from naught.streams import DONE, Pending
 from naught.zero.flat import FlatBuffer, ParamInfo
+from naught.zero.loss_scale import LossScaler
+
+
+class GradPhase(enum.Enum):
+    FINAL = enum.auto()  # all ranks know which gradients exist, and their norms
+    PENDING = enum.auto()  # tensors from autograd wait to be sent
+    ACCUMULATING = enum.auto()  # the accumulator waits to be sent, and so do any tensors that have come since
+    REDUCED = enum.auto()  # nothing waits, but the ranks have not agreed on the result yet
 
 
 @dataclass
 class GradState:
-    """Where one parameter's gradient stands on this rank."""
+    """One parameter's gradient on this rank. Only its `GradBuffer` changes it."""
 
-    used: bool = False  # False is `grad is None`. True on every rank, once settled, if on any
-    fresh: torch.Tensor | None = None  # from autograd, not sent yet
-    held: bool = False  # the sums have a part that is not sent yet
-    filled: bool = False  # the shard has a value; if not, it counts as zero
-    factor: float = 1.0  # times the shard is the gradient
-    squares: list[torch.Tensor] = field(default_factory=list)  # of this rank's pieces
-    square: float = 0.0  # of the whole, true gradient, once settled
+    used: bool = False  # False is `grad is None`. In FINAL it is true on every rank if it was on any
+    pending: torch.Tensor | None = None  # from autograd
+    accumulated: bool = False  # the accumulator has a part of it
+    factor: float | None = None  # times the shard is the gradient. None: the shard has no value, and counts as zero
+    squared_norm: float = 0.0  # of the full gradient, in FINAL
 
-    def true(self, stored: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        """Fill `out` with the gradient that a piece of the shard stands for."""
-        if not self.filled:
+    def unscale(self, stored: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """Fill `out` with the gradient that a part of the shard stands for."""
+        if self.factor is None:
             return out.zero_()
         return torch.mul(stored if stored.dtype is out.dtype else out.copy_(stored), self.factor, out=out)
 
 
-class _Target(NamedTuple):
-    """What a reduction finds in the shard for one parameter, and this rank's own part to add to it."""
-
-    tally: GradState
-    rescale: float | None  # None: the shard has no value yet
-    part: Part | None
-
-
-class _Piece(NamedTuple):
-    """A span of the shard that is reduced at once, and the parameters in it, each with its span and its place."""
+class _Tile(NamedTuple):
+    """A span of the shard that is reduced at once, and the place in it of each parameter that it touches."""
 
     span: Span
-    members: list[tuple[ParamInfo, Span, slice]]
+    members: list[tuple[ParamInfo, slice]]
 
 
 @dataclass
-class _Repaid:
-    """A reduction of lent sums."""
+class _Reduction:
+    """Returns a lent accumulator to the pool once its reduce-scatter has finished."""
 
     pending: Pending
-    loans: list[torch.Tensor]
+    accumulator: torch.Tensor | None
     pool: Pool
 
     def wait(self) -> None:
         self.pending.wait()
-        while self.loans:
-            self.pool.take_back(self.loans.pop())
+        if self.accumulator is not None:
+            self.pool.take_back(self.accumulator)
+            self.accumulator = None
 
 
-def _put(target: torch.Tensor, values: torch.Tensor, add: bool) -> None:
-    if add:
-        add_into(target, values)
-    else:
-        target.copy_(values)
+class InFlight:
+    """The reductions that a model has started and not waited for. Each keeps a full gradient of its unit alive."""
+
+    def __init__(self) -> None:
+        self._reductions: deque[Pending] = deque()
+
+    def append(self, reduction: Pending) -> None:
+        self._reductions.append(reduction)
+
+    def wait(self, but: int = 0) -> None:
+        while len(self._reductions) > but:
+            self._reductions.popleft().wait()
+
+    def wait_until(self, enough: Callable[[], bool]) -> None:
+        while self._reductions and not enough():
+            self._reductions.popleft().wait()
+
+    def clear(self) -> None:
+        self._reductions.clear()
 
 
-def _square(values: torch.Tensor) -> torch.Tensor:
-    values = values if values.itemsize > 2 else values.float()
-    return values.dot(values) if values.is_cpu else torch.linalg.vector_norm(values).square()
+class GradBuffer:
+    """The owner of a flat buffer's gradient. See Note [Gradient states]."""
 
-
-class Gradient:
-    number: int
-    slight = False
-
-    def __init__(self, flat: FlatBuffer) -> None:
+    def __init__(self, flat: FlatBuffer, columns: int, scaler: LossScaler, in_flight: InFlight) -> None:
+        """One reduce-scatter takes at most `columns` elements of each shard."""
         self.flat, self.name = flat, flat.name
-        self._resources = resources = flat.resources
-        self.dtype = resources.policy.gradient_dtype(flat.dtype)
-        self.tallies = {info: GradState() for info in flat.infos}
+        self._policy, self._scaler, self._in_flight = flat.policy, scaler, in_flight
+        self.dtype = flat.policy.gradient_dtype(flat.dtype)
+        self.phase = GradPhase.FINAL
+        self.states = {info: GradState() for info in flat.infos}
         self.shard: Stored | None = None
-        self.sums: torch.Tensor | None = None
-        self._cut = flat.layout.shard(resources.transport.rank)
-        self._own = {info: own for info in flat.infos if (own := info.span & self._cut).size}
-        self._pieces = [
-            _Piece(each, [(info, at, at.within(each)) for info, own in self._own.items() if (at := own & each).size])
-            for each in self._cut.tiles(resources.transport.columns)
+        self.accumulator: torch.Tensor | None = None
+        self._reduced = flat.layout.shard(flat.group.rank)  # at stage 0 this is less than the rank owns
+        self._tiles = [
+            _Tile(tile, [(info, at.within(tile)) for info in flat.infos if (at := info.span & tile).size])
+            for tile in self._reduced.tiles(columns)
         ]
-        self._pending: Pending = DONE
-        self._holding = False
+        self._reduction: Pending = DONE
+        self._last = False  # whether the coming reduction is expected to be the last of the step
+        self._norms: foreach.SquaredNorms | None = None  # of the tiles' members, if the shard has not changed since
 
     @property
     def unsent(self) -> bool:
-        return any(tally.held or tally.fresh is not None for tally in self.tallies.values())
+        return self.phase in (GradPhase.PENDING, GradPhase.ACCUMULATING)
 
     @property
     def op(self) -> Op:
-        # At stage 0 a reduction overwrites the sums, so none may leave them out.
-        return Op.REDUCE_SUMS if self._holding or self._resources.policy.config.stage == 0 else Op.REDUCE
+        # At stage 0 a reduction overwrites the accumulator, so none may leave it out.
+        accumulated = self.phase is GradPhase.ACCUMULATING or self._policy.config.stage == 0
+        return Op.REDUCE_SCATTER_ACCUMULATED if accumulated else Op.REDUCE_SCATTER
 
     def allocate(self) -> Stored:
         if self.shard is None:
-            flat, resources = self.flat, self._resources
-            flat.thaw()
-            if resources.policy.holds_gradients:
-                self.sums = resources.arena.allocate(flat.layout.full.size, self.dtype).tensor
-            if self.sums is not None and resources.policy.gradient_in_place:
-                self.shard = Resident(self.sums[flat.owned.start : flat.owned.stop])
+            flat = self.flat
+            flat.unfreeze()
+            if self._policy.accumulates_locally:
+                self.accumulator = flat.stores.arena.allocate(flat.layout.full.size, self.dtype).tensor
+            if self.accumulator is not None and self._policy.gradient_in_place:
+                self.shard = Resident(self.accumulator[flat.owned.start : flat.owned.stop])
             else:
-                self.shard = resources.optimizer_store.allocate(flat.owned.size, self.dtype)
+                self.shard = flat.stores.optimizer.allocate(flat.owned.size, self.dtype)
         return self.shard
 
-    def add(self, info: ParamInfo, values: torch.Tensor, hold: bool) -> None:
-        """Take a gradient that has no graph. `hold` says that no reduction will follow in this pass."""
-        tally = self.tallies[info]
+    def add(self, info: ParamInfo, values: torch.Tensor) -> None:
+        """Take a gradient at the loss scale, which has no graph."""
+        state = self.states[info]
         values = (values.to_dense() if values.layout is not torch.strided else values).contiguous().view(-1)
-        if tally.fresh is not None:
-            values, tally.fresh = tally.fresh + values, None
-        tally.used = True
-        if hold or self._holding:
-            self._hold(info, tally, values)
-        else:
-            tally.fresh = values
+        if state.pending is not None and self.phase is GradPhase.ACCUMULATING:
+            self.accumulate()
+        state.used, state.pending = True, values if state.pending is None else state.pending + values
+        if self.phase is not GradPhase.ACCUMULATING:
+            self.phase = GradPhase.PENDING
 
-    def _hold(self, info: ParamInfo, tally: GradState, values: torch.Tensor) -> None:
+    def accumulate(self) -> None:
+        """Add the pending tensors into the accumulator, since no reduction will follow in this pass."""
+        pending = {info: state.pending for info, state in self.states.items() if state.pending is not None}
+        if not pending:
+            return
+        accumulator = self._idle_accumulator()
+        scales: list[tuple[torch.Tensor, float]] = []
+        copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        adds: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for info, values in pending.items():
+            state = self.states[info]
+            spans = [(span, state.accumulated) for span in self._spans_to_send(info)]
+            if self._policy.gradient_in_place and (own := info.span & self._reduced).size:
+                spans.append((own, (rescale := self._claim(info)) is not None))
+                if rescale is not None and rescale != 1:
+                    scales.append((accumulator[own.start : own.stop], rescale))
+            for span, add in spans:
+                (adds if add else copies).append((accumulator[span.start : span.stop], values[span.within(info.span)]))
+            state.pending, state.accumulated = None, True
+        foreach.scale(scales)
+        foreach.copy(copies)
+        foreach.add(adds)
+        self.phase, self._norms = GradPhase.ACCUMULATING, None
+
+    def _idle_accumulator(self) -> torch.Tensor:
         self.allocate()
-        self._pending.wait()
-        if self.sums is None:
+        self._reduction.wait()
+        if self.accumulator is None:
             # The oldest reductions make room, so a rank holds one chunk's sums though reductions overlap compute.
-            resources, size = self._resources, self.flat.layout.full.size
-            while resources.reductions and not resources.pool.has_spare(size, self.dtype):
-                resources.finish_reductions(but=len(resources.reductions) - 1)
-            self.sums = resources.pool.lend(size, self.dtype)
-        spans = [info.span]
-        if self._resources.policy.gradient_in_place:
-            spans, own = info.span.without(self._cut), info.span & self._cut
-            rescale, target = self._claim(info), self.sums[own.start : own.stop]
-            if rescale not in (None, 1.0):
-                target.mul_(rescale)
-            if own.size:
-                _put(target, values[own.within(info.span)], add=rescale is not None)
-        for span in spans:
-            _put(self.sums[span.start : span.stop], values[span.within(info.span)], add=tally.held)
-        tally.held = self._holding = True
+            pool, size = self.flat.stores.pool, self.flat.layout.full.size
+            self._in_flight.wait_until(partial(pool.has_spare, size, self.dtype))
+            self.accumulator = pool.lend(size, self.dtype)
+        return self.accumulator
+
+    def _spans_to_send(self, info: ParamInfo) -> list[Span]:
+        """What the accumulator holds of a parameter, without the part that is the shard itself."""
+        return info.span.without(self._reduced) if self._policy.gradient_in_place else [info.span]
 
     def _claim(self, info: ParamInfo) -> float | None:
         """Note that the shard is about to be added to. Return what to multiply its value by first, if it has one."""
-        tally = self.tallies[info]
-        factor = info.placement.gain / (self._resources.groups.size * self._resources.loss_scale)
-        rescale = tally.factor / factor if tally.filled else None
-        tally.filled, tally.factor = True, factor
-        return rescale
+        state = self.states[info]
+        before, state.factor = state.factor, info.placement.gain / (self.flat.grad_divisor * self._scaler.value)
+        return None if before is None else before / state.factor
 
-    def start(self, op: Op) -> None:
-        """Start a reduction with all that this rank has not sent yet."""
-        resources, shard = self._resources, self.allocate()
-        if any(tally.fresh is not None for tally in self.tallies.values()):
-            resources.finish_reductions(but=1)  # autograd's tensors stay alive until their reduction ends
-        parts: list[Part] = []
-        targets: dict[ParamInfo, _Target] = {}
-        for info, tally in self.tallies.items():
-            mine = self._take(info, tally, op)
-            parts += mine
-            rescale = self._claim(info)
-            if info in self._own:
-                targets[info] = _Target(tally, rescale, mine[0] if mine and mine[0].span == info.span else None)
-        narrow = op is Op.REDUCE and self.flat.dtype.itemsize < self.dtype.itemsize
-        self._holding &= op is Op.REDUCE
-        loans = []
-        if self.sums is not None and not resources.policy.holds_gradients and not self._holding:
-            loans, self.sums = [self.sums], None
-        work = partial(self._reduce, shard, parts, targets, self.flat.dtype if narrow else self.dtype)
-        self._pending = _Repaid(resources.transport.submit(work, (), "reduce", self.name), loans, resources.pool)
-        resources.reductions.append(self._pending)
+    def reduce_scatter(self, op: Op, last: bool, then: Sequence[tuple[Schedulable, Op]] | None = None) -> None:
+        """Have all ranks call `start_reduce_scatter`. `last` says that no other is expected before the update."""
+        self._last = last
+        self.flat.group.scheduler.request(self, op, then)
+        self._last = False
 
-    def _take(self, info: ParamInfo, tally: GradState, op: Op) -> list[Part]:
-        if tally.fresh is not None:
-            values, tally.fresh = tally.fresh, None
-            return [Part(info.span, values)]
-        if not tally.held or op is Op.REDUCE:
-            return []
-        assert self.sums is not None
-        tally.held = False
-        spans = info.span.without(self._cut) if self._resources.policy.gradient_in_place else [info.span]
-        return [Part(span, self.sums[span.start : span.stop]) for span in spans]
+    def start_reduce_scatter(self, accumulated: bool) -> None:
+        """Start this rank's part. With `accumulated`, all that it has goes; without, only what is not accumulated."""
+        shard, keep = self.allocate(), self.phase is GradPhase.ACCUMULATING and not accumulated
+        if self.phase is GradPhase.PENDING:
+            self._in_flight.wait(but=1)  # autograd's tensors stay alive until their reduction ends
+        elif self.phase is GradPhase.ACCUMULATING:
+            self.accumulate()
+        parts = [] if keep else list(self._take_parts())
+        rescales = {info: self._claim(info) for info in self.states}
+        wire = self.flat.dtype if not accumulated and self.flat.dtype.itemsize < self.dtype.itemsize else self.dtype
+        self._norms = foreach.SquaredNorms() if self._last else None
+        lent = None
+        if not keep:
+            self.phase = GradPhase.REDUCED
+            if not self._policy.accumulates_locally:
+                lent, self.accumulator = self.accumulator, None
+        work = partial(self._reduce_scatter, shard, parts, rescales, wire, self._norms)
+        pending = self.flat.group.reductions.submit(work, (), "reduce", self.name)
+        self._reduction = _Reduction(pending, lent, self.flat.stores.pool)
+        self._in_flight.append(self._reduction)
 
-    def _reduce(
-        self, shard: Stored, parts: Sequence[Part], targets: Mapping[ParamInfo, _Target], wire: torch.dtype
+    def _take_parts(self) -> Iterator[Part]:
+        for info, state in self.states.items():
+            if state.pending is not None:
+                yield Part(info.span, state.pending)
+            elif state.accumulated and self.accumulator is not None:
+                yield from (Part(span, self.accumulator[span.start : span.stop]) for span in self._spans_to_send(info))
+            state.pending, state.accumulated = None, False
+
+    def _reduce_scatter(
+        self,
+        shard: Stored,
+        parts: Sequence[Part],
+        rescales: Mapping[ParamInfo, float | None],
+        wire: torch.dtype,
+        norms: foreach.SquaredNorms | None,
     ) -> None:
-        transport, flat, quantized = self._resources.transport, self.flat, self._resources.policy.quantizes_gradients
-        filled = {info for info, target in targets.items() if target.rescale is not None}
-        stops = (
-            [Access(shard, *each.shifted(-flat.owned.start), any(info in filled for info, *_ in members), write=True)]
-            for each, members in self._pieces
-        )
-        for target in targets.values():
-            target.tally.squares = []
-        for (out,), (each, members) in zip(walk(stops, transport.device), self._pieces, strict=True):
-            views = [out[place] for _, _, place in members]
-            for (info, span, _), view in zip(members, views, strict=True):
-                _, rescale, part = targets[info]
-                if rescale not in (None, 1.0):
-                    view.mul_(rescale)
-                if part is not None:
-                    own = part.values if span == part.span else part.values[span.within(part.span)]
-                    _put(view, own, add=rescale is not None)
-                elif rescale is None:
-                    view.zero_()
-            transport.reduce(parts, flat.layout, each.shifted(-self._cut.start), out, wire, quantized)
-            for (info, _, _), view in zip(members, views, strict=True):
-                targets[info].tally.squares.append(_square(view))
-        if self.sums is not None and flat.owned != self._cut:
-            transport.all_gather(self.sums)
+        """Work for the stream. It takes each tile's norms while the tile is in the cache, or on the device."""
+        flat, transport = self.flat, self.flat.group.reductions
+        adds = [any(rescales[info] is not None for info, _ in tile.members) for tile in self._tiles]
+        for (out,), tile, add in zip(self._walk(shard, adds, write=True), self._tiles, adds, strict=True):
+            members = [(out[place], rescales[info]) for info, place in tile.members]
+            if add:
+                foreach.zero([view for view, rescale in members if rescale is None])
+                foreach.scale([(view, rescale) for view, rescale in members if rescale is not None and rescale != 1])
+            columns = tile.span.shifted(-self._reduced.start)
+            transport.reduce_scatter(
+                Contribution(parts, flat.layout, columns, wire, self._policy.quantizes_gradients), out, add
+            )
+            if norms is not None:
+                norms.add([view for view, _ in members])
+        if self.accumulator is not None and flat.owned != self._reduced:
+            transport.all_gather(self.accumulator)
+
+    def _walk(self, shard: Stored, reads: Sequence[bool], write: bool) -> Iterator[list[torch.Tensor]]:
+        spans = [tile.span.shifted(-self.flat.owned.start) for tile in self._tiles]
+        accesses = ([Access(shard, *span, read, write)] for span, read in zip(spans, reads, strict=True))
+        return walk(accesses, self.flat.device)
+
+    def squared_norms(self, wide: bool = False) -> tuple[list[ParamInfo], foreach.SquaredNorms]:
+        """The squared norms of this rank's parts of the shard, and whose each is. `wide` computes them in float64."""
+        if self.shard is None or all(state.factor is None for state in self.states.values()):
+            return [], foreach.SquaredNorms()
+        if self._norms is None or wide:
+            self._norms = foreach.SquaredNorms()
+            tiles = self._walk(self.shard, [True] * len(self._tiles), write=False)
+            for (values,), tile in zip(tiles, self._tiles, strict=True):
+                self._norms.add([values[place] for _, place in tile.members], torch.float64 if wide else torch.float32)
+        return [info for tile in self._tiles for info, _ in tile.members], self._norms
+
+    def mark_used(self, info: ParamInfo) -> None:
+        """Another rank has a gradient for this parameter."""
+        self.states[info].used = True
+
+    def mark_final(self, squared_norms: Mapping[ParamInfo, float]) -> None:
+        for info, state in self.states.items():
+            state.squared_norm = squared_norms[info]
+        self.phase = GradPhase.FINAL
+
+    def scale(self, info: ParamInfo, factor: float) -> None:
+        state = self.states[info]
+        state.factor, state.squared_norm = state.factor and state.factor * factor, state.squared_norm * factor**2
 
     def read(self, info: ParamInfo, span: Span, out: torch.Tensor) -> None:
-        """Fill `out` with the true gradient in a span that this rank owns. The gradient must be settled."""
+        """Fill `out` with the unscaled gradient in a span that this rank owns. Nothing may be unsent."""
         read_into(out, self.allocate(), span.start - self.flat.owned.start)
-        self.tallies[info].true(out, out)
+        self.states[info].unscale(out, out)
 
-    def begin_rewrite(self, info: ParamInfo) -> None:
-        """Prepare for `rewrite`, which must then cover all that this rank owns of a settled gradient."""
-        tally, shard = self.tallies[info], self.allocate()
-        tally.squares = []
+    def begin_write(self, info: ParamInfo) -> None:
+        """Prepare for `write`, which must then cover all that this rank owns of the parameter's gradient."""
+        shard, self._norms = self.allocate(), None
         if (rescale := self._claim(info)) != 1:  # all copies get the same factor, so they round alike
-            for span in info.owned.tiles(tile_size(self._resources.device)):
-                values = torch.zeros(span.size, dtype=self.dtype, device=self._resources.device)
+            for span in info.owned.tiles(tile_size(self.flat.device)):
+                values = torch.zeros(span.size, dtype=self.dtype, device=self.flat.device)
                 if rescale is not None:
                     read_into(values, shard, span.start - self.flat.owned.start)
                     values.mul_(rescale)
                 write_from(values, shard, span.start - self.flat.owned.start)
 
-    def rewrite(self, info: ParamInfo, span: Span, values: torch.Tensor) -> None:
-        """Replace the true gradient in a span that this rank owns."""
-        tally = self.tallies[info]
-        stored = (values / tally.factor).to(self.dtype)
-        write_from(stored, self.allocate(), span.start - self.flat.owned.start)
-        tally.squares.append(_square(stored[(span & self._cut).within(span)]))
+    def write(self, info: ParamInfo, span: Span, values: torch.Tensor) -> None:
+        """Replace the unscaled gradient in a span that this rank owns."""
+        factor = self.states[info].factor
+        assert factor is not None, "begin_write comes first"
+        write_from((values / factor).to(self.dtype), self.allocate(), span.start - self.flat.owned.start)
 
-    def drop(self, info: ParamInfo, to_none: bool) -> None:
-        """Forget a parameter's gradient. A reduction that is under way writes only to what is then unfilled."""
-        self.tallies[info] = GradState(used=self.tallies[info].used and not to_none)
-        if self._holding:
-            self._holding = any(tally.held for tally in self.tallies.values())
+    def zero(self, infos: Sequence[ParamInfo], to_none: bool) -> None:
+        """Forget these gradients. A reduction that is under way writes only to what then has no value."""
+        for info in infos:
+            self.states[info] = GradState(used=self.states[info].used and not to_none)
+        if self.unsent and not any(state.accumulated for state in self.states.values()):
+            pending = any(state.pending is not None for state in self.states.values())
+            self.phase = GradPhase.PENDING if pending else GradPhase.REDUCED
 
     def close(self) -> None:
-        self.tallies = {info: GradState() for info in self.tallies}
-        self.shard = self.sums = None
-        self._pending = DONE
+        self.states = {info: GradState() for info in self.states}
+        self.phase, self._reduction = GradPhase.FINAL, DONE
+        self.shard = self.accumulator = self._norms = None

@@ -8,10 +8,9 @@ are `ReadOnly`, and `parameter.grad` is `Withheld`.
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -20,26 +19,10 @@ from naught import private
 from naught.errors import UsageError
 from naught.zero.flat import ParamInfo
 
+if TYPE_CHECKING:
+    from naught.engine.engine import Engine
 
-class Host(Protocol):
-    """What a guard asks of the engine."""
-
-    def borrow(self, info: ParamInfo) -> torch.Tensor:
-        """A differentiable view of the whole weight."""
-
-    def saving(self) -> contextlib.AbstractContextManager[object]:
-        """The context in which to compute with borrowed weights."""
-
-    def assign(self, info: ParamInfo, value: torch.Tensor) -> None: ...
-
-    def check_open(self) -> None: ...
-
-    def has_gradient(self, info: ParamInfo) -> bool: ...
-
-    def drop_gradient(self, info: ParamInfo, to_none: bool) -> None: ...
-
-
-# The engine owns its slots, and a parameter carries nothing of ours.
+# The engine owns its ParamInfos, and a parameter carries nothing of ours.
 _infos: weakref.WeakValueDictionary[int, ParamInfo] = weakref.WeakValueDictionary()
 
 _VALUE_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
@@ -62,8 +45,8 @@ WRITE_FIX = "Write inside `with naught.gathered(module):`, on every rank, so tha
 SAVE_FIX = "Use naught.full_state_dict(model) for the weights, or naught.save for a checkpoint."
 
 
-def register(info: ParamInfo) -> None:
-    _infos[id(info.parameter)] = info
+def register(info: ParamInfo, engine: Engine) -> None:
+    _infos[id(info.parameter)], info.engine = info, engine
 
 
 def find_info(parameter: torch.Tensor) -> ParamInfo | None:
@@ -137,12 +120,12 @@ def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dic
             return value
         info = _info_of(value)
         if info.split:
-            info.engine.check_open()
+            info.engine.states.check_open()
             raise UsageError(
                 f"{name}() needs all of {info.name}, which is split over tensor ranks. Call its module, or read it "
                 "inside `with naught.gathered(module):`, on every rank."
             )
-        weight = value.plain() if isinstance(value, ReadOnly) else info.engine.borrow(info)
+        weight = value.plain() if isinstance(value, ReadOnly) else info.engine.weights.borrow(info)
         borrowed.append((info, weight, private.version(info.parameter)))
         return weight
 
@@ -160,7 +143,7 @@ def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dic
         return copy if name == "__deepcopy__" else func(copy, *args[1:], **kwargs)
     if not borrowed:
         raise UsageError(f"{name}() got a sharded parameter inside an object that naught cannot open. {WRITE_FIX}")
-    with borrowed[0][0].engine.saving():
+    with borrowed[0][0].engine.weights.saving():
         result = func(*args, **kwargs)
     with private.unguarded():
         for info, _, version in borrowed:
@@ -179,7 +162,7 @@ def _differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 
     def viewed(value: Any) -> Any:
         if isinstance(value, Sharded):
-            return (info := _info_of(value)).engine.borrow(info)
+            return (info := _info_of(value)).engine.weights.borrow(info)
         return value.plain() if isinstance(value, ReadOnly) else value
 
     with private.unguarded():
@@ -216,7 +199,7 @@ class Sharded(nn.Parameter):
             if name == "__set__":
                 return _set_data(info, args[1])
             if name == "copy_" and not torch.is_grad_enabled():  # what load_state_dict does
-                info.engine.assign(info, args[1])
+                info.engine.weights.assign(info, args[1])
                 return args[0]
             if name in _RAW_MEMORY:
                 raise UsageError(f"{name}() of the sharded parameter {info.name} is not its memory. {SAVE_FIX}")
@@ -255,11 +238,16 @@ def _set_data(info: ParamInfo, value: torch.Tensor) -> None:
 def _access_grad(parameter: Sharded, access: str, value: torch.Tensor | None = None) -> torch.Tensor | None:
     info = _info_of(parameter)
     if access == "__get__":
-        return Withheld.of(info) if info.engine.has_gradient(info) else None
+        return Withheld.of(info) if info.engine.states.grad_sync.state(info).used else None
     if value is not None:
         raise UsageError(f"The gradient of the sharded parameter {info.name} can only be set to None. Use backward.")
-    info.engine.drop_gradient(info, True)
+    _zero_grad(info, to_none=True)
     return None
+
+
+def _zero_grad(info: ParamInfo, to_none: bool) -> None:
+    if not info.engine.closed:
+        info.engine.states.zero_grad([info], to_none, one_of_many=True)
 
 
 class ReadOnly(torch.Tensor):
@@ -276,7 +264,7 @@ class ReadOnly(torch.Tensor):
 
     def plain(self) -> torch.Tensor:
         info = self.info
-        if not info.flat.resources.policy.resident and private.version(info.parameter) != self.taken_at:
+        if not info.flat.policy.resident and private.version(info.parameter) != self.taken_at:
             raise UsageError(
                 f"This view of the sharded parameter {info.name} was taken before the weights last changed, and is "
                 "stale. Take it again, or keep a `.clone()` if you want the old values."
@@ -321,7 +309,7 @@ class Withheld(torch.Tensor):
         kwargs = kwargs or {}
         name, attribute = _describe(func)
         if name == "zero_":
-            args[0].info.engine.drop_gradient(args[0].info, False)
+            _zero_grad(args[0].info, to_none=False)
         if name in ("zero_", "detach_", "detach") or (name, attribute) == ("__get__", "data"):
             return args[0]
         if _needs_no_value(name, attribute, args, kwargs):

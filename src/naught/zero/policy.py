@@ -6,10 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
+from naught.comm.transport import tile_columns
 from naught.config import Config
-from naught.layout import Layout, Span
+from naught.layout import ALIGNMENT, Layout, Span
+from naught.memory.store import tile_size
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_GPU_SEND_BUFFER = 2**26, 2**30  # elements: the least and the most that a reduce-scatter may take
+_GPU_UPDATE = 2**27  # elements: few launches, with temporary tensors of 0.5 GB each
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Policy:
 
     @property
     def resident(self) -> bool:
-        """Whether the whole weights are always at hand, so that a gather has nothing to do."""
+        """Whether the full weights are always at hand, so that a gather has nothing to do."""
         if self.config.stage < 3:
             return True
         if self.config.host_copy:
@@ -31,20 +35,22 @@ class Policy:
 
     @property
     def one_copy(self) -> bool:
-        """Whether the whole weights are shared. At stage 0 they cannot be, since every rank updates them all."""
+        """Whether the full weights are shared. At stage 0 they cannot be, since every rank updates them all."""
         return self.resident and self.shared and self.config.stage > 0
 
     @property
-    def holds_gradients(self) -> bool:
-        """Whether a rank adds up whole gradients, so as to reduce once per step."""
+    def accumulates_locally(self) -> bool:
+        """Whether a rank adds up full gradients in an accumulator, so as to reduce once per step."""
         if self.ranks == 1 and self.config.pipeline_parallel > 1:  # its shard is whole, so rounds add straight into it
             return not self._offloads(self.config.offload_optimizer)
         return self.config.stage < 2 and self.ranks > 1
 
     @property
     def gradient_in_place(self) -> bool:
-        """Whether the gradient shard is a part of the whole gradient that is held."""
-        return self.holds_gradients and (self.config.stage == 0 or not self._offloads(self.config.offload_optimizer))
+        """Whether the gradient shard is a part of the accumulator."""
+        return self.accumulates_locally and (
+            self.config.stage == 0 or not self._offloads(self.config.offload_optimizer)
+        )
 
     @property
     def update_device(self) -> torch.device:
@@ -76,7 +82,7 @@ class Policy:
     def idle_options(self) -> dict[str, str]:
         """The options that are set but have nothing to do, each with the reason."""
         reasons = {
-            "keep_gathered": self.resident and "the whole weights are at hand anyway",
+            "keep_gathered": self.resident and "the full weights are at hand anyway",
             "host_copy": self.hosts == 1 and "the shard group lies on one host",
             "quantize": not self._far and "the shard group's weights and gradients cross no link",
         }
@@ -87,13 +93,53 @@ class Policy:
             return given
         return torch.float32 if batch_norm else DTYPES[self.config.precision]
 
-    def has_master(self, dtype: torch.dtype) -> bool:
-        """Whether trainable weights of `dtype` need a master copy beside them."""
-        far = self._offloads(self.config.offload_parameters)
-        return dtype != master_dtype(dtype) or (self.update_device != self.device and not far)
+    def casts_from_master(self, dtype: torch.dtype) -> bool:
+        """Whether trainable weights of `dtype` are stored at master precision alone, and cast as they are gathered."""
+        on_device = self.weights_tier == self.optimizer_tier == "device"
+        return dtype != master_dtype(dtype) and on_device and not self.resident and not self._has_host_copy
+
+    def stored_dtype(self, dtype: torch.dtype, trainable: bool) -> torch.dtype:
+        return master_dtype(dtype) if trainable and self.casts_from_master(dtype) else dtype
+
+    def has_master(self, stored: torch.dtype) -> bool:
+        """Whether trainable weights that are stored as `stored` need a master copy beside them."""
+        return stored != master_dtype(stored) or (self.update_device != self.device and self.weights_tier == "device")
+
+    @property
+    def _has_host_copy(self) -> bool:
+        return self.config.host_copy and self.hosts > 1
+
+    @property
+    def weights_tier(self) -> str:
+        return "device" if self.resident else self._tier(self.config.offload_parameters)
+
+    @property
+    def optimizer_tier(self) -> str:
+        """Where the masters, the gradient shards and the optimizer's state lie."""
+        return self._tier(self.config.offload_optimizer)
+
+    def reduce_columns(self, widest_block: int) -> int:
+        """The most elements of each shard that one reduce-scatter takes, given the widest shard of a block.
+
+        A CPU works in tiles that fit its cache. On a GPU a block goes whole, and only what is far larger in tiles.
+        """
+        if self.device.type == "cpu":
+            return tile_columns(self.device, self.ranks)
+        least, most = (max(1, size // self.ranks // ALIGNMENT) * ALIGNMENT for size in _GPU_SEND_BUFFER)
+        columns = min(max(widest_block, least), most)
+        return columns if self.optimizer_tier == "device" else min(columns, tile_size(self.device))
+
+    @property
+    def update_size(self) -> int:
+        """The most elements in one call of an elementwise optimizer."""
+        on_gpu = self.device.type != "cpu" and self.weights_tier == self.optimizer_tier == "device"
+        return _GPU_UPDATE if on_gpu else tile_size(self.update_device)
 
     def gradient_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return master_dtype(dtype) if self.config.grad_precision == "fp32" else DTYPES[self.config.grad_precision]
+
+    def _tier(self, asked: str | None) -> str:
+        return asked if asked and self._offloads(asked) else "device"
 
     def _offloads(self, tier: str | None) -> bool:
         return tier == "disk" or (tier == "cpu" and self.device.type != "cpu")

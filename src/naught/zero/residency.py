@@ -35,15 +35,18 @@ class Residency:
     """Keeps the units in use, the one that was used last in case it is needed again, and `budget` bytes of others.
 
     Backward begins where forward ended, and the next forward where backward ended, so the budget goes to the units
-    that were used last. While passes go `forward_only`, those that were used first are the next to be needed.
+    that were used last. While passes go forward only, those that were used first are the next to be needed.
     """
 
     def __init__(self, in_backward: Callable[[], None], budget: int) -> None:
         self._in_backward, self._budget = in_backward, budget
-        self.forward_only = False
+        self._forward_only = False
         self._gathered: dict[Unit, bool] = {}  # oldest use first; True once the unit is not expected to be needed
         self._by_memory: dict[int, tuple[Unit, FlatBuffer]] = {}
         self._held: set[Unit] = set()
+
+    def begin_forward(self, forward_only: bool) -> None:
+        self._forward_only = forward_only
 
     def _idle(self) -> list[Unit]:
         return [each for each in self._gathered if each.state is State.GATHERED and each not in self._held]
@@ -51,7 +54,7 @@ class Residency:
     def hold(self, unit: Unit, then: Sequence[tuple[Schedulable, Op]]) -> None:
         """Start to gather a unit, and keep it until `let_go`: a pipeline runs several micro-batches through it."""
         self._held.add(unit)
-        unit.request(then)
+        unit.prefetch(then)
 
     def let_go(self, unit: Unit) -> None:
         self._held.discard(unit)
@@ -85,7 +88,7 @@ class Residency:
 
     def _keep_within(self, budget: int, idle: list[Unit]) -> None:
         kept = set()
-        for unit in (idle if self.forward_only else reversed(idle)) if budget else ():
+        for unit in (idle if self._forward_only else reversed(idle)) if budget else ():
             if unit.nbytes <= budget:
                 budget -= unit.nbytes
                 kept.add(unit)

@@ -17,68 +17,70 @@ from naught.memory.pool import Pool
 from naught.streams import Pending
 from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.guard import WRITE_FIX, Sharded
-from naught.zero.resources import Resources
 
 
 class State(enum.Enum):
     """RELEASED -gather-> GATHERED -bind-> BOUND -unbind-> GATHERED -release-> RELEASED, and from any to CLOSED."""
 
     RELEASED = enum.auto()  # this rank has its shard alone; never so where the weights are resident
-    GATHERED = enum.auto()  # the whole weights are at hand, and the parameters are guarded
-    BOUND = enum.auto()  # the parameters are plain ones that show the whole weights
+    GATHERED = enum.auto()  # the full weights are at hand, and the parameters are guarded
+    BOUND = enum.auto()  # the parameters are plain ones that show the full weights
     CLOSED = enum.auto()
     ELSEWHERE = enum.auto()  # on other pipeline ranks, until it is closed
 
 
 @dataclass
-class _Arrival:
-    wholes: list[torch.Tensor]
+class _AllGather:
+    """The handle of a unit's all-gather, with the buffers that it fills."""
+
+    buffers: list[torch.Tensor]
     pending: Pending
     pool: Pool
 
     def discard(self) -> None:
         self.pending.wait()
-        while self.wholes:
-            self.pool.take_back(self.wholes.pop())
+        while self.buffers:
+            self.pool.take_back(self.buffers.pop())
 
 
 class Unit:
     """One flat buffer as a rule; several where its parameters differ in dtype, or some are frozen."""
 
-    number: int
-    slight = False
-
-    def __init__(self, name: str, flats: list[FlatBuffer], resources: Resources) -> None:
-        self.name, self.flats = name, flats
+    def __init__(self, name: str, flats: list[FlatBuffer], is_block: bool, tiny: bool) -> None:
+        self.name, self.flats, self.is_block, self.tiny = name, flats, is_block, tiny
         self.infos = [info for flat in flats for info in flat.infos]
-        self._resources = resources
-        self.resident = resources.policy.resident
+        self._group, self._pool = flats[0].group, flats[0].stores.pool
+        self.resident = self._group.policy.resident
         self.state = State.GATHERED if self.resident else State.RELEASED
         self.here = flats[0].here
         if not self.here:
             self.state = State.ELSEWHERE
         self._depth = 0
-        self._arriving: _Arrival | None = None
+        self._arriving: _AllGather | None = None
         self._marks: list[tuple[int, int]] = []
 
-    def start(self, op: Op) -> _Arrival:
-        pool = self._resources.pool
-        wholes = [pool.lend(flat.layout.full.size, flat.dtype) for flat in self.flats]
-        pending = self._resources.transport.submit(partial(self._fill, list(wholes)), wholes, "gather", self.name)
-        return _Arrival(wholes, pending, pool)
+    def start_all_gather(self) -> _AllGather:
+        """Start this rank's part. The scheduler calls it, on every rank in one order."""
+        buffers = [self._pool.lend(flat.layout.full.size, flat.dtype) for flat in self.flats]
+        pending = self._group.transport.submit(partial(self._all_gather, list(buffers)), buffers, "gather", self.name)
+        return _AllGather(buffers, pending, self._pool)
 
-    def _fill(self, wholes: list[torch.Tensor]) -> None:
-        for flat, full in zip(self.flats, wholes, strict=True):
-            flat.fill(full)
+    def _all_gather(self, buffers: list[torch.Tensor]) -> None:
+        for flat, full in zip(self.flats, buffers, strict=True):
+            flat.all_gather_into(full)
 
-    def request(self, then: Sequence[tuple[Schedulable, Op]]) -> None:
-        """Start a gather that `gather` will wait for. `then` is what this rank will ask for next."""
-        arrival = self._resources.scheduler.request(self, Op.HOLD, then)
-        assert isinstance(arrival, _Arrival)
+    def read_ahead(self) -> None:
+        for flat in self.flats:
+            flat.read_ahead()
+
+    def prefetch(self, then: Sequence[tuple[Schedulable, Op]]) -> None:
+        """Start an all-gather that `gather` will wait for. `then` is what this rank will request next."""
+        handle = self._group.scheduler.request(self, Op.ALL_GATHER_IN_TURN, then)
+        assert isinstance(handle, _AllGather)
         if self.state is State.RELEASED:
-            self._arriving = arrival
+            self._arriving = handle
         else:
-            arrival.discard()
+            handle.discard()
 
     def gather(self) -> None:
         if self.state is State.CLOSED:
@@ -89,19 +91,19 @@ class Unit:
                 "read its weights inside `with naught.gathered(module):`, on every rank."
             )
         if self.state is State.RELEASED:
-            arrival, self._arriving = self._arriving or self._resources.scheduler.request(self, Op.GATHER), None
-            assert isinstance(arrival, _Arrival)
-            arrival.pending.wait()
-            for flat, full in zip(self.flats, arrival.wholes, strict=True):
+            handle, self._arriving = self._arriving or self._group.scheduler.request(self, Op.ALL_GATHER), None
+            assert isinstance(handle, _AllGather)
+            handle.pending.wait()
+            for flat, full in zip(self.flats, handle.buffers, strict=True):
                 flat.full = full
             self.state = State.GATHERED
         elif self.resident:
             for flat in self.flats:
-                flat.await_copy()
+                flat.wait_all_gather()
 
     @property
     def nbytes(self) -> int:
-        """The memory that its whole weights take up now."""
+        """The memory that its full weights take up now."""
         return sum(flat.full.untyped_storage().nbytes() for flat in self.flats if flat.full is not None)
 
     def release(self) -> None:
@@ -111,7 +113,7 @@ class Unit:
         if self.state is State.GATHERED and not self.resident:
             for flat in self.flats:
                 assert flat.full is not None
-                self._resources.pool.take_back(flat.full)
+                self._pool.take_back(flat.full)
                 flat.full = None
             self.state = State.RELEASED
 

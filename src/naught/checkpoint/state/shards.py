@@ -65,9 +65,9 @@ def weights_of(info: ParamInfo) -> Share:
 
 def pieces_of_share(key: str, info: ParamInfo, share: Share) -> list[Piece]:
     """The pieces that this rank has to write, of a tensor with the shape of `info`."""
-    placement, span, resources = placement_of(info), share.span, info.flat.resources
-    if resources.policy.config.stage == 0:  # every rank has all of it
-        span &= info.flat.layout.shard(resources.transport.rank).shifted(-info.span.start)
+    placement, span = placement_of(info), share.span
+    if info.flat.policy.config.stage == 0:  # every rank has all of it
+        span &= info.flat.layout.shard(info.flat.group.rank).shifted(-info.span.start)
 
     def chunks(local: Box, box: Box) -> Iterator[tuple[Box, torch.Tensor]]:
         for slab in boxes.slabs(local, info.shape, CHUNK):

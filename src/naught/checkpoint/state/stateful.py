@@ -147,15 +147,15 @@ class Stateful:
 
     def update_of(self, optimizer: torch.optim.Optimizer) -> Update | None:
         """What holds the state of a sharded optimizer."""
-        for sharded in (each for engine in self.engines for each in engine.optimizers):
+        for sharded in (each for engine in self.engines for each in engine.optimizers.all):
             if sharded.optimizer is optimizer:
-                sharded.groups()  # takes on parameters that were added since
+                sharded.group_of()  # takes on parameters that were added since
                 return sharded.update
         return None
 
     @property
     def device(self) -> torch.device:
         if self.engines:
-            return self.engines[0].resources.device
+            return self.engines[0].device
         devices = [weight.parameter.device for weight in self.weights.values()]
         return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))

@@ -42,7 +42,7 @@ class Engine(nn.Module):
         self.training_dataloader: DataLoader[Any] | None = None
         self._settings, self._core = settings, engine_of(module)
         self._size, self._micro_batch, self._accumulation = sizes
-        self.device = self._core.resources.device
+        self.device = self._core.device
         self.global_rank, self.local_rank, self.world_size = dist.get_rank(), get_local_rank(), dist.get_world_size()
         self.dp_world_size, self.mp_world_size = api.data_size(module), self._core.config.tensor_parallel
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
@@ -88,10 +88,10 @@ class Engine(nn.Module):
         # The norm is that of the optimizer's parameters, which may not be all that have a gradient.
         self._trained += [nn.ParameterList(group["params"]) for group in optimizer.param_groups[len(self._trained) :]]
         self._norm = api.clip_grad_norm_(self._trained, self.gradient_clipping() or math.inf).item()
-        skipped = self._core.skipped
+        skipped = self._core.optimizers.skipped
         optimizer.step()
         self.module.zero_grad()
-        self._applied, self._went_backward = self._core.skipped == skipped, False
+        self._applied, self._went_backward = self._core.optimizers.skipped == skipped, False
         self._describe_step(overflow=not self._applied)
         if self._applied and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
@@ -102,7 +102,7 @@ class Engine(nn.Module):
     def _describe_step(self, overflow: bool) -> None:
         """Scripts read these from the wrapper that DeepSpeed puts around the optimizer."""
         if self.optimizer is not None:
-            scale = self._core.scale.value
+            scale = self._core.states.scaler.value
             vars(self.optimizer).update(overflow=overflow, cur_scale=scale, loss_scale=scale)
 
     def _optimizer_for(self, call: str) -> torch.optim.Optimizer:

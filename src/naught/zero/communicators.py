@@ -1,0 +1,71 @@
+"""The transports of one sharded model: those of its shard group, and one for each other axis of the mesh."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from naught.comm.groups import ProcessGroups
+from naught.comm.scheduler import CollectiveScheduler
+from naught.comm.selection import open_collective, open_transport, this_host
+from naught.comm.transport import Transport
+from naught.config import Config
+from naught.zero.policy import Policy
+
+
+@dataclass(frozen=True, eq=False)
+class ShardGroup:
+    """The ranks that shard a flat buffer together, and what each of them keeps of it."""
+
+    groups: ProcessGroups
+    policy: Policy
+    transport: Transport
+    reductions: Transport  # on a GPU a lane of its own, so that all-gathers do not queue behind reduce-scatters
+
+    @staticmethod
+    def open(config: Config, groups: ProcessGroups, device: torch.device) -> ShardGroup:
+        """Every rank of the job opens its own at the same point."""
+        per_host = groups.mesh.ranks_per_host(groups.world.control.all_gather_object(this_host()))
+        transport = reductions = open_transport(config.transport, groups, device, per_host)
+        if device.type != "cpu":
+            reductions = open_transport("collective", groups, device, per_host, "reductions")
+        policy = Policy(config, groups.size, device, transport.shares_weights, groups.size // per_host)
+        return ShardGroup(groups, policy, transport, reductions)
+
+    @property
+    def rank(self) -> int:
+        """The number of this rank's shard."""
+        return self.transport.rank
+
+    @property
+    def size(self) -> int:
+        return self.transport.size
+
+    @property
+    def scheduler(self) -> CollectiveScheduler:
+        """The ranks' scheduler, which models share, set to wait as long as this model allows."""
+        if self.groups.control.timeout != self.policy.config.timeout:
+            self.groups.world.set_timeout(self.policy.config.timeout)
+        return self.groups.scheduler
+
+
+class Communicators:
+    def __init__(self, shard: ShardGroup) -> None:
+        groups, transport = shard.groups, shard.transport
+        self.shard, self.groups, self.device = shard, groups, transport.device
+        self.tensor = open_collective(groups.tensor, self.device)
+        self.pipeline = open_collective(groups.pipeline, self.device)
+        self.replicas = open_collective(groups.replicas, self.device)
+        same_ranks = groups.mesh.data_only and transport.intra_node is transport
+        self.world = transport if same_ranks else open_collective(groups.world, self.device)
+
+    @property
+    def transports(self) -> list[Transport]:
+        lanes = self.shard.transport, self.shard.reductions
+        levels = [level for lane in lanes for level in (lane, lane.intra_node, lane.inter_node)]
+        return list(dict.fromkeys([*levels, self.tensor, self.pipeline, self.replicas, self.world]))
+
+    def close(self) -> None:
+        for transport in self.transports:
+            transport.close()

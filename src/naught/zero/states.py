@@ -1,0 +1,112 @@
+"""A model's weights and gradients on this rank, and the barriers at which all ranks may read or change them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from naught import private
+from naught.comm.scheduler import Schedulable
+from naught.comm.shared import Shared
+from naught.zero.communicators import Communicators
+from naught.zero.flat import ParamInfo
+from naught.zero.grad_sync import GradSync
+from naught.zero.loss_scale import LossScaler
+from naught.zero.residency import Residency
+from naught.zero.stores import Stores
+from naught.zero.unit import Unit, closed
+
+
+class ModelStates:
+    """`units` and `flats` are those that this rank holds. `infos` has every parameter by its id, wherever it lies."""
+
+    def __init__(self, units: Sequence[Unit], comms: Communicators, stores: Stores) -> None:
+        self.comms, self.stores, self.policy = comms, stores, comms.shard.policy
+        self.all_units = units
+        self.units = [unit for unit in units if unit.here]
+        self.flats = [flat for unit in self.units for flat in unit.flats]
+        self.infos = {id(info.parameter): info for unit in units for info in unit.infos}
+        self._units = {flat: unit for unit in units for flat in unit.flats}
+        self.scaler = LossScaler(self.policy.config)
+        self.grad_sync = GradSync(units, comms, self.scaler)
+        self.residency = Residency(self.track_backward, self.policy.config.keep_gathered)
+        self.closed = False
+        self.backward_passes = 0
+        self._in_backward = False
+        self._scheduled: list[Schedulable] = [*self.units, *self.grad_sync.buffers.values()]
+        self._number = comms.shard.scheduler.register(self._scheduled)
+
+    def unit_of(self, info: ParamInfo) -> Unit:
+        return self._units[info.flat]
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise closed("this model")
+
+    def track_backward(self) -> None:
+        """Notice the start of a backward pass. One that raised never ran its final callback, so its end too."""
+        if private.backward_id() is None:
+            self._in_backward = False
+        elif not self._in_backward:
+            self._in_backward = True
+            self.backward_passes += 1
+            self.grad_sync.begin_pass()
+            private.after_backward(self._end_backward)
+
+    @torch.compiler.disable
+    def _end_backward(self) -> None:
+        self._in_backward = False
+        self.residency.end_pass()
+        self.grad_sync.end_pass()
+
+    def barrier(self, call: str) -> None:
+        """Serve this rank's shard until all ranks are in `call`."""
+        self.check_open()
+        self.comms.shard.scheduler.barrier(self._named(call))
+        self._release_weights()
+
+    def finalize(self, call: str, step: bool = False) -> None:
+        """A barrier after which every gradient is reduced. `step` says that it ends a step's accumulation."""
+        self.check_open()
+        self.track_backward()
+        self.grad_sync.finalize(self._named(call), step)
+        self._release_weights()
+
+    def zero_grad(self, infos: Iterable[ParamInfo], to_none: bool, one_of_many: bool = False) -> None:
+        self.check_open()
+        self.track_backward()
+        self.grad_sync.zero(infos, to_none, one_of_many)
+
+    def _named(self, call: str) -> str:
+        """Tell this model's calls from another's, where a process has several."""
+        return call if self._number == 1 else f"{call} (sharded model {self._number})"
+
+    def _release_weights(self) -> None:
+        """After a barrier the weights may be read or changed, so none may be in transit or kept gathered."""
+        self.residency.release_idle()
+        for flat in self.flats:
+            flat.wait_all_gather()
+
+    def end_write(self, infos: Iterable[ParamInfo], all_gathering: bool = False) -> None:
+        """End a call that has written weights: no rank may read a shared copy before all have written their parts.
+
+        `all_gathering` says that each flat buffer that changed has had its `start_all_gather`.
+        """
+        with private.unguarded():
+            torch.autograd.graph.increment_version([info.parameter for info in infos])
+        transport, policy = self.comms.shard.transport, self.policy
+        waits_anyway = all_gathering and policy.hosts > 1
+        if policy.one_copy and policy.ranks > 1 and not waits_anyway and isinstance(transport.intra_node, Shared):
+            self.comms.groups.control.doing = self._named("the end of a write to the weights")
+            transport.run(transport.intra_node.barrier)
+
+    def close(self) -> None:
+        self.closed = True
+        self.comms.groups.scheduler.unregister(self._scheduled)
+        self.residency.close()
+        self.grad_sync.close()
+        for unit in self.all_units:
+            unit.close()
+        self.comms.close()
+        self.stores.close()

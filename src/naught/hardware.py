@@ -24,12 +24,17 @@ def has_native_bf16(device: torch.device | str) -> bool:
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
 
 
+def gpu_uuid(device: torch.device | int) -> str:
+    """What identifies a GPU across processes and hosts. Asking opens no CUDA context."""
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def share_of_cores() -> int:
-    """The cores that fall to each rank of this host."""
+    """This host's cores, divided by its ranks."""
     return max(1, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
@@ -62,7 +67,7 @@ def compute_device(asked: torch.device | str | int | None, present: Iterable[tor
         gpus = {device for device in present if device.type == "cuda"}
         if len(gpus) > 1:
             raise ConfigError(
-                f"The model lies on several GPUs ({', '.join(sorted(map(str, gpus)))}), but a rank computes on one. "
+                f"The model is on several GPUs ({', '.join(sorted(map(str, gpus)))}), but a rank computes on one. "
                 "Build it on the CPU, or set device."
             )
         asked = gpus.pop() if gpus else "cuda" if torch.cuda.is_available() else "cpu"

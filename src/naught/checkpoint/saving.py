@@ -32,12 +32,12 @@ def save(where: folder.Folder, model: Any, optimizer: Any, extra: Any, in_backgr
         data = stateful.run_on_all_ranks(writer.claim if stateful.rank == 0 else str, failed)[0]
         stateful.run_on_all_ranks(partial(writer.begin, data, stateful.rank, copy=in_background), failed)
         if in_background:
-            line = stateful.engines[0].groups.world.side_line() if stateful.engines else control
+            control = stateful.engines[0].groups.world.background_control() if stateful.engines else control
     except BaseException:
         writer.close()
         raise
     if in_background:
-        return Saving(partial(writer.finish, line))
+        return Saving(partial(writer.finish, control))
     writer.finish(control)
     return None
 
@@ -72,15 +72,16 @@ class _Writer:
 
     def finish(self, control: ControlPlane) -> None:
         try:
-            records = control.run_on_all_ranks(self._write, self._failed)
+            control.run_on_all_ranks(self._write, self._failed)
+            records = control.gather_object(self._record)
             control.run_on_all_ranks(partial(self._commit, records) if control.rank == 0 else str, self._failed)
         finally:
             self.close()
 
-    def _write(self) -> dict[str, Any]:
+    def _write(self) -> None:
         self._file.append(self._rest)
         self._rest = ()
-        return self._record | {"files": [self._file.finish()]}
+        self._record["files"] = [self._file.finish()]
 
     def _commit(self, records: list[dict[str, Any]]) -> None:
         contents: dict[str, Any] = {"data": self._data} | merge(records)

@@ -1,25 +1,28 @@
-"""Small messages between ranks. They travel on the CPU, so they never make a GPU wait."""
+"""The control plane: small messages between ranks. They travel over gloo on the CPU, so no GPU waits for them."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import re
 import threading
 import time
-import weakref
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from naught import errors
+from naught.comm import frames
+from naught.comm.doubling import Gathered, Hop, all_gather_hops, gather_hops
+from naught.comm.failure import Connections, FailureLog, RankReport
 from naught.errors import CheckpointError, NaughtError, RankError
 
-_GRACE = 2.0  # seconds in which the other ranks can say what they were doing
+EXCHANGE_TAG = 0  # other tags of the group are free for messages between two ranks
+_GRACE = 2.0  # seconds in which the other ranks can report what they were doing
+_CONNECTION_ERRORS = RuntimeError, ConnectionError  # gloo's and a pipe's; NCCL and CUDA raise subclasses
 SILENT = "did not answer (dead, stuck, cut off, or busy outside naught)"
 ADVICE = (
     "Look at the output of a rank that failed or did not answer. If it had finished, end the program with "
@@ -35,37 +38,45 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 
 class ControlPlane:
-    """The line between the ranks of a group. After one failure it stays down, and says why.
+    """Exchanges messages among the ranks of a gloo group, in O(log N) hops. See Note [Recursive doubling].
 
-    The lines of a mesh's groups fail together with `job`, the line between all ranks, which speaks for them.
+    Every rank of the group constructs it at the same point. After one failure every call raises that failure again.
+    The control planes of a mesh's groups fail together with `job`, that of all ranks. See Note [Failures].
     """
 
-    def __init__(self, group: dist.ProcessGroup | None, job: ControlPlane | None = None) -> None:
-        self.group, self._job = group, job
+    def __init__(self, group: dist.ProcessGroup | None, job: ControlPlane | None = None, timeout: float = 1800) -> None:
+        self.group, self._job = group, job or self
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self.world_ranks = [0] if group is None else dist.get_process_group_ranks(group)
+        self.timeout = timeout  # seconds
+        self.connections: Connections = Connections() if job is None else job.connections
+        self.exchanges = self.sent = 0  # calls of `exchange`, and the bytes that all calls have sent
         self._doing = "naught.shard()"
         self._failure: NaughtError | None = None
-        # Every gloo group to hang up on after a failure.
-        self.lines: list[dist.ProcessGroup] = [] if job is None else job.lines
-        self.lines += [] if group is None else [group]
-        # And all else that has a `hang_up`.
-        self.listeners: weakref.WeakSet[Any] = weakref.WeakSet() if job is None else job.listeners
-        self.timeout = 0.0  # seconds
-        self.exchanges = 0  # a count, for tests and reports
+        self._waits: dict[object, float] = {}  # when each `watching` block that is still open began
         self._lock = threading.Lock()
+        self._log: FailureLog | None = None
+        self._hops: list[Hop] = []  # none on torch's fake process group, where all ranks are taken to be like this one
+        if group is not None and self.size > 1 and dist.get_backend(group) != "fake":
+            self._hops = all_gather_hops(self.rank, self.size)
+            name = self.all_gather_bytes(uuid.uuid4().hex.encode() * (self.rank == 0))[0]  # this also connects
+            self.connections.add_gloo(group, {hop.peer for hop in self._hops})
+            if job is None:
+                self._log = FailureLog(group, name.decode(), self.connections)
+                self._log.start_watchdog(self._waits)
 
     @property
     def doing(self) -> str:
-        return (self._job or self)._doing
+        """What this rank reports as its activity if the job fails now."""
+        return self._job._doing
 
     @doing.setter
     def doing(self, doing: str) -> None:
-        (self._job or self)._doing = doing
+        self._job._doing = doing
 
     @property
     def failure(self) -> NaughtError | None:
-        return (self._job or self)._failure
+        return self._job._failure
 
     def exchange(self, message: bytes, summand: torch.Tensor | None = None) -> tuple[list[bytes], torch.Tensor | None]:
         """Return every rank's message, and the sum of the ranks' `summand`, a float64 vector on the CPU.
@@ -73,37 +84,26 @@ class ControlPlane:
         The sum is bitwise the same on all ranks. It is None unless every rank gave a summand of one length.
         """
         self.exchanges += 1
-        if self.size == 1:
-            return [message], None if summand is None else summand.clone()
-        numbers = b"" if summand is None else b"+" + summand.numpy().tobytes()
-        mine = len(message).to_bytes(8, "big") + message + numbers
-        lengths = [int.from_bytes(each, "big") for each in self._all_to_all(len(mine).to_bytes(8, "big"))]
-        messages, summands = [], []
-        for each, length in zip(self._all_to_all(mine.ljust(max(lengths))), lengths, strict=True):
-            end = 8 + int.from_bytes(each[:8], "big")
-            messages.append(each[8:end])
-            summands.append(each[end:length])
-        if summand is None or any(len(each) != len(numbers) for each in summands):
-            return messages, None
-        return messages, torch.from_numpy(np.sum([np.frombuffer(each[1:]) for each in summands], axis=0))
-
-    def _all_to_all(self, message: bytes) -> list[bytes]:
-        received = bytearray(len(message) * self.size)
-        with self.watching():
-            dist.all_to_all_single(
-                torch.frombuffer(received, dtype=torch.uint8),
-                torch.frombuffer(bytearray(message * self.size), dtype=torch.uint8),
-                group=self.group,
-            )
-        return [bytes(received[at : at + len(message)]) for at in range(0, len(received), len(message))]
+        if not self._hops:
+            return [message] * self.size, None if summand is None else summand.clone()
+        result = self._route(Gathered([(message, 1)], None if summand is None else summand.numpy()), self._hops)
+        return result.messages(), None if result.total is None else torch.from_numpy(result.total.copy())
 
     def all_gather_bytes(self, message: bytes) -> list[bytes]:
         """Return every rank's message."""
         return self.exchange(message)[0]
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Return every rank's value, which is anything that JSON holds."""
-        return [json.loads(each) for each in self.all_gather_bytes(json.dumps(value).encode())]
+        """Return every rank's value, which is anything that JSON holds. Ranks with equal values share one object."""
+        messages = self.all_gather_bytes(json.dumps(value).encode())
+        values = {message: json.loads(message) for message in set(messages)}
+        return [values[message] for message in messages]
+
+    def gather_object(self, value: Any) -> list[Any]:
+        """Return every rank's value on rank 0, and an empty list on the others, which do not wait for rank 0."""
+        own = Gathered([(json.dumps(value).encode(), 1 if self._hops else self.size)], None)
+        result = self._route(own, gather_hops(self.rank, self.size)) if self._hops else own
+        return [json.loads(message) for message in result.messages()] if self.rank == 0 else []
 
     def all_reduce(self, values: torch.Tensor) -> None:
         """Replace a CPU tensor by its sum over the ranks, computed in float64."""
@@ -141,72 +141,80 @@ class ControlPlane:
             raise getattr(errors, name, error_type)(f"On {name_ranks(ranks)}: {message}")
         return [answer[0] for answer in answers]
 
+    def _route(self, known: Gathered, hops: Sequence[Hop]) -> Gathered:
+        assert self.group is not None
+        timeout = timedelta(seconds=self.timeout)
+        try:
+            with self.watching():
+                for peer, sends, receives in hops:
+                    incoming = frames.Incoming(self.group, peer, EXCHANGE_TAG) if receives else None
+                    outgoing = []
+                    if sends:
+                        outgoing = frames.send(self.group, peer, EXCHANGE_TAG, encoded := known.encode())
+                        self.sent += frames.wire_bytes(encoded)
+                    if incoming is not None:
+                        theirs = Gathered.decode(incoming.wait(timeout))
+                        first, second = (theirs, known) if peer < self.rank else (known, theirs)
+                        known = theirs if theirs.ranks == self.size else first.followed_by(second)
+                    for work in outgoing:
+                        work.wait(timeout)
+        except BaseException as error:  # such as KeyboardInterrupt: half an exchange cannot be taken up again
+            self.abort(RuntimeError(type(error).__name__))
+            raise
+        return known
+
+    def connect(self, peers: Sequence[int]) -> None:
+        """Connect to `peers` for messages under other tags. Each of them names this rank at the same point."""
+        if self.group is not None and self._hops:
+            self._route(Gathered([(b"", 0)], None), [Hop(peer) for peer in sorted(set(peers))])
+            self.connections.add_gloo(self.group, peers)
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Turn an error of torch.distributed into one that says which rank was doing what."""
-        if self.failure:
-            raise self.failure
+        """For a wait on other ranks: turn its error into a `RankError` that says which rank was doing what."""
+        job, token = self._job, object()
+        if job._failure:
+            raise job._failure
+        start = job._waits[token] = time.monotonic()
         try:
             yield
         except (NaughtError, torch.OutOfMemoryError):
             raise
-        except RuntimeError as error:
-            raise (self._job or self)._explain(error) from error
+        except (RuntimeError, ConnectionError, TimeoutError) as error:
+            # Gloo raises the same type for a timeout as for a lost connection, so the clock tells them apart.
+            timed_out = time.monotonic() - start >= 0.99 * self.timeout
+            raise job._explain(error, self.timeout if timed_out else None) from error
+        finally:
+            del job._waits[token]
 
     def abort(self, error: Exception) -> None:
-        """This rank cannot play its part any more: end the others' waiting now."""
-        if self._job is not None:
-            return self._job.abort(error)
-        with self._lock:
-            if self.size > 1 and not self.failure:
-                self._failure = RankError(f"This rank failed earlier, in {self.doing}: {error}")
-                self._roll_call(f"failed in {self.doing} ({error})", 0)
+        """This rank cannot go on: report `error`, and end the other ranks' waiting now."""
+        job = self._job
+        with job._lock:
+            if job.size > 1 and not job._failure:
+                job._failure = RankError(f"This rank failed earlier, in {job.doing}: {error}")
+                job._report(RankReport(job.rank, f"failed in {job.doing} ({error})"), 0)
 
-    def _explain(self, error: RuntimeError) -> NaughtError:
+    def _explain(self, error: Exception, timeout: float | None) -> NaughtError:
         with self._lock:
             if not self._failure:
-                timed_out = re.search(r"Timed out waiting (\d+)ms", str(error))
-                lost = re.search(r"(?i)connection|closed|closure|broken pipe|has ended", str(error))
-                cause = "A connection was lost" if lost else f"A transfer failed ({error})"
-                cause = f"No answer in {int(timed_out[1]) / 1000:g} s" if timed_out else cause
-                answers = self._roll_call(f"waited in {self.doing}", _GRACE)
-                by_answer: dict[str, list[int]] = {}
+                reports = self._report(RankReport(self.rank, f"waited in {self.doing}", timeout), _GRACE)
+                activities = {report.rank: report.activity for report in reports}
+                by_activity: dict[str, list[int]] = {}
                 for rank, world_rank in enumerate(self.world_ranks):
-                    answer = answers.get(rank, SILENT)
-                    by_answer.setdefault(answer, []).append(world_rank)
-                story = "; ".join(f"{name_ranks(ranks)} {answer}" for answer, ranks in by_answer.items())
+                    by_activity.setdefault(activities.get(rank, SILENT), []).append(world_rank)
+                if timeout := timeout or max(report.timeout or 0 for report in reports):
+                    cause = f"No answer in {timeout:g} s"
+                elif reports[0].rank != self.rank or (SILENT in by_activity and type(error) in _CONNECTION_ERRORS):
+                    cause = "A connection was lost"
+                else:
+                    cause = f"A transfer failed ({error})"
+                story = "; ".join(f"{name_ranks(ranks)} {activity}" for activity, ranks in by_activity.items())
                 self._failure = RankError(f"{cause}: {story}. {ADVICE}")
             return self._failure
 
-    def _roll_call(self, answer: str, patience: float) -> dict[int, str]:
-        """Post this rank's answer in the job's store, hang up, and collect the answers of the others."""
-        assert self.group is not None
-        store, answers = self.group.get_group_store(), {self.rank: answer}
-
-        def call() -> None:
-            deadline = time.monotonic() + patience
-            with contextlib.suppress(RuntimeError):
-                store.set(f"naught/doing/{self.rank}", answer)
-            self._hang_up()
-            with contextlib.suppress(RuntimeError):
-                while len(answers) < self.size and time.monotonic() < deadline:
-                    for rank in range(self.size):
-                        if rank not in answers and store.check([f"naught/doing/{rank}"]):
-                            answers[rank] = store.get(f"naught/doing/{rank}").decode()
-                    time.sleep(0.02)
-
-        # The store's host may be the very rank that froze.
-        caller = threading.Thread(target=call, daemon=True)
-        caller.start()
-        caller.join(max(patience, 1))
-        return dict(answers)
-
-    def _hang_up(self) -> None:
-        for listener in self.listeners:
-            listener.hang_up()
-        # Gloo closes all connections of a group when a receive times out, and offers no other way to.
-        for group in self.lines:
-            for rank in range(group.size()):
-                if rank != group.rank():
-                    with contextlib.suppress(RuntimeError):
-                        group.recv([torch.empty(1, device="cpu")], rank, 2**20).wait(timedelta(milliseconds=1))
+    def _report(self, own: RankReport, patience: float) -> list[RankReport]:
+        if self._log is None:
+            self.connections.abort()
+            return [own]
+        return self._log.report(own, patience)

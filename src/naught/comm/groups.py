@@ -1,4 +1,4 @@
-"""Joins the job: the process groups, stream and conductor that all sharded models of a process share."""
+"""The process groups, streams and collective scheduler that all sharded models of a process share."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from naught import streams
 from naught.comm import rendezvous
+from naught.comm.backend import gloo_connections, gpu_backend
 from naught.comm.control import ControlPlane
 from naught.comm.interception import OWN_GROUP
 from naught.comm.scheduler import CollectiveScheduler
@@ -22,7 +23,7 @@ from naught.trace import Trace
 
 
 class Group:
-    """Some ranks, with process groups that are naught's own, apart from the user's collectives.
+    """A set of ranks with process groups of its own, so that the user's collectives never mix with naught's.
 
     `rank` and `size` count within the group. `Transport(group, device)` moves tensors in it.
     """
@@ -30,14 +31,15 @@ class Group:
     def __init__(self, timeout: timedelta, parts: list[list[int]] | None = None, job: Group | None = None) -> None:
         """All ranks or, given `parts`, the part that has this rank. Every rank makes it at the same point."""
         self.default_group = dist.group.WORLD if dist.is_initialized() else None
-        # On torch's fake process group one process plays a rank of any number, to measure. Nothing is sent.
+        # On torch's fake process group one process acts as one rank of a job of any size. Nothing is sent.
         self.fake = self.default_group is not None and dist.get_backend() == "fake"
         self._timeout, self._parts = timeout, parts
-        self.control: ControlPlane = ControlPlane(self._new_group("gloo"), job.control if job else None)
+        self._job: Group = job or self
+        self._gpu_backend: str | None = None
+        self.control: ControlPlane = self._new_control_plane(job.control if job else None)
         self.trace: Trace = job.trace if job else Trace()
-        self.control.timeout = timeout.total_seconds()
         self.rank, self.size = self.control.rank, self.control.size
-        self._side_line: ControlPlane | None = None
+        self._background_control: ControlPlane | None = None
         self._groups: dict[str, dist.ProcessGroup | None] = {}
         self._streams: dict[tuple[torch.device, str], streams.Stream] = {}
 
@@ -54,28 +56,39 @@ class Group:
         return dist.new_subgroups_by_enumeration(self._parts, self._timeout, backend, group_desc=OWN_GROUP)[0]
 
     def set_timeout(self, seconds: float) -> None:
-        self._timeout, self.control.timeout = timedelta(seconds=seconds), seconds
-        for group in [self.control.group, *self._groups.values()]:
+        self._timeout = timedelta(seconds=seconds)
+        planes = [plane for plane in (self.control, self._background_control) if plane is not None]
+        for plane in planes:
+            plane.timeout = seconds
+        for group in [*(plane.group for plane in planes), *self._groups.values()]:
             if group is not None and not self.fake:
                 group.set_timeout(self._timeout)
 
+    def _new_control_plane(self, job: ControlPlane | None) -> ControlPlane:
+        with gloo_connections(lazy=True):
+            group = self._new_group("gloo")
+        return ControlPlane(group, job, self._timeout.total_seconds())
+
     def data_group(self, device: torch.device, lane: str = "") -> dist.ProcessGroup | None:
-        """The group that tensors travel in: each `lane` is one of its own. Every rank asks at the same point."""
-        nccl = device.type == "cuda" and self.default_group is not None and "nccl" in dist.get_backend_config()
-        backend = "nccl" if nccl else "gloo"
+        """The process group for tensors on `device`: one for each `lane`. Every rank asks at the same point."""
+        backend, job = "gloo", self._job
+        if device.type == "cuda" and self.default_group is not None and not self.fake:
+            backend = job._gpu_backend = job._gpu_backend or gpu_backend(job.control, device)
         if backend + lane not in self._groups:
-            group = self._groups[backend + lane] = self._new_group(backend)
-            if group is not None and not nccl:
-                self.control.lines.append(group)
+            with gloo_connections(lazy=False):
+                group = self._groups[backend + lane] = self._new_group(backend)
+            if group is not None and backend == "nccl":
+                self.control.connections.add_nccl(group)
+            elif group is not None:
+                self.control.connections.add_gloo(group, range(self.size))
         return self._groups[backend + lane]
 
-    def side_line(self) -> ControlPlane:
-        """A second line, for a thread that works while the ranks train. Every rank asks at the same point."""
-        if self._side_line is None:
-            self._groups["side"] = self._new_group("gloo")
-            self._side_line = ControlPlane(self._groups["side"])
-            self._side_line.doing = "a save in the background"
-        return self._side_line
+    def background_control(self) -> ControlPlane:
+        """A second control plane, for the thread of a background save. Every rank asks at the same point."""
+        if self._background_control is None:
+            self._background_control = self._new_control_plane(None)
+            self._background_control.doing = "a save in the background"
+        return self._background_control
 
     def stream(self, device: torch.device, lane: str = "") -> streams.Stream:
         """The queue for transfers. Models share it, since collectives on one group must keep their order."""
@@ -90,8 +103,8 @@ class ProcessGroups(Group):
     """This rank's shard group on a `mesh`: the ranks that shard a model together. See Note [Mesh].
 
     `tensor`, `pipeline` and `replicas` are its groups along the other axes, and `world` is the whole job, which is
-    this very object where there are none. `scheduler.meet` waits for the whole job; all else that the conductor does
-    stays in the shard group.
+    this very object where there are none. `scheduler.barrier` waits for the whole job; all else that the scheduler
+    does stays in the shard group.
     """
 
     def __init__(self, timeout: timedelta, world: ProcessGroups | None = None, mesh: Mesh | None = None) -> None:
@@ -106,7 +119,6 @@ class ProcessGroups(Group):
         self.scheduler: CollectiveScheduler = CollectiveScheduler(
             self.control, self.trace, world.scheduler if world else None
         )
-        # Only those of `world` are used.
         self._meshes = {self.mesh: self}
 
     def on(self, mesh: Mesh) -> ProcessGroups:
@@ -116,7 +128,7 @@ class ProcessGroups(Group):
         return self._meshes[mesh]
 
     def levels(self, ranks_per_host: int) -> list[Group]:
-        """The shard group's ranks on this host, and this rank's rail. Every rank asks at the same point."""
+        """The shard group's intra-node and inter-node groups of this rank. Every rank asks at the same point."""
         if ranks_per_host not in self._levels:
             levels = self.mesh.levels(ranks_per_host)
             self._levels[ranks_per_host] = [Group(self._timeout, parts, self.world) for parts in levels]
@@ -153,9 +165,7 @@ def _start(timeout: float) -> None:
             f"RANK and WORLD_SIZE are set, but {' and '.join(missing)} not. Start the program with torchrun, "
             "or call torch.distributed.init_process_group before naught.shard."
         )
-    # NCCL refuses two ranks on one GPU.
-    own_gpu = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) and dist.is_nccl_available()
-    rendezvous.start_group("cpu:gloo,cuda:nccl" if own_gpu else "gloo", timeout)
+    rendezvous.start_group(timeout)
     atexit.register(_leave)
 
 

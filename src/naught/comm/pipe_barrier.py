@@ -16,8 +16,10 @@ def _close_all(descriptors: list[int]) -> None:
 
 
 class PipeBarrier:
-    """Each rank has a pipe that all others ring. A ring from the next turn counts as well as one from this turn:
-    its sender has heard from every rank."""
+    """Each rank has a pipe, to which every other rank writes one byte for each barrier.
+
+    A byte of the next barrier counts as well as one of this barrier, since its sender has seen every rank arrive.
+    """
 
     def __init__(self, control: ControlPlane) -> None:
         self._control = control
@@ -33,25 +35,26 @@ class PipeBarrier:
         self._events = select.poll()
         for descriptor in self._descriptors:  # another rank's pipe reports an error once that rank is gone
             self._events.register(descriptor, select.POLLIN if descriptor == self._own else 0)
-        control.listeners.add(self)
+        control.connections.add(self)
 
     def ring(self) -> None:
-        """Wait until every rank has rung."""
-        self._tell(b".")
+        """Wait until every rank has arrived."""
+        self._write_to_others(b".")
         missing = self._control.size - 1
         while missing:
             limit = min(self._control.timeout * 1000, 2**31 - 1)  # the most that poll takes
             if not (events := dict(self._events.poll(limit))):
-                raise RuntimeError(f"Timed out waiting {limit:.0f}ms for the other ranks")
-            rings = os.read(self._own, missing) if events.get(self._own, 0) & select.POLLIN else b""
-            if not rings or b"!" in rings:
-                raise RuntimeError("A rank has ended or failed")
-            missing -= len(rings)
+                raise TimeoutError("The other ranks did not reach the barrier")
+            arrivals = os.read(self._own, missing) if events.get(self._own, 0) & select.POLLIN else b""
+            if not arrivals or b"!" in arrivals:
+                raise ConnectionError("A rank has ended or failed")
+            missing -= len(arrivals)
 
-    def hang_up(self) -> None:
-        self._tell(b"!")
+    def abort(self) -> None:
+        """Make the barrier raise on the other ranks. Those that wait in it then make it raise here."""
+        self._write_to_others(b"!")
 
-    def _tell(self, word: bytes) -> None:
+    def _write_to_others(self, byte: bytes) -> None:
         for descriptor in self._descriptors[1:]:
             with contextlib.suppress(BrokenPipeError):
-                os.write(descriptor, word)
+                os.write(descriptor, byte)

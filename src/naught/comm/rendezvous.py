@@ -3,11 +3,12 @@
 Note [Stale keys]
 torchrun keeps one store for all the starts of a job, so after a restart a rank could read the address of a peer that is
 dead. Its count of restarts is no help: that differs between hosts, and ignores hosts that come and go. So the ranks
-agree on a new name at each start, by a question and an answer that no earlier start can have left behind.
+agree on a new key prefix at each start: each posts a random request, and rank 0 replies to it with the prefix.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import time
@@ -16,17 +17,25 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from naught.comm.backend import default_backend, gloo_connections
 from naught.comm.control import name_ranks
 from naught.errors import RankError
 
 _POLL_SECONDS = 0.01
+_ADVICE = "Look at the output of the others. If they are only slow to start, raise `timeout`."
 
 
-def start_group(backend: str, timeout: float) -> None:
+def start_group(timeout: float) -> None:
     """Start the default process group from the launcher's environment."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store = unused_part(launchers_store(timeout), timeout)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
+    try:
+        backend = default_backend(dist.PrefixStore("backend", store), size)
+    except dist.DistError as error:
+        raise _left(timeout) from error
+    # Beside NCCL, gloo may never be used, and a socket for each other rank would reach `ulimit -n` in a large job.
+    with gloo_connections(lazy=True) if "nccl" in backend else contextlib.nullcontext():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
 
 
 def launchers_store(timeout: float) -> dist.Store:
@@ -51,18 +60,17 @@ def unused_part(store: dist.Store, seconds: float) -> dist.Store:
     rank, ticket = int(os.environ["RANK"]), uuid.uuid4().hex
     store.set_timeout(timedelta(seconds=seconds))
     store, missing = dist.PrefixStore("naught", store), list(range(1, int(os.environ["WORLD_SIZE"])))
-    advice = "Look at the output of the others. If they are only slow to start, raise `timeout`."
     try:
         if rank > 0:
             store.set(f"asks/{rank}", ticket)
             part = dist.PrefixStore(store.get(f"answers/{ticket}").decode(), store)
             part.set(f"heard/{rank}", "yes")
-            part.wait(["all heard"])  # or rank 0 could take this rank's next question for this one
+            part.wait(["all heard"])  # or rank 0 could take this rank's next request for this one
             return part
         part, deadline = dist.PrefixStore(ticket, store), time.monotonic() + seconds
         while missing := [other for other in missing if not part.check([f"heard/{other}"])]:
             if time.monotonic() > deadline:
-                raise RankError(f"No answer in {seconds:g} s: {name_ranks(missing)} did not join the job. {advice}")
+                raise RankError(f"No answer in {seconds:g} s: {name_ranks(missing)} did not join the job. {_ADVICE}")
             for other in missing:
                 if store.check([f"asks/{other}"]):
                     store.set(f"answers/{store.get(f'asks/{other}').decode()}", ticket)
@@ -70,4 +78,8 @@ def unused_part(store: dist.Store, seconds: float) -> dist.Store:
         part.set("all heard", "yes")
         return part
     except dist.DistError as error:
-        raise RankError(f"Some rank left, or did not join the job in {seconds:g} s. {advice}") from error
+        raise _left(seconds) from error
+
+
+def _left(seconds: float) -> RankError:
+    return RankError(f"Some rank left, or did not join the job in {seconds:g} s. {_ADVICE}")

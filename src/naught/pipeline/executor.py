@@ -26,7 +26,7 @@ from naught.engine.engine import Engine
 from naught.errors import UsageError
 from naught.patching import Patches
 from naught.pipeline.cut import Cut
-from naught.pipeline.links import Link, Message
+from naught.pipeline.links import Link, Message, expect_schedule
 from naught.pipeline.micro_batches import MicroBatches
 from naught.pipeline.passes import Pass
 from naught.pipeline.schedule import Action, Do, Schedule, make_schedule
@@ -43,7 +43,7 @@ class Pipeline:
         self.engine, self.cut = engine, cut
         group = engine.groups.pipeline
         self.links = {
-            do: Link(group, step, engine.comms.pipeline, engine.device)
+            do: Link(group, step, engine.comms.pipeline, engine.device, ring=cut.chunks > 1)
             for do, step in ((Do.FORWARD, 1), (Do.BACKWARD, -1))
         }
         self.units = {chunk: self._units_of(chunk) for chunk in range(group.rank, cut.last + 1, cut.ranks)}
@@ -177,8 +177,7 @@ class _Run:
     def play(self) -> dict[str, Any]:
         engine, links = self._engine, self._pipeline.links
         residency, grad_sync, scheduler = engine.states.residency, engine.states.grad_sync, engine.groups.scheduler
-        for do, link in links.items():
-            link.expect(sum(a.do is do and self._has(a) and bool(self._schedule.source(a)) for a in self._actions))
+        expect_schedule(links, self._schedule, engine.groups.pipeline.rank, len(self._micro_batches.batches))
         residency.release_idle()
         on_complete = None if self._schedule.naive else self._on_complete  # the engine's own hooks are the naive way
         with grad_sync.pipelining(on_complete), self._micro_batches.scaled():

@@ -8,7 +8,7 @@ import torch
 
 import naught
 from naught.console.progress import Progress
-from naught.train.data.batches import Order, Sequences
+from naught.train.data.batches import SampleOrder, Sequences
 from naught.train.loop import Run
 from naught.train.models.gpt import GPT
 from naught.train.prepare import prepared
@@ -88,7 +88,7 @@ def plain_run(job):
     groups = [{"params": matrices, "weight_decay": options.weight_decay}, {"params": others, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     sequences = Sequences(Path(job.output) / "tokens", job.tokens, job.sequence)
-    order = Order(len(sequences), job.held_out, options.seed)
+    order = SampleOrder(len(sequences), job.held_out, options.seed)
 
     def loss_on(indices):
         batch = sequences.batch(indices)

@@ -7,7 +7,7 @@ import torch
 from train_cases import deepspeed_file, metrics, prepare, run_job, tiny, train
 
 from naught import Config, ConfigError, LossScale
-from naught.train.data.batches import Order, Sequences
+from naught.train.data.batches import SampleOrder, Sequences
 from naught.train.job import Job
 from naught.train.models.gpt import GPT
 
@@ -53,7 +53,7 @@ def test_a_file_decides_the_run_also_when_it_resumes_on_fewer_ranks(tmp_path, ra
     model, sequences, losses = GPT(2, 32), Sequences(tmp_path / "run/tokens", job.tokens, 16), []
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=0.01)
     for step, optimizer.param_groups[0]["lr"] in enumerate(rates):
-        batch = sequences.batch(Order(len(sequences), 2, seed=0).take(4 * step, 4))
+        batch = sequences.batch(SampleOrder(len(sequences), 2, seed=0).take(4 * step, 4))
         loss = torch.nn.functional.cross_entropy(model(batch.inputs).flatten(0, 1), batch.labels.flatten())
         loss.backward()
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5) > 0.5

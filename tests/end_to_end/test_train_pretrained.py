@@ -8,7 +8,7 @@ import transformers
 from train_cases import TEXT, metrics, prepare, run_job, sgd, tiny, train, write_records
 
 import naught
-from naught.train.data.batches import IGNORED, Batch, Order, Sequences
+from naught.train.data.batches import IGNORED, SampleOrder, Sequences, TokenBatch
 from naught.train.data.chat import Chats
 from naught.train.data.records import BadRecord, Schema
 from naught.train.models.pretrained import Pretrained, PretrainedTokenizer
@@ -79,7 +79,7 @@ def test_loss_and_gradients_are_the_models_own(tmp_path, kind, settings, chunked
     language = Pretrained(str(tmp_path))
     model = language.module.train()
     naught.shard(model, torch.optim.SGD(model.parameters(), lr=0.1), device="cpu")
-    loss = language.loss(Batch(tokens[:, :-1], labels))
+    loss = language.loss(TokenBatch(tokens[:, :-1], labels))
     loss.backward()
     assert (language.head is not None) == chunked
     torch.testing.assert_close(loss, expected, rtol=1e-5, atol=1e-5)
@@ -118,7 +118,7 @@ def test_tokenizing_in_pieces_gives_the_tokens_of_the_whole_file_and_an_end_toke
         ({}, {"sequence": 65}, "--sequence is 65, but the model has 64 positions"),
         ({}, {"units": ["LlamaLayer"]}, "--units names LlamaLayer, but .* LlamaDecoderLayer"),
         ({}, {"lora": 2, "lora_targets": ["query"]}, "--lora-targets names query, but .* q_proj"),
-        ({}, {"chat_template": __file__}, "--chat-template .* Give a Jinja template|Mend the template"),
+        ({}, {"chat_template": __file__}, "--chat-template .* Give a Jinja template|Fix the template"),
         ({}, {"model": "./nowhere"}, "--model ./nowhere is not a folder"),
         ({"vocab_size": 100}, {}, "the model embeds only 100"),
         ({"kind": "bert"}, {}, "masked language model"),
@@ -193,7 +193,7 @@ def test_a_record_that_the_template_refuses_is_named(tmp_path):
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role.') }}{% endif %}"
     (tmp_path / "chat.jinja").write_text(refusal + TEMPLATE, encoding="utf-16")
     data = write_records(tmp_path, [{"messages": said("Q", "A")}, {"system": "S", "messages": said("Q", "A")}])
-    with pytest.raises(naught.ConfigError, match="line 2: the chat template refuses the record: No system role. Mend"):
+    with pytest.raises(naught.ConfigError, match="line 2: the chat template refuses the record: No system role. Fix"):
         prepare(fine_tuning(tmp_path, data=data, chat_template=str(tmp_path / "chat.jinja")))
 
 
@@ -218,7 +218,7 @@ def test_lora_on_chats_resumes_on_other_ranks_and_peft_loads_the_adapter_of_a_pl
     optimizer, losses = torch.optim.SGD(plain.parameters(), lr=0.1), []
     for step in range(3):
         terms = []
-        for chat in (CHATS[index] for index in Order(7, 0, seed=0).take(3 * step, 3)):
+        for chat in (CHATS[index] for index in SampleOrder(7, 0, seed=0).take(3 * step, 3)):
             tokens = torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"])
             each = torch.nn.functional.cross_entropy(plain(tokens[None]).logits[0, :-1], tokens[1:], reduction="none")
             for turn in range(1, len(chat), 2):

@@ -24,7 +24,7 @@ import naught
 from naught import CheckpointError, ConfigError
 from naught.console.progress import Progress
 from naught.launcher.failures import exhausted
-from naught.train.data.batches import Order
+from naught.train.data.batches import SampleOrder
 from naught.train.job import Job
 from naught.train.loop import Run
 from naught.train.models.gpt import GPT
@@ -85,7 +85,7 @@ def test_the_loss_is_the_mean_over_the_steps_answer_tokens_for_any_split(tmp_pat
     run_job(job) if size == 1 else ranks(size).run(lambda rank: run_job(job))
 
     torch.manual_seed(0)
-    model, order, losses, counts = GPT(2, 64), Order(11, held_out=2, seed=0), [], []
+    model, order, losses, counts = GPT(2, 64), SampleOrder(11, held_out=2, seed=0), [], []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
     def token_losses(indices):

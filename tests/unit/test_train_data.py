@@ -8,7 +8,7 @@ import torch
 
 from naught import ConfigError
 from naught.train.data import files, reading, text
-from naught.train.data.batches import IGNORED, Batch, Order, Sequences
+from naught.train.data.batches import IGNORED, SampleOrder, Sequences, TokenBatch
 from naught.train.data.tokenizer import Bytes
 from naught.train.options import Options
 
@@ -135,24 +135,24 @@ def test_every_token_but_the_first_is_predicted_once_from_the_one_before(tmp_pat
 
 
 def test_each_epoch_is_a_new_shuffle_of_all_that_is_not_held_out():
-    order = Order(50, held_out=7, seed=3)
+    order = SampleOrder(50, held_out=7, seed=3)
     first, second = order.take(0, 43), order.take(43, 43)
     assert len(set(order.held_out)) == 7
     assert sorted(first + order.held_out) == sorted(second + order.held_out) == list(range(50))
-    assert first != second and first != Order(50, held_out=7, seed=4).take(0, 43)
+    assert first != second and first != SampleOrder(50, held_out=7, seed=4).take(0, 43)
 
 
 def test_the_order_can_be_entered_anywhere():
-    whole = Order(10, held_out=1, seed=0).take(0, 60)
+    whole = SampleOrder(10, held_out=1, seed=0).take(0, 60)
     for position in (55, 3, 17, 9):
-        assert Order(10, held_out=1, seed=0).take(position, 5) == whole[position : position + 5]
+        assert SampleOrder(10, held_out=1, seed=0).take(position, 5) == whole[position : position + 5]
 
 
 def test_any_split_runs_each_row_once_within_the_micro_batch():
     choose = random.Random(0)
     for _ in range(300):
         rows, ranks, micro_batch = choose.randint(1, 40), choose.randint(1, 9), choose.choice([None, 1, 2, 3, 7])
-        batch = Batch(torch.arange(rows)[:, None], torch.arange(rows)[:, None] + 1)
+        batch = TokenBatch(torch.arange(rows)[:, None], torch.arange(rows)[:, None] + 1)
         shares = [batch.split(rank, ranks, micro_batch) for rank in range(ranks)]
         parts = [part for share in shares for part in share]
         assert sorted(row for part in parts for row in part.inputs[:, 0].tolist()) == list(range(rows))
@@ -164,7 +164,7 @@ def test_any_split_runs_each_row_once_within_the_micro_batch():
 def test_a_micro_batch_holds_rows_of_like_length_and_no_more_padding_than_they_need():
     lengths = torch.tensor([2, 9, 3, 8])
     labels = torch.where(torch.arange(9) < lengths[:, None], 1, IGNORED)
-    assert [part.inputs.shape for part in Batch(labels.clamp(0), labels).split(0, 1, 2)] == [(2, 9), (2, 3)]
+    assert [part.inputs.shape for part in TokenBatch(labels.clamp(0), labels).split(0, 1, 2)] == [(2, 9), (2, 3)]
 
 
 def test_folders_and_patterns_give_their_data_files_in_order_and_name_the_others(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""An argument parser whose every complaint is one line, with a suggestion where there is one."""
+"""An argument parser whose every error is one line, with a suggestion where there is one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from naught.errors import ConfigError
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """People cut flags short, so a beginning counts as the whole."""
+    """Suggest the nearest flag or choice. A prefix matches, since people abbreviate flags."""
     word, known = word.lower().replace("_", "-"), list(known)
     begun = [each for each in known if each.startswith(word)]
     return errors.suggestion(begun[0] if begun else word, known, cutoff=0.7)

@@ -1,4 +1,4 @@
-"""Words errors and warnings for a user who typed flags, not Python."""
+"""Rewords errors and warnings for a user who typed flags, not Python."""
 
 from __future__ import annotations
 

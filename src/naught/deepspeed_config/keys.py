@@ -1,4 +1,4 @@
-"""DeepSpeed's keys, old and new, and what becomes of each: honoured, set aside as tuning, or refused."""
+"""DeepSpeed's keys, old and new, and how each is treated: applied, ignored as tuning, or refused."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ _KNOWN = sorted({*_KEYS, *_SECTIONS}, key=lambda key: (key.count("."), key))
 
 
 @dataclass
-class Sorted:
+class ClassifiedKeys:
     """A configuration's keys by their dotted names."""
 
     values: dict[str, Any] = field(default_factory=dict)
@@ -132,8 +132,8 @@ class Sorted:
     notes: list[str] = field(default_factory=list)
 
 
-def sort_keys(document: Mapping[str, Any]) -> Sorted:
-    found = Sorted()
+def classify_keys(document: Mapping[str, Any]) -> ClassifiedKeys:
+    found = ClassifiedKeys()
     _section("", document, found)
     if found.notes and not found.values and not found.ignored:
         raise ConfigError(f"none of its keys is DeepSpeed's. Check that it is the right file. {found.notes[0]}")
@@ -154,7 +154,7 @@ def members(key: str, section: Any) -> list[tuple[str, Any]]:
     return list(found.items())
 
 
-def _section(section: str, contents: Any, found: Sorted) -> None:
+def _section(section: str, contents: Any, found: ClassifiedKeys) -> None:
     for name, value in members(section, contents):
         key = f"{section}.{name}" if section else name
         key = RENAMED.get(key, key)
@@ -189,7 +189,7 @@ def _is_on(value: Any, off: Any, depth: int = 0) -> bool:
     return value not in (AUTO, off, None, {}, []) and (value is not False or off is True)
 
 
-def _unknown(section: str, name: str, found: Sorted) -> None:
+def _unknown(section: str, name: str, found: ClassifiedKeys) -> None:
     """Refuse a key that may have been meant to change the result, and note any other."""
     key = f"{section}.{name}" if section else name
     beside = {each.rpartition(".")[2]: each for each in _KNOWN if each.rpartition(".")[0] == section}

@@ -53,10 +53,10 @@ class Optimizer:
         """Return the optimizer over parameters or groups of them. A group's own options win."""
         import torch
 
-        from naught.deepspeed_config import updates
+        from naught.deepspeed_config import lion_lamb
 
         check_resolved("optimizer", self.params)
-        make = getattr(torch.optim if self.name not in ("Lamb", "Lion") else updates, self.name)
+        make = getattr(torch.optim if self.name not in ("Lamb", "Lion") else lion_lamb, self.name)
         return constructed("optimizer", make, parameters, self.params)
 
 

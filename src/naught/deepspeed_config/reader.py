@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from naught.deepspeed_config import syntax
 from naught.deepspeed_config.batch import KEYS, Batch
-from naught.deepspeed_config.keys import Sorted, members, sort_keys
+from naught.deepspeed_config.keys import ClassifiedKeys, classify_keys, members
 from naught.deepspeed_config.optimizer import Optimizer, optimizer_of
 from naught.deepspeed_config.scheduler import Scheduler, scheduler_of
 from naught.deepspeed_config.sharding import fields_of
@@ -80,7 +80,7 @@ class Settings:
     training_keys: tuple[str, ...]  # the top-level keys behind the five above that the file has
     ignored: tuple[str, ...]  # tuning that naught does not need
     notes: tuple[str, ...]  # sentences on defaults that were taken, unknown keys and small differences
-    conflicts: tuple[Conflict, ...]  # for the caller to refuse or to settle
+    conflicts: tuple[Conflict, ...]  # for the caller to refuse or to resolve
 
     def remarks(self) -> list[str]:
         """Return the sentences that the user should see once."""
@@ -89,7 +89,7 @@ class Settings:
 
     def warn(self, *more: str, stacklevel: int = 2) -> None:
         """Give the remarks as one warning, on the first rank."""
-        if (sentences := [*more, *self.remarks()]) and not _launched("RANK"):
+        if (sentences := [*more, *self.remarks()]) and not _from_launcher("RANK"):
             warnings.warn(f"{self.origin}: {' '.join(sentences)}", NaughtWarning, stacklevel=stacklevel + 1)
 
 
@@ -104,12 +104,14 @@ def read(
     origin, document = syntax.load(source)
     wanted = {key: value for key, value in document.items() if str(key).lower() not in without}
     try:
-        return _Reading(sort_keys(wanted), auto or Auto()).settings(origin, document, ranks or _launched("WORLD_SIZE"))
+        return _SettingsReader(classify_keys(wanted), auto or Auto()).settings(
+            origin, document, ranks or _from_launcher("WORLD_SIZE")
+        )
     except ConfigError as error:
         raise ConfigError(f"{origin}: {error}") from None
 
 
-def _launched(variable: str) -> int | None:
+def _from_launcher(variable: str) -> int | None:
     """Return "RANK" or "WORLD_SIZE", from the process group or else from the launcher."""
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
@@ -123,14 +125,16 @@ def _agree(value: Any, given: Any) -> bool:
     return isinstance(value, int | float) and math.isclose(value, given, rel_tol=1e-9)
 
 
-class _Reading:
-    def __init__(self, found: Sorted, auto: Auto) -> None:
+class _SettingsReader:
+    """Builds the `Settings` of one configuration, and collects its conflicts with `Auto`."""
+
+    def __init__(self, found: ClassifiedKeys, auto: Auto) -> None:
         self._found, self._auto = found, auto
         self._conflicts: list[Conflict] = []
 
     def settings(self, origin: str, document: Mapping[str, Any], ranks: int | None) -> Settings:
         found = self._found
-        sizes = [self._settled(key, found.values.get(key, AUTO)) for key in KEYS]
+        sizes = [self._resolved(key, found.values.get(key, AUTO)) for key in KEYS]
         top_level = {key.partition(".")[0] for key in found.values}
         training = ("optimizer", "scheduler", "gradient_clipping", *KEYS, "dataloader_drop_last")
         return Settings(
@@ -149,7 +153,7 @@ class _Reading:
             conflicts=tuple(self._conflicts),
         )
 
-    def _settled(self, key: str, value: Any) -> Any:
+    def _resolved(self, key: str, value: Any) -> Any:
         if key == "scheduler.params.warmup_min_lr" and value == AUTO:
             return 0.0
         if key not in _NAMES or (given := getattr(self._auto, _NAMES[key])) is None:
@@ -177,7 +181,7 @@ class _Reading:
         if key not in self._found.values and self._auto.clip is None:
             self._found.notes.append(DEFAULT_CLIP)
             return 1.0
-        clip = self._settled(key, self._found.values.get(key, AUTO))
+        clip = self._resolved(key, self._found.values.get(key, AUTO))
         return None if clip == AUTO else clip
 
     def _part(self, section: str, make: Callable[[str, Any], Part]) -> Part | None:
@@ -189,7 +193,7 @@ class _Reading:
         part = make(name, given)
         written = dict(members(f"{section}.params", given))
         params = {
-            key: self._settled(f"{section}.params.{key}", value) if key in written else value
+            key: self._resolved(f"{section}.params.{key}", value) if key in written else value
             for key, value in part.params.items()
         }
         return replace(part, params=params)

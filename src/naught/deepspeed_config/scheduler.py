@@ -66,7 +66,7 @@ class Scheduler:
         """Return a torch scheduler, which has set the first rate. Step it after each update that was not skipped."""
         import torch
 
-        from naught.deepspeed_config.stepper import Stepper
+        from naught.deepspeed_config.lr_scheduler import DeepSpeedScheduler
 
         check_resolved("scheduler", self.params)
         if self.name in _TORCH:
@@ -78,7 +78,7 @@ class Scheduler:
                     f"scheduler.params.{key} has {len(value)} values, but the optimizer has {groups} groups. "
                     "Give one value, or one for each group."
                 )
-        return Stepper(optimizer, self.options)
+        return DeepSpeedScheduler(optimizer, self.options)
 
     def options(self, done: int, lr: float, group: int = 0) -> dict[str, Any]:
         """Return the options after `done` updates of a group whose own rate is `lr`. Not for torch's types."""

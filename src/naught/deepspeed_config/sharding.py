@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from naught.deepspeed_config.keys import ZERO, Sorted
+from naught.deepspeed_config.keys import ZERO, ClassifiedKeys
 from naught.deepspeed_config.values import AUTO
 from naught.errors import ConfigError
 
 
-def fields_of(found: Sorted, precision: str | None, ranks: int | None) -> dict[str, Any]:
+def fields_of(found: ClassifiedKeys, precision: str | None, ranks: int | None) -> dict[str, Any]:
     """Return the fields as plain data. What has no effect or a slightly different one is added to `found`."""
     values = {key: value for key, value in found.values.items() if value != AUTO}
     # A missing stage is DeepSpeed's default, and an "auto" one is `Config`'s.

@@ -53,6 +53,8 @@ def literal(word: str) -> Any:
 
 
 class _Parser:
+    """A recursive-descent parser of one document."""
+
     def __init__(self, origin: str, text: str) -> None:
         self._origin, self._text, self._at = origin, text, 0
 

@@ -1,4 +1,4 @@
-"""What a user may hand to an integration: a `Config`, a dict of its fields, or a DeepSpeed configuration."""
+"""What a user may pass to an integration: a `Config`, a dict of its fields, or a DeepSpeed configuration."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from naught.errors import ConfigError
 Choice = Config | deepspeed_config.Source
 
 
-def sorted_out(given: Any) -> Choice:
+def normalized(given: Any) -> Choice:
     """Return a `Config` unless `given` is in DeepSpeed's format."""
     if not isinstance(given, Config | str | os.PathLike | Mapping):
         raise ConfigError(
@@ -28,7 +28,7 @@ def sorted_out(given: Any) -> Choice:
     return given
 
 
-def agreed(
+def read_matching(
     source: deepspeed_config.Source, auto: deepspeed_config.Auto, names: Mapping[str, str]
 ) -> deepspeed_config.Settings:
     """Read a DeepSpeed configuration that must not contradict `auto`. `names` says what the user calls its fields."""
@@ -40,5 +40,5 @@ def agreed(
 
 
 def config_of(settings: deepspeed_config.Settings) -> Config:
-    """For a caller that builds the file's own optimizer."""
+    """The `Config`, for a caller that builds the file's own optimizer."""
     return Config.from_deepspeed(settings, elementwise=settings.optimizer and settings.optimizer.elementwise)

@@ -21,22 +21,24 @@ READING_FLAGS = ("data", "encoding", "data_format", "columns", "skip_bad_records
 
 @dataclass(frozen=True)
 class Corpus:
-    read: reading.Read
+    """Tokenized data, with a record of what it was made from."""
+
+    read: reading.ReadResult
     sources: Mapping[str, Any]  # All that the tokens depend on.
 
     @classmethod
     def kept(cls, output: Output, record: Mapping[str, Any] | None) -> Corpus | None:
-        """Return what an earlier run has left, if that is whole."""
-        if record is None or not (tokens := Tokens(**record["tokens"])).lie_in(output.tokens):
+        """Return the tokens of an earlier run, if they are complete."""
+        if record is None or not (tokens := Tokens(**record["tokens"])).exist_in(output.tokens):
             return None
-        return cls(reading.Read(tokens, None, None, record["warnings"]), record["sources"])
+        return cls(reading.ReadResult(tokens, None, None, record["warnings"]), record["sources"])
 
 
 def corpus_for(
     options: Options, model: LanguageModel, output: Output, kept: Corpus | None, progress: Progress
 ) -> Corpus:
     """Return `kept` if nothing has changed since. New tokens are left in the output's `unfinished`."""
-    found = files.find(options.data, options.output) if options.data else files.Found(files.standard_library(), [])
+    found = files.find(options.data, options.output) if options.data else files.DataFiles(files.standard_library(), [])
     longest = options.sequence or min(model.shape.context or LONGEST_EXAMPLE, LONGEST_EXAMPLE)
     sources = {
         "files": _stamps(found.files),

@@ -1,4 +1,4 @@
-"""`--deepspeed FILE`: the file decides what it spells out, and flags and defaults fill in what it leaves open."""
+"""`--deepspeed FILE`: the file's explicit values win, and flags and defaults fill in the rest."""
 
 from __future__ import annotations
 
@@ -31,16 +31,18 @@ _KEYS = {
 
 
 class DeepSpeedFile:
+    """A DeepSpeed configuration combined with the flags of `naught train`."""
+
     def __init__(self, path: str, given: Mapping[str, Any]) -> None:
         """`given` are the flags. One that contradicts the file is refused."""
         self._path, self._given = path, given
         document = syntax.load(path)[1]
         self._source = path if os.path.isfile(path) else document  # A pipe can be read only once.
         self._own = self._read()
-        self._written = keys.sort_keys(document).values
+        self._written = keys.classify_keys(document).values
         self._flags = {name: given[each] for name, each in _FLAGS.items() if given.get(each) is not None}
         for conflict in self._read(**self._flags).conflicts:
-            self._refuse(_FLAGS[conflict.name], f"has {conflict.key} {_spelt(conflict.value)}")
+            self._refuse(_FLAGS[conflict.name], f"has {conflict.key} {_spelled(conflict.value)}")
         self._check_schedule()
 
     def _read(self, ranks: int | None = None, **auto: Any) -> deepspeed_config.Settings:
@@ -48,7 +50,7 @@ class DeepSpeedFile:
 
     def _refuse(self, name: str, fact: str) -> NoReturn:
         raise ConfigError(
-            f"{flag(name)} {_spelt(self._given[name])} contradicts {self._path}, which {fact}. "
+            f"{flag(name)} {_spelled(self._given[name])} contradicts {self._path}, which {fact}. "
             f"Leave {flag(name)} out, or change the file."
         )
 
@@ -66,26 +68,26 @@ class DeepSpeedFile:
 
     def sharding(self, usual_precision: str, ranks: int | None) -> dict[str, Any]:
         """Return the fields of `Config` that the file decides."""
-        # Without a word on it, DeepSpeed computes in fp32.
+        # Without a bf16 or fp16 section, DeepSpeed computes in fp32.
         usual = usual_precision if self._written.get("bf16.enabled") == AUTO else "fp32"
         settings = self._read(ranks, precision=self._flags.get("precision", usual))
         fields = {"precision": "fp32", **settings.fields}
         if settings.optimizer and settings.optimizer.elementwise:
             fields["elementwise"] = True
         for name in ("precision", "stage", "loss_scale"):
-            # The reader has compared the precision. For an open key it takes a default, which a flag beats.
+            # The reader has compared the precision. For an unset key it takes a default, which a flag overrides.
             if name in self._given and (name == "precision" or not self._spells_out(name)):
                 fields.pop(name, None)
         for name, given in self._given.items():
             value = "dynamic" if isinstance(fields.get(name), Mapping) else fields.get(name)
             if value != given and (name in fields or self._spells_out(name)):
-                self._refuse(name, f"means {flag(name)} {_spelt(value)}")
+                self._refuse(name, f"means {flag(name)} {_spelled(value)}")
         return fields
 
     def _spells_out(self, name: str) -> bool:
         return name in _KEYS and self._written.get(_KEYS[name], AUTO) != AUTO
 
-    def settle(self, options: Options, data_ranks: int, usual_batch: int, resumed_batch: int | None) -> Options:
+    def resolve(self, options: Options, data_ranks: int, default_batch: int, resumed_batch: int | None) -> Options:
         """Return `options` with the file's batch sizes, clipping, rate and length."""
         settings = self._read(**self._flags)
         changes: dict[str, Any] = {} if settings.clip is None else {"clip": settings.clip}
@@ -97,7 +99,7 @@ class DeepSpeedFile:
                 changes["micro_batch"] = max(1, changes["batch_size"] // (data_ranks * batch.accumulation))
         elif self._own.batch != deepspeed_config.Batch():
             if batch.size is None and batch.micro_batch is None:
-                rows = max(1, usual_batch // (data_ranks * (batch.accumulation or 1)))
+                rows = max(1, default_batch // (data_ranks * (batch.accumulation or 1)))
                 batch = dataclasses.replace(batch, micro_batch=rows)
             size, micro_batch, accumulation = batch.over(data_ranks)
             # A pipeline chooses its own micro-batches where the file names none.
@@ -116,11 +118,11 @@ class DeepSpeedFile:
     def parts(
         self, options: Options, lr: float, warmup: int, steps: int
     ) -> tuple[deepspeed_config.Optimizer | None, deepspeed_config.Scheduler | None]:
-        """Return the file's optimizer and scheduler with nothing left open, after a trial of both."""
+        """Return the file's optimizer and scheduler with every "auto" resolved, after a trial step."""
         auto: dict[str, Any] = {"lr": lr, "betas": BETAS, "eps": 1e-8, "weight_decay": options.weight_decay}
         settings = self._read(**auto, warmup_steps=warmup, total_steps=steps)
         optimizer, scheduler = settings.optimizer, settings.scheduler
-        # A flag also beats DeepSpeed's default for a key that the file leaves out.
+        # A flag also overrides DeepSpeed's default for a key that the file leaves out.
         if optimizer:
             given: dict[str, Any] = {name: self._flags[name] for name in ("lr", "weight_decay") if name in self._flags}
             optimizer = dataclasses.replace(optimizer, params={**optimizer.params, **given})
@@ -143,5 +145,5 @@ def _trial(optimizer: deepspeed_config.Optimizer) -> torch.optim.Optimizer:
     return optimizer.build([torch.zeros(1, requires_grad=True)])
 
 
-def _spelt(value: Any) -> str:
+def _spelled(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -1,4 +1,4 @@
-"""A run with nothing left open: what every rank is told. Plain data, and the arithmetic of its steps."""
+"""A run with every option resolved, which every rank receives. Plain data, and the arithmetic of its steps."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from naught.train.options import FINAL_LR, Options
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """What `prepare` has resolved from the options, the model, the data and the hardware."""
+
     options: Options
     shape: Shape
     tokens: Tokens

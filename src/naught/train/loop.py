@@ -19,11 +19,11 @@ import torch.distributed as dist
 
 import naught
 from naught import hardware
-from naught.console.progress import Meter, Progress, duration, harmless
+from naught.console.progress import Meter, Progress, duration, printable
 from naught.engine.lookup import engine_of
 from naught.errors import CheckpointError
 from naught.sizes import in_bytes
-from naught.train.data.batches import IGNORED, Batch, Order, Sequences
+from naught.train.data.batches import IGNORED, SampleOrder, Sequences, TokenBatch
 from naught.train.data.chat import Chats
 from naught.train.job import Job
 from naught.train.metrics import Metrics
@@ -53,7 +53,7 @@ class Run:
             torch.cuda.set_device(self.device)
         self.output = Output(job.output)
         self.sequences = Sequences(self.output.tokens, job.tokens, job.sequence)
-        self.order = Order(len(self.sequences), job.held_out, job.options.seed)
+        self.order = SampleOrder(len(self.sequences), job.held_out, job.options.seed)
         with progress.task("Loading the model"):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They were shown when the job was prepared.
@@ -92,7 +92,7 @@ class Run:
             if stop or _due(self.step, options.save_every) or (last and options.save_every):
                 self.save()
         if self.metrics:
-            self.metrics.publish()
+            self.metrics.flush()
             self.metrics.close()
         if self.step < job.steps:
             self.progress.say(f"Stopped. To go on: naught train --resume --output {shlex.quote(job.output)}")
@@ -129,13 +129,13 @@ class Run:
             self.updates.count()
         return metrics, int(signals.max())
 
-    def _share_of_loss(self, batch: Batch, tokens: int) -> torch.Tensor:
+    def _share_of_loss(self, batch: TokenBatch, tokens: int) -> torch.Tensor:
         """Run this rank's rows. The mean over ranks of the result, as of the gradient, is a mean over `tokens`."""
         ranks = naught.data_size(self.model)
         parts = batch.split(naught.data_rank(self.model), ranks, self.job.micro_batch)
 
-        def weighted(model: torch.nn.Module, part: Batch) -> torch.Tensor:
-            on_device = Batch(part.inputs.to(self.device), part.labels.to(self.device))
+        def weighted(model: torch.nn.Module, part: TokenBatch) -> torch.Tensor:
+            on_device = TokenBatch(part.inputs.to(self.device), part.labels.to(self.device))
             return self.language.loss(on_device) * (ranks * len(parts) * part.tokens / tokens)
 
         mean = naught.forward_backward(self.model, weighted, parts)
@@ -185,7 +185,7 @@ class Run:
     def save(self) -> None:
         folder = self.output.checkpoint(self.step)
         if self.metrics:
-            self.metrics.publish()
+            self.metrics.flush()
         # An fp32 value for each parameter, and two moments for each that is trained.
         total = 4 * self.job.shape.parameters + 8 * (self.job.shape.trained or self.job.shape.parameters)
         with self._writing(f"Saving {folder}", folder, total) as unfinished:
@@ -228,7 +228,7 @@ class Run:
                 prompt = self._generate_in_pipeline(prompt, count)
             elif naught.data_rank(self.model) == 0:
                 prompt = self.language.generate(torch.tensor([prompt], device=self.device), count)[0].tolist()
-        self.progress.say("Sample:\n" + harmless(tokenizer.decode(prompt)))
+        self.progress.say("Sample:\n" + printable(tokenizer.decode(prompt)))
 
     def _prompt(self) -> list[int]:
         text, tokenizer = self.options.prompt, self.language.tokenizer

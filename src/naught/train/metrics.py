@@ -1,4 +1,4 @@
-"""Keeps a run's metrics: as lines of JSON, as a picture of the loss, and for TensorBoard."""
+"""Writes a run's metrics: as JSON Lines, as a plot of the loss, and for TensorBoard."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ class Metrics:
         for name in values.keys() - {"step"} if self._board else ():
             self._board.add_scalar(name, float(values[name]), values["step"])  # type: ignore[union-attr]
 
-    def publish(self) -> None:
-        """Bring the picture and TensorBoard's files up to date."""
+    def flush(self) -> None:
+        """Bring the plot and TensorBoard's files up to date."""
         if self._board:
             self._board.flush()
         series: dict[str, list[tuple[float, float]]] = {label: [] for label in _PLOTTED.values()}

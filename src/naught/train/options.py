@@ -35,7 +35,7 @@ _NEEDS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What the user asked for. A `None` is settled by `prepare`, from the model, the data and the hardware."""
+    """What the user asked for. A `None` is resolved by `prepare`, from the model, the data and the hardware."""
 
     model: str | None = None
     layers: int = 4

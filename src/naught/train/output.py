@@ -44,6 +44,8 @@ def _remove(path: Path) -> None:
 
 
 class Output:
+    """The paths in a run folder, and atomic changes to them."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
         self.record = self.folder / "run.json"
@@ -53,7 +55,7 @@ class Output:
         self.tensorboard = self.folder / "tensorboard"
         self.checkpoints = self.folder / "checkpoints"
         self.model = self.folder / "model"
-        # Whatever is being written lies here, and is renamed when it is whole.
+        # Whatever is being written lies here, and is renamed when it is complete.
         self.unfinished = self.folder / ".unfinished"
 
     @contextlib.contextmanager

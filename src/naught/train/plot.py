@@ -1,4 +1,4 @@
-"""Draws the losses of a run as an SVG picture."""
+"""Draws the losses of a run as an SVG plot."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _ticks(low: float, high: float, least_gap: float) -> list[float]:
     return [index * gap for index in range(first, max(math.ceil(high / gap), first + 1) + 1)]
 
 
-def _thinned(points: Points) -> Points:
+def _downsampled(points: Points) -> Points:
     """Return the means of neighbours, where there are more points than pixels."""
     size = math.ceil(len(points) / _MOST_POINTS)
     runs = (points[start : start + size] for start in range(0, len(points), size))
@@ -31,8 +31,8 @@ def _thinned(points: Points) -> Points:
 
 
 def loss_plot(series: Mapping[str, Points]) -> str:
-    """Return a picture of up to two named series of steps and finite losses. One at least has a point."""
-    lines = {name: _thinned(points) for name, points in series.items() if points}
+    """Return a plot of up to two named series of steps and finite losses. One at least has a point."""
+    lines = {name: _downsampled(points) for name, points in series.items() if points}
     losses = [loss for points in lines.values() for _, loss in points]
     steps = _ticks(0, max(points[-1][0] for points in series.values() if points), 1)
     levels = _ticks(min(losses), max(losses), max(1e-3 * max(losses), 1e-6))

@@ -23,12 +23,12 @@ from naught.train.auto import planned
 from naught.train.corpus import READING_FLAGS, Corpus, corpus_for
 from naught.train.data.tokens import Tokens
 from naught.train.deepspeed_file import DeepSpeedFile
-from naught.train.introduction import introduce, show_first
 from naught.train.job import Job
 from naught.train.metrics import summary_writer
 from naught.train.models.language import LanguageModel, open_model
 from naught.train.options import Options
 from naught.train.output import Output, unused_folder
+from naught.train.summary import print_preview, print_summary
 from naught.zero.scopes import find_scopes
 
 BUILT_IN_STEPS = 300
@@ -51,7 +51,7 @@ def prepared(given: Mapping[str, Any], progress: Progress, joined_ranks: int | N
         earlier, kept = record if resumed else None, Corpus.kept(output, record)
         # A run goes on without its data files, unless it is told to read them again.
         trusted = earlier is not None and not given.keys() & set(READING_FLAGS)
-        job, corpus, _ = _settle(flags, output, progress, joined_ranks, earlier, kept, trusted)
+        job, corpus, _ = _resolve(flags, output, progress, joined_ranks, earlier, kept, trusted)
         job = dataclasses.replace(job, resumed=resumed)
         if earlier:
             _check_same_run(earlier, job)
@@ -63,8 +63,8 @@ def prepared(given: Mapping[str, Any], progress: Progress, joined_ranks: int | N
             output.clear()
         output.rewind_metrics(resumed)
         data = {"sources": corpus.sources, "tokens": dataclasses.asdict(job.tokens), "warnings": corpus.read.warnings}
-        output.write_record({"flags": _lasting(flags), "fixed": _fixed(job), **data})
-        introduce(job, progress)
+        output.write_record({"flags": _inheritable(flags), "fixed": _fixed(job), **data})
+        print_summary(job, progress)
         yield job
 
 
@@ -73,9 +73,9 @@ def dry_run(given: Mapping[str, Any], progress: Progress, joined_ranks: int | No
     output = _output(given)
     record = output.read_record() if given.get("resume") else None
     flags = _with_earlier(given, record["flags"]) if record else given
-    job, corpus, model = _settle({**flags, "dry_run": True}, output, progress, joined_ranks, record)
-    introduce(job, progress)
-    show_first(corpus.read, job, model.tokenizer, progress)
+    job, corpus, model = _resolve({**flags, "dry_run": True}, output, progress, joined_ranks, record)
+    print_summary(job, progress)
+    print_preview(corpus.read, job, model.tokenizer, progress)
     return job
 
 
@@ -85,7 +85,7 @@ def _output(given: Mapping[str, Any]) -> Output:
     return Output(given.get("output") or unused_folder())
 
 
-def _settle(
+def _resolve(
     flags: Mapping[str, Any],
     output: Output,
     progress: Progress,
@@ -94,17 +94,17 @@ def _settle(
     kept: Corpus | None = None,
     trusted: bool = False,
 ) -> tuple[Job, Corpus, LanguageModel]:
-    """Settle all that the flags leave open. The data comes last, because it takes longest."""
+    """Resolve every option that the flags leave unset. The data comes last, because it takes longest."""
     options = Options.of({**flags, "output": str(output.folder)})
     if options.tensorboard:
         summary_writer()
     file = DeepSpeedFile(options.deepspeed, flags) if options.deepspeed else None
-    ranks, gpu, options = _settle_hardware(options, joined_ranks, file)
+    ranks, gpu, options = _resolve_hardware(options, joined_ranks, file)
     config = options.config()
     data_ranks = ranks // (config.tensor_parallel * config.pipeline_parallel)
-    usual_batch = 8 if options.model else 16
+    default_batch = 8 if options.model else 16
     if file:
-        options = file.settle(options, data_ranks, usual_batch, earlier["fixed"]["batch_size"] if earlier else None)
+        options = file.resolve(options, data_ranks, default_batch, earlier["fixed"]["batch_size"] if earlier else None)
         for remark in file.remarks(ranks):
             progress.say(f"warning: {remark}")
     model = open_model(options)
@@ -112,10 +112,10 @@ def _settle(
     corpus = kept if kept and trusted else corpus_for(options, model, output, kept, progress)
     tokens = corpus.read.tokens
 
-    sequence = options.sequence or _usual_sequence(options, model, tokens)
-    held_out, batch_size = _held_out(options, tokens, sequence), options.batch_size or usual_batch
+    sequence = options.sequence or _default_sequence(options, model, tokens)
+    held_out, batch_size = _held_out(options, tokens, sequence), options.batch_size or default_batch
     steps = _steps(options, (tokens.sequences(sequence) - held_out) / batch_size)
-    lr = _usual_rate(options) if options.lr is None else options.lr
+    lr = _default_rate(options) if options.lr is None else options.lr
     warmup = min(steps // 10, 1000) if options.warmup is None else options.warmup
     optimizer, scheduler = file.parts(options, lr, warmup, steps) if file else (None, None)
     job = Job(
@@ -165,7 +165,7 @@ def _with_earlier(given: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[
     return {**{name: value for name, value in earlier.items() if name not in replaced}, **given}
 
 
-def _lasting(flags: Mapping[str, Any]) -> dict[str, Any]:
+def _inheritable(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return the flags that a resumed run inherits, in a form that holds from any working directory."""
     kept = {name: value for name, value in flags.items() if name not in ("output", "resume", "overwrite")}
     if "data" in kept:
@@ -176,7 +176,7 @@ def _lasting(flags: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _settle_hardware(
+def _resolve_hardware(
     options: Options, joined_ranks: int | None, file: DeepSpeedFile | None
 ) -> tuple[int, bool, Options]:
     """Return the number of ranks, whether they use GPUs, and `options` with a precision and the file's sharding."""
@@ -214,12 +214,12 @@ def _check_model(options: Options, model: LanguageModel) -> None:
         raise ConfigError(f"--sequence is {options.sequence}, but the model has {context} positions. Lower --sequence.")
 
 
-def _usual_sequence(options: Options, model: LanguageModel, tokens: Tokens) -> int:
+def _default_sequence(options: Options, model: LanguageModel, tokens: Tokens) -> int:
     for_text = min(256, model.shape.context or 256) if options.model else 128
     return max(for_text if tokens.text else 1, tokens.longest)
 
 
-def _usual_rate(options: Options) -> float:
+def _default_rate(options: Options) -> float:
     if options.model:
         return 2e-4 if options.lora else 5e-5
     return min(6e-3, 0.5 / options.width)  # A wider model trained from scratch needs a lower rate.
@@ -259,7 +259,7 @@ def _fixed(job: Job) -> dict[str, Any]:
 
 
 def _check_same_run(earlier: Mapping[str, Any], job: Job) -> None:
-    # Another --sequence cuts examples elsewhere, and is the better thing to be told of.
+    # Another --sequence cuts examples elsewhere, and is the more useful error.
     other_sequence = (
         job.tokens.examples
         and job.sequence != earlier["fixed"]["sequence"]

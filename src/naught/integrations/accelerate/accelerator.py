@@ -30,7 +30,7 @@ def precision_of(mixed_precision: str) -> Precision | None:
 
 
 class _Optimizer(AcceleratedOptimizer):
-    """Tells of a skipped step, so that the schedulers wait, and clips where a DeepSpeed configuration says so."""
+    """Reports a skipped step, so that the schedulers wait, and clips where a DeepSpeed configuration says so."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, clip: float) -> None:
         super().__init__(optimizer, device_placement=False)
@@ -77,7 +77,7 @@ class Accelerator(accelerate.Accelerator):
             return chosen
         steps: int = self.gradient_accumulation_steps  # type: ignore[has-type]
         auto = deepspeed_config.Auto(precision=precision, accumulation=steps if steps > 1 else None)
-        settings = choice.agreed(chosen, auto, _NAMES)
+        settings = choice.read_matching(chosen, auto, _NAMES)
         settings.warn()
         self._source, self._clip = chosen, 1.0 if settings.clip is None else settings.clip
         config, batch = choice.config_of(settings), settings.batch
@@ -88,7 +88,7 @@ class Accelerator(accelerate.Accelerator):
     # Preparing.
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
-        objects = dummies.made_real(args, self._source, self)
+        objects = dummies.replace(args, self._source, self)
         models = [each for each in objects if isinstance(each, nn.Module)]
         self._shard(models, [each for each in objects if isinstance(each, torch.optim.Optimizer)])
         return super().prepare(*objects, device_placement=device_placement)
@@ -129,7 +129,7 @@ class Accelerator(accelerate.Accelerator):
         return init_device_mesh(self.device.type, shape, mesh_dim_names=("dp_shard", "tp"))
 
     def _prepare_device_mesh(self) -> DeviceMesh | None:
-        """What the data loaders go by: the ranks of a tensor group read the same batches."""
+        """The mesh that the data loaders shard by: the ranks of a tensor group read the same batches."""
         return self._mesh if self.naught_config.tensor_parallel > 1 else None
 
     # The step.

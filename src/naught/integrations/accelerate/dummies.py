@@ -13,7 +13,7 @@ from naught import deepspeed_config
 from naught.errors import ConfigError
 
 
-def made_real(objects: Sequence[Any], source: deepspeed_config.Source | None, accelerator: Any) -> list[Any]:
+def replace(objects: Sequence[Any], source: deepspeed_config.Source | None, accelerator: Any) -> list[Any]:
     """Return `objects` with the configuration's optimizer and scheduler in the place of their dummies."""
     optimizer: Any = next((each for each in objects if isinstance(each, DummyOptim | torch.optim.Optimizer)), None)
     scheduler = next((each for each in objects if isinstance(each, DummyScheduler)), None)

@@ -1,4 +1,4 @@
-"""Takes over a job that `accelerate launch` started for FSDP or DeepSpeed. The launcher speaks through variables."""
+"""Takes over a job that `accelerate launch` started for FSDP or DeepSpeed. It passes its settings as variables."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from accelerate.state import AcceleratorState, PartialState
 
 from naught.config import Config
 from naught.errors import ConfigError, NaughtWarning
-from naught.integrations.choice import Choice, sorted_out
+from naught.integrations.choice import Choice, normalized
 
 _LAUNCHED_FOR = "NAUGHT_LAUNCHED_FOR"  # keeps what accelerate's switches said before they were turned off
 _REFUSED = {
@@ -71,7 +71,7 @@ def choose(given: Any) -> Choice:
             NaughtWarning,
             stacklevel=1,
         )
-    return sorted_out(given)
+    return normalized(given)
 
 
 def _fsdp() -> Config:

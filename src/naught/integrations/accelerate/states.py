@@ -37,7 +37,7 @@ def save(accelerator: Any, folder: Folder | None) -> Path:
     if project.automatic_checkpoint_naming:
         folder = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
         taken = (folder / manifest.NAME).exists()
-        accelerator.wait_for_everyone()  # all have looked before any writes
+        accelerator.wait_for_everyone()  # every rank lists the folder before any rank writes
         if taken:
             raise CheckpointError(f"{folder} exists already. Call load_state first, or choose another project_dir.")
     elif folder is None:

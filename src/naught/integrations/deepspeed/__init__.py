@@ -8,9 +8,9 @@ from naught.errors import UsageError
 from naught.integrations.deepspeed import accelerator, checkpointing, comm, ops, zero
 from naught.integrations.deepspeed.accelerator import get_accelerator
 from naught.integrations.deepspeed.comm import init_distributed
-from naught.integrations.deepspeed.engine import Engine as DeepSpeedEngine
+from naught.integrations.deepspeed.dataloader import RepeatingLoader
+from naught.integrations.deepspeed.engine import DeepSpeedEngine
 from naught.integrations.deepspeed.entry import add_config_arguments, initialize
-from naught.integrations.deepspeed.loading import RepeatingLoader
 
 __all__ = [
     "DeepSpeedEngine",

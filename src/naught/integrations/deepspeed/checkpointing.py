@@ -1,4 +1,4 @@
-"""`deepspeed.checkpointing`: recomputation of the functions that a model's own code names."""
+"""`deepspeed.checkpointing`: activation checkpointing of the functions that a model's own code names."""
 
 from __future__ import annotations
 

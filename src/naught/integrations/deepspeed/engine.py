@@ -19,12 +19,12 @@ from naught.engine.lookup import engine_of
 from naught.errors import UsageError
 from naught.integrations.deepspeed import saving
 from naught.integrations.deepspeed.comm import get_local_rank
-from naught.integrations.deepspeed.loading import loader_for
+from naught.integrations.deepspeed.dataloader import loader_for
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
 
-class Engine(nn.Module):
+class DeepSpeedEngine(nn.Module):
     """What `initialize` returns. `module` is the model itself, which all of naught's own calls take."""
 
     def __init__(

@@ -15,8 +15,8 @@ from naught import api, deepspeed_config
 from naught.config import Config
 from naught.errors import ConfigError
 from naught.integrations.deepspeed.comm import get_local_rank, init_distributed
-from naught.integrations.deepspeed.engine import Engine
-from naught.integrations.deepspeed.loading import check_dataset
+from naught.integrations.deepspeed.dataloader import check_dataset
+from naught.integrations.deepspeed.engine import DeepSpeedEngine
 
 Optimizer = torch.optim.Optimizer
 
@@ -43,7 +43,7 @@ def initialize(
     mesh_param: Any = None,
     config_params: deepspeed_config.Source | None = None,
     **fields: Any,
-) -> tuple[Engine, Optimizer | None, DataLoader[Any] | None, Any]:
+) -> tuple[DeepSpeedEngine, Optimizer | None, DataLoader[Any] | None, Any]:
     """Shard `model`, and return the engine, the optimizer, the loader of `training_data` and the scheduler.
 
     `optimizer` and `lr_scheduler`, or functions that make them, win over the config's. Further keywords are fields of
@@ -73,7 +73,7 @@ def initialize(
     settings.warn(*(f"The script's own {name} replaces the config's." for name in own if name in settings.document))
     if hasattr(args, "local_rank"):
         args.local_rank = get_local_rank()
-    engine = Engine(model, optimizer, scheduler, settings, sizes, collate_fn)
+    engine = DeepSpeedEngine(model, optimizer, scheduler, settings, sizes, collate_fn)
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, optimizer, engine.training_dataloader, scheduler

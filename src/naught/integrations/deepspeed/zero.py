@@ -43,7 +43,7 @@ def GatheredParameters(
     given = [] if not enabled or params is None else [params] if isinstance(params, torch.Tensor) else params
     sharded = [parameter for parameter in given if find_info(parameter) is not None]
     with api.gathered(nn.ParameterList(sharded)):
-        # The lowest rank that writes would win, so those below `modifier_rank` take their writes back.
+        # The lowest rank that writes would win, so those below `modifier_rank` undo their writes.
         outranked = bool(sharded and modifier_rank and dist.get_rank() < modifier_rank)
         before = [(parameter, parameter.detach().clone()) for parameter in sharded if outranked]
         yield
@@ -52,4 +52,4 @@ def GatheredParameters(
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
-    """Nothing needs declaring: a weight is gathered wherever it is read."""
+    """Does nothing: a weight is gathered wherever it is read."""

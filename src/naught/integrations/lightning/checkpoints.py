@@ -67,7 +67,7 @@ def load_trainer(path: Folder, model: nn.Module, optimizers: Optimizers) -> dict
     return _load(path, [model], optimizers, "pytorch-lightning_version", "Lightning's Trainer")
 
 
-def _sorted_out(state: Any) -> tuple[list[nn.Module], list[torch.optim.Optimizer], dict[str, Any]]:
+def _split_state(state: Any) -> tuple[list[nn.Module], list[torch.optim.Optimizer], dict[str, Any]]:
     """The models and the optimizers of Fabric's state, by the order of their keys, and the rest."""
     entries = sorted(state.items(), key=lambda entry: str(entry[0])) if isinstance(state, Mapping) else []
     if not (models := [value for _, value in entries if isinstance(value, nn.Module)]):
@@ -81,7 +81,7 @@ def _sorted_out(state: Any) -> tuple[list[nn.Module], list[torch.optim.Optimizer
 
 
 def save_fabric(path: Folder, state: Any, first_rank: bool, **options: Any) -> None:
-    models, optimizers, rest = _sorted_out(state)
+    models, optimizers, rest = _split_state(state)
     plain = {key: value.state_dict() if hasattr(value, "state_dict") else value for key, value in rest.items()}
     if first_rank or any(map(stepwise.is_sharded, models)):
         api.save(_local(path, **options), models, optimizers, {"fabric": plain})
@@ -89,7 +89,7 @@ def save_fabric(path: Folder, state: Any, first_rank: bool, **options: Any) -> N
 
 def load_fabric(path: Folder, state: Any, strict: bool) -> dict[str, Any]:
     """Restore `state` in place, and return the entries of the checkpoint that it does not ask for."""
-    models, optimizers, rest = _sorted_out(state)
+    models, optimizers, rest = _split_state(state)
     saved = _load(path, models, optimizers, "fabric", "Fabric")["fabric"]
     for key, value in rest.items():
         if key not in saved:

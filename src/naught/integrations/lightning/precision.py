@@ -20,7 +20,7 @@ _KNOWN = [
 _HALVES: dict[str, Precision] = {"bf16-mixed": "bf16", "bf16-true": "bf16", "16-mixed": "fp16", "16-true": "fp16"}
 
 
-class Plugin(pytorch.plugins.Precision):
+class NaughtPrecision(pytorch.plugins.Precision):
     """Wraps the plugin that Lightning chose for its `precision` argument."""
 
     def __init__(self, chosen: Any) -> None:
@@ -33,7 +33,7 @@ class Plugin(pytorch.plugins.Precision):
         self.half = _HALVES.get(chosen.precision)
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        """Not to half precision: the master weights start from the full values."""
+        """Never casts to half precision: the master weights start from the full values."""
         double = self.precision == "64-true" and not stepwise.is_sharded(module)
         return self._chosen.convert_module(module) if double else module
 

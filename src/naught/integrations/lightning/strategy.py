@@ -19,7 +19,7 @@ from naught.config import Config, configured
 from naught.errors import ConfigError, UsageError, require
 from naught.integrations import choice, stepwise
 from naught.integrations.lightning import checkpoints
-from naught.integrations.lightning.precision import Plugin
+from naught.integrations.lightning.precision import NaughtPrecision
 from naught.zero.policy import DTYPES
 
 Optimizer = torch.optim.Optimizer
@@ -42,15 +42,15 @@ def _catch_up_before_metrics(model: nn.Module) -> None:
             metric.dist_sync_fn = after_catching_up(metric.dist_sync_fn or metrics.metric.gather_all_tensors)
 
 
-class _NothingToBlock:
-    """naught chooses when to reduce, and the result is the same."""
+class _NoSyncControl:
+    """`no_backward_sync` does nothing: naught chooses when to reduce, and the result is the same."""
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
 
 class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrategy):
-    """Shards the model, under `lightning.Trainer` or `lightning.Fabric`. Ranks start and talk as they do for DDP.
+    """Shards the model, under `lightning.Trainer` or `lightning.Fabric`. Ranks start and connect as for DDP.
 
     `config` is a `Config`, or a DeepSpeed configuration as a path or a dict. The other keywords are the fields of
     `Config`, and replace those of `config`.
@@ -59,12 +59,12 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
     def __init__(
         self, config: choice.Choice | None = None, *, process_group_backend: str | None = None, **fields: Any
     ) -> None:
-        chosen = Config() if config is None else choice.sorted_out(config)
+        chosen = Config() if config is None else choice.normalized(config)
         self.config = (
             configured(chosen, fields) if isinstance(chosen, Config) else Config.from_deepspeed(chosen, **fields)
         )
         super().__init__(process_group_backend=process_group_backend, timeout=timedelta(seconds=self.config.timeout))
-        self._backward_sync_control = _NothingToBlock()
+        self._backward_sync_control = _NoSyncControl()
         self._precision, self._for_fabric = None, False
         self._sharded: list[nn.Module] = []
         self._trained: list[nn.Module] = []  # one handle for each optimizer
@@ -72,17 +72,17 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
     # The Trainer sets `precision_plugin`, and Fabric `precision`.
 
     @property
-    def precision_plugin(self) -> Plugin:
-        return self._precision_plugin or Plugin(pytorch.plugins.Precision())
+    def precision_plugin(self) -> NaughtPrecision:
+        return self._precision_plugin or NaughtPrecision(pytorch.plugins.Precision())
 
     @precision_plugin.setter
     def precision_plugin(self, chosen: Any) -> None:
-        self._precision_plugin: Plugin | None = (
-            chosen if chosen is None or isinstance(chosen, Plugin) else Plugin(chosen)
+        self._precision_plugin: NaughtPrecision | None = (
+            chosen if chosen is None or isinstance(chosen, NaughtPrecision) else NaughtPrecision(chosen)
         )
 
     @property
-    def precision(self) -> Plugin:
+    def precision(self) -> NaughtPrecision:
         return self.precision_plugin
 
     @precision.setter

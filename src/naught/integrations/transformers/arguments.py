@@ -1,4 +1,4 @@
-"""What naught makes of TrainingArguments: which it refuses, and how they meet a `Config` or a DeepSpeed file."""
+"""TrainingArguments under naught: which are refused, and how they combine with a `Config` or a DeepSpeed file."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ def settings_of(source: deepspeed_config.Source, args: Any, steps: int | None = 
         warmup_steps=None if steps is None else max(1, args.get_warmup_steps(steps)),
         total_steps=steps,
     )
-    return choice.agreed(source, auto, _NAMES)
+    return choice.read_matching(source, auto, _NAMES)
 
 
 def config_of(chosen: choice.Choice, args: Any) -> Config:

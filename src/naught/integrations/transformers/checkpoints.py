@@ -27,7 +27,7 @@ def last_finished(output_dir: str) -> str | None:
     return str(steps[max(steps)]) if steps else None
 
 
-def _changing(model: nn.Module) -> nn.Module:
+def _trained_part(model: nn.Module) -> nn.Module:
     """What a checkpoint must hold. Of a model with adapters that is what trains, under the same names."""
     if not getattr(model, "peft_config", None):
         return model
@@ -43,7 +43,7 @@ def _changing(model: nn.Module) -> nn.Module:
     return root
 
 
-class Checkpoints:
+class CheckpointMixin:
     """The Trainer's methods that write or read weights and states."""
 
     args: Any
@@ -58,7 +58,7 @@ class Checkpoints:
     _random_states: dict[str, Any]
 
     def _shard_model(self) -> None:
-        """For what may come before `train`. The optimizer joins later."""
+        """Shard for a call that comes before `train`, such as `evaluate`. The optimizer is added later."""
         prepared = self.accelerator.prepare_model(self.model, evaluation_mode=self.train_dataset is None)
         if prepared is not self.model:
             self.model_wrapped = prepared
@@ -78,7 +78,7 @@ class Checkpoints:
         trainer: Any = super()
         if self.args.save_only_model and self.args.load_best_model_at_end:
             folder = Path(trainer._get_output_dir(trial), f"checkpoint-{self.state.global_step}", _BEST)
-            api.save(folder, _changing(self.model))
+            api.save(folder, _trained_part(self.model))
         trainer._save_checkpoint(model, trial)
         self.accelerator.wait_for_everyone()  # rank 0 alone finishes the folder, and deletes older ones
 
@@ -87,13 +87,13 @@ class Checkpoints:
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"step": self.state.global_step, "scheduler": self.lr_scheduler.state_dict(), "batch": self._batch()}
-        api.save(output_dir, _changing(self.model), self.optimizer.optimizer, extra)
+        api.save(output_dir, _trained_part(self.model), self.optimizer.optimizer, extra)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """They are in naught's checkpoint."""
+        """The random states are in naught's checkpoint."""
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        """Only look: the Trainer calls this before the model is sharded."""
+        """Only validate the folder: the Trainer calls this before the model is sharded."""
         folder = Path(resume_from_checkpoint)
         if not folder.is_dir():
             raise CheckpointError(
@@ -110,7 +110,7 @@ class Checkpoints:
             )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        extra = api.load(checkpoint, _changing(self.model), self.optimizer.optimizer)
+        extra = api.load(checkpoint, _trained_part(self.model), self.optimizer.optimizer)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
         self._random_states = randomness.capture(self.accelerator.device)
         if extra["batch"] != self._batch():
@@ -131,4 +131,4 @@ class Checkpoints:
 
     def _load_best_model(self) -> None:
         folder = Path(self.state.best_model_checkpoint)
-        api.load(folder / _BEST if (folder / _BEST).is_dir() else folder, _changing(self.model))
+        api.load(folder / _BEST if (folder / _BEST).is_dir() else folder, _trained_part(self.model))

@@ -26,7 +26,7 @@ class _Accelerator(Accelerator):
         return given
 
 
-class TrainerMixin(checkpoints.Checkpoints):
+class TrainerMixin(checkpoints.CheckpointMixin):
     """Shards the model of any subclass of transformers' Trainer: `class Mine(TrainerMixin, trl.SFTTrainer): pass`.
 
     `naught` is a `Config`, or a DeepSpeed configuration as a path or a dict. Without it, the arguments' `deepspeed`
@@ -174,12 +174,12 @@ class TrainerMixin(checkpoints.Checkpoints):
 
     def add_callback(self, callback: Any) -> None:
         if hasattr(callback, "sync_target_model"):
-            callback.sync_target_model = _blend
+            callback.sync_target_model = _sync_reference
         self._stock.add_callback(callback)
 
 
 @torch.no_grad()
-def _blend(model: nn.Module, reference: nn.Module, share: float) -> None:
+def _sync_reference(model: nn.Module, reference: nn.Module, share: float) -> None:
     """TRL's `sync_ref_model`, one tensor at a time and with the one write that a sharded parameter takes."""
     for source, target in zip(model.parameters(), reference.parameters(), strict=True):
         target.copy_(torch.add(target * (1 - share), source, alpha=share))

@@ -16,7 +16,7 @@ IGNORED = -100  # The label of a position that counts for nothing, as in torch's
 
 
 @dataclass(frozen=True)
-class Batch:
+class TokenBatch:
     """Rows of tokens, and for each position the token that follows it, or `IGNORED`.
 
     Padding follows every token that counts, so a causal model needs no mask for it.
@@ -38,9 +38,9 @@ class Batch:
         """For each row, the positions up to the last that counts."""
         return ((self.labels != IGNORED) * torch.arange(1, self.labels.shape[1] + 1)).amax(1)
 
-    def split(self, rank: int, ranks: int, micro_batch: int | None) -> list[Batch]:
+    def split(self, rank: int, ranks: int, micro_batch: int | None) -> list[TokenBatch]:
         """Return one data rank's share, as micro-batches of nearly equal size. A rank without a row gets none."""
-        # Dealt by length, so that ranks get like amounts of work, and the rows of a micro-batch need little padding.
+        # Assigned by length, so that ranks get similar work, and the rows of a micro-batch need little padding.
         lengths = self.lengths
         share = lengths.argsort(descending=True, stable=True)[rank::ranks]
         if not len(share):
@@ -48,7 +48,7 @@ class Batch:
         # Counted for the largest share, so that ranks stay in step wherever they can.
         count = math.ceil(math.ceil(len(self) / ranks) / micro_batch) if micro_batch else 1
         parts = [(rows, int(lengths[rows[0]])) for rows in share.tensor_split(min(count, len(share)))]
-        return [Batch(self.inputs[rows, :width], self.labels[rows, :width]) for rows, width in parts]
+        return [TokenBatch(self.inputs[rows, :width], self.labels[rows, :width]) for rows, width in parts]
 
 
 class Sequences:
@@ -70,16 +70,16 @@ class Sequences:
         tokens = self._arrays["examples"][span].astype(np.int64)
         return tokens[:-1], np.where(self._arrays["answers"][span], tokens, IGNORED)[1:]
 
-    def batch(self, indices: Iterable[int]) -> Batch:
+    def batch(self, indices: Iterable[int]) -> TokenBatch:
         rows = [self._row(index) for index in indices]
         shape = len(rows), max(len(row) for row, _ in rows)
         inputs, labels = np.zeros(shape, dtype=np.int64), np.full(shape, IGNORED, dtype=np.int64)
         for index, (row, following) in enumerate(rows):
             inputs[index, : len(row)], labels[index, : len(row)] = row, following
-        return Batch(torch.from_numpy(inputs), torch.from_numpy(labels))
+        return TokenBatch(torch.from_numpy(inputs), torch.from_numpy(labels))
 
 
-class Order:
+class SampleOrder:
     """Which sequences are held out, and the endless order of the others: a new shuffle for each epoch.
 
     It is a function of the seed alone, so any number of ranks and any resumed run see the same batches.

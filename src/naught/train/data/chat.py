@@ -21,6 +21,8 @@ _STAND_IN = {"role": "assistant", "content": "\ue000"}  # No answer begins with 
 
 
 class Chats:
+    """Turns conversations into examples with a tokenizer's chat template, or a plain layout without one."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._specials = tokenizer, tuple(tokenizer.specials)
         # A template writes the opening token itself.
@@ -78,7 +80,7 @@ class Chats:
     def _render(self, messages: Sequence[Message], tools: Sequence[Any] | None, asking: bool) -> str:
         try:
             text = (self._tokenizer.template or self._plain)(messages, tools, asking)
-        except Exception as error:  # A template is a program, and fails as it likes.
+        except Exception as error:  # A Jinja template can raise any exception.
             raise BadRecord(f"the chat template refuses the record: {str(error).strip().rstrip('.')}") from None
         check_characters(text, "the record")
         return text

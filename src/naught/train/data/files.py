@@ -23,7 +23,7 @@ _FORMATS = {
 _ABOUT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\..*)?", re.I)
 
 
-class Found(NamedTuple):
+class DataFiles(NamedTuple):
     files: list[str]
     others: list[str]  # In the folders, and not read.
 
@@ -39,9 +39,9 @@ def format_of(path: str) -> str | None:
     return _FORMATS.get(suffix_of(path))
 
 
-def find(names: Sequence[str], output: str | None = None) -> Found:
+def find(names: Sequence[str], output: str | None = None) -> DataFiles:
     """Return the files for paths, folders and patterns, in an order that does not depend on the file system."""
-    found = Found([], [])
+    found = DataFiles([], [])
     for name in map(os.path.expanduser, names):
         if os.path.isdir(name):
             found.files.extend(_in_folder(name, output, found.others))

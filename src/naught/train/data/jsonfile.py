@@ -29,7 +29,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 class _Cursor:
-    """A place in a stream of text, with as much of what follows as has been needed."""
+    """A position in a stream of text, with as much of what follows as has been needed."""
 
     def __init__(self, stream: Iterator[str]) -> None:
         self._stream, self._text, self._at = stream, "", 0
@@ -126,7 +126,7 @@ def read(path: str, stream: Iterator[str]) -> Iterator[Record]:
             value = cursor.value()
         except BadRecord as error:
             if opened is not None:  # Nothing tells where the next record starts.
-                raise ConfigError(f"{place}: {error}. Mend the file.") from None
+                raise ConfigError(f"{place}: {error}. Fix the file.") from None
             yield Record(place, error)
             cursor.skip_line()
         else:

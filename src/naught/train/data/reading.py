@@ -28,7 +28,7 @@ _PLACES_SHOWN = 5
 _LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-class First(NamedTuple):
+class Preview(NamedTuple):
     """The start of the data, to show to the user."""
 
     place: str
@@ -36,15 +36,17 @@ class First(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Read:
+class ReadResult:
+    """The tokens that were written, with previews and warnings for the user."""
+
     tokens: Tokens
-    first_text: First | None
-    first_example: First | None
+    first_text: Preview | None
+    first_example: Preview | None
     warnings: Sequence[str]
 
 
-class _Tally:
-    """Counts the records with one trouble, and keeps the first few."""
+class _ProblemCount:
+    """Counts the records with one kind of problem, and keeps the first few."""
 
     def __init__(self) -> None:
         self.count, self._latest = 0, ""
@@ -66,16 +68,18 @@ def read(
     longest: int,
     folder: Path | None,
     advance: Callable[[int], None] = lambda count: None,
-) -> Read:
-    """Tokenize `paths` into a new `folder`, cutting examples to `longest` positions. `advance` hears of bytes read."""
+) -> ReadResult:
+    """Tokenize `paths` into a new `folder`, cutting examples to `longest` positions. `advance` counts bytes read."""
     with Writer(folder, tokenizer.size) as writer:
-        reading = _Reading(options, tokenizer, longest, writer, advance)
+        reading = _CorpusReader(options, tokenizer, longest, writer, advance)
         for path in paths:
             reading.add_file(path)
         return reading.finish(len(paths))
 
 
-class _Reading:
+class _CorpusReader:
+    """Tokenizes records and text in batches, writes the tokens, and counts what is skipped or cut."""
+
     def __init__(
         self, options: Options, tokenizer: Tokenizer, longest: int, writer: Writer, advance: Callable[[int], None]
     ) -> None:
@@ -89,10 +93,15 @@ class _Reading:
         self._examples: list[tuple[str, Example]] = []
         self._waiting = 0
         self._kinds: Counter[str] = Counter()
-        self._bad, self._cut, self._unanswered, self._with_specials = _Tally(), _Tally(), _Tally(), _Tally()
+        self._bad, self._cut, self._unanswered, self._with_specials = (
+            _ProblemCount(),
+            _ProblemCount(),
+            _ProblemCount(),
+            _ProblemCount(),
+        )
         self._notes: list[str] = []
-        self._first_text: First | None = None
-        self._first_example: First | None = None
+        self._first_text: Preview | None = None
+        self._first_example: Preview | None = None
         self._continued: bool | None = None
         self._turns = False
 
@@ -128,7 +137,7 @@ class _Reading:
                 self._kinds[meaning.kind if isinstance(meaning, Chat) else "text"] += 1
             except BadRecord as error:
                 if not self._options.skip_bad_records and not isinstance(error, NothingToLearn):
-                    advice = "Mend the record, or leave such records out with --skip-bad-records."
+                    advice = "Fix the record, or leave such records out with --skip-bad-records."
                     raise ConfigError(f"{place}: {error}. {advice}") from None
                 self._bad.add(f"{place}: {error}")
         if place is None:
@@ -167,7 +176,7 @@ class _Reading:
             self._writer.add_text(tokens)
             if self._first_text is None and isinstance(piece, str):
                 shown = np.asarray([*self._tokenizer.opening, *tokens], dtype=np.int64)
-                self._first_text = First(place, Marked(shown, np.ones(len(shown), dtype=bool)))
+                self._first_text = Preview(place, Marked(shown, np.ones(len(shown), dtype=bool)))
         marked = self._tokenizer.mark([example for _, example in self._examples]) if self._examples else ()
         for (place, example), each in zip(self._examples, marked, strict=True):
             self._keep(place, each, whole=example.answers[-1][1] <= len(example.text))
@@ -185,9 +194,9 @@ class _Reading:
             self._cut.add(place)
         example = Marked(tokens[:kept], answers[:kept])
         self._writer.add_example(example)
-        self._first_example = self._first_example or First(place, example)
+        self._first_example = self._first_example or Preview(place, example)
 
-    def finish(self, count: int) -> Read:
+    def finish(self, count: int) -> ReadResult:
         self._flush()
         tokens = self._writer.tokens(count, self._kinds, bool(self._continued))
         warnings = list(self._warnings())
@@ -196,7 +205,7 @@ class _Reading:
         if not tokens.sequences(1):
             cause = " ".join(warnings) or "It is a single token. Give more text."
             raise ConfigError(f"The data leaves nothing to predict. {cause}")
-        return Read(tokens, self._first_text, self._first_example, warnings)
+        return ReadResult(tokens, self._first_text, self._first_example, warnings)
 
     def _warnings(self) -> Iterator[str]:
         options = self._options

@@ -49,7 +49,7 @@ class NothingToLearn(BadRecord):
 
 class Record(NamedTuple):
     place: str
-    value: Any  # A reader puts a `BadRecord` here for one that it cannot make out.
+    value: Any  # A reader puts a `BadRecord` here for one that it cannot parse.
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class Tokens:
         lengths = {"text": self.text, "examples": self.in_examples, "answers": self.in_examples, "ends": self.examples}
         return {name: (dtype, lengths[name]) for name, dtype in _dtypes(np.dtype(self.dtype)).items()}
 
-    def lie_in(self, folder: Path) -> bool:
+    def exist_in(self, folder: Path) -> bool:
         sizes = {_path(folder, name): dtype.itemsize * length for name, (dtype, length) in self.arrays().items()}
         return all(path.is_file() and path.stat().st_size == size for path, size in sizes.items())
 

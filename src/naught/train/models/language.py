@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import naught
-from naught.train.data.batches import Batch
+from naught.train.data.batches import TokenBatch
 from naught.train.data.tokenizer import Bytes, Tokenizer
 from naught.train.models.gpt import GPT, VOCABULARY
 from naught.train.options import Options
@@ -42,7 +42,7 @@ class LanguageModel(Protocol):
     @property
     def shape(self) -> Shape: ...
 
-    def loss(self, batch: Batch) -> torch.Tensor:
+    def loss(self, batch: TokenBatch) -> torch.Tensor:
         """Return the mean cross entropy over the batch's tokens."""
 
     def next_logits(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -71,7 +71,7 @@ class BuiltIn:
         parameters = sum(parameter.numel() for parameter in self.module.parameters())
         self.shape = Shape(parameters, options.layers, options.width, VOCABULARY)
 
-    def loss(self, batch: Batch) -> torch.Tensor:
+    def loss(self, batch: TokenBatch) -> torch.Tensor:
         return naught.chunked_cross_entropy(self.module(batch.inputs, logits=False), self.module.head, batch.labels)
 
     def next_logits(self, tokens: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from torch.nn import functional
 import naught
 from naught import textfile
 from naught.errors import ConfigError, NaughtWarning, require
-from naught.train.data.batches import IGNORED, Batch
+from naught.train.data.batches import IGNORED, TokenBatch
 from naught.train.data.records import Message
 from naught.train.data.tokenizer import Example, Marked, Template, mark_by_offsets, mark_by_parts
 from naught.train.models.head import find_head
@@ -57,7 +57,7 @@ class PretrainedTokenizer:
             text = self._render(messages, None, False)
         except Exception as error:
             line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
-            raise ConfigError(f"--chat-template {path}{line}: {str(error).rstrip('.')}. Mend the template.") from None
+            raise ConfigError(f"--chat-template {path}{line}: {str(error).rstrip('.')}. Fix the template.") from None
         if not all(message["content"] in text for message in messages):
             raise ConfigError(
                 f"--chat-template {path} leaves the messages out. Give a Jinja template that writes them."
@@ -122,7 +122,7 @@ class Pretrained:
             message = f"The loss of {name} needs all the logits of a micro-batch at once, which takes more memory."
             warnings.warn(message, NaughtWarning, stacklevel=1)
 
-    def loss(self, batch: Batch) -> torch.Tensor:
+    def loss(self, batch: TokenBatch) -> torch.Tensor:
         if self.head is None:
             output = self.module(input_ids=batch.inputs, use_cache=False)
             logits = output.logits.flatten(0, 1).float()

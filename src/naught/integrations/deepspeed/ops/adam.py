@@ -1,4 +1,4 @@
-"""`deepspeed.ops.adam`. Both return torch's own Adam or AdamW, which naught runs fused on pieces of the shard."""
+"""`deepspeed.ops.adam`. Both return torch's own Adam or AdamW, which naught runs fused on the shard."""
 
 from __future__ import annotations
 

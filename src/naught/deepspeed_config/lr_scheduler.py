@@ -1,4 +1,4 @@
-"""Drives an optimizer along one of DeepSpeed's schedules, as a torch scheduler."""
+"""One of DeepSpeed's learning-rate schedules as a torch scheduler."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 
-class Stepper(torch.optim.lr_scheduler.LRScheduler):
+class DeepSpeedScheduler(torch.optim.lr_scheduler.LRScheduler):
     """`options(updates made, a group's own rate, its index)` gives the group's options. The state is plain data."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, options: Callable[[int, float, int], dict[str, Any]]) -> None:

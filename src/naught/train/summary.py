@@ -1,18 +1,18 @@
-"""Tells the user what a job will do, and for --dry-run how its data begins."""
+"""Prints a summary of a job, and for --dry-run a preview of its data."""
 
 from __future__ import annotations
 
 import itertools
 
-from naught.console.progress import Progress, counted, harmless
+from naught.console.progress import Progress, counted, printable
 from naught.mesh import Mesh
-from naught.train.data.reading import First, Read
+from naught.train.data.reading import Preview, ReadResult
 from naught.train.data.tokenizer import Tokenizer
 from naught.train.data.tokens import Tokens
 from naught.train.job import Job
 
 
-def introduce(job: Job, progress: Progress) -> None:
+def print_summary(job: Job, progress: Progress) -> None:
     options, config, shape, tokens = job.options, job.options.config(), job.shape, job.tokens
     adapters = f", of which LoRA of rank {options.lora} trains {shape.trained:,}" if options.lora else ""
     progress.say(f"Model   {options.model or 'the built-in GPT'}, {counted(shape.parameters, 'parameter')}{adapters}")
@@ -48,13 +48,13 @@ def _records(tokens: Tokens) -> str:
     return line
 
 
-def show_first(read: Read, job: Job, tokenizer: Tokenizer, progress: Progress) -> None:
+def print_preview(read: ReadResult, job: Job, tokenizer: Tokenizer, progress: Progress) -> None:
     """Show the first example and the first text, decoded from the tokens that the model would get."""
 
-    def show(first: First, what: str) -> None:
+    def show(first: Preview, what: str) -> None:
         text = tokenizer.decode(first.marked.tokens[: job.sequence + 1].tolist(), specials=True)
         progress.say(f"\nThe first {what}, from {first.place}, as the model sees it:")
-        progress.say("\n".join(f"  | {line}" for line in harmless(text).split("\n")))
+        progress.say("\n".join(f"  | {line}" for line in printable(text).split("\n")))
 
     if read.first_example:
         show(read.first_example, "example")

@@ -21,7 +21,7 @@ from naught.hardware import compute_device
 from naught.mesh import Mesh, Placement, Split
 from naught.optim.kinds import Kind, kind_of
 from naught.optim.sharded import foreign, is_sharded, needs_whole
-from naught.tensor.plan import Plan, make_plan
+from naught.tensor.plan import TensorPlan, make_plan
 from naught.weights import Source, address_of, fingerprint, source_of
 from naught.zero.guard import Sharded, find_info
 from naught.zero.scopes import Scope, find_scopes
@@ -55,7 +55,7 @@ class ShardSpec:
     scopes: list[Scope]
     differing: frozenset[int] = frozenset()  # the ids whose source is not the same on all ranks, so rank 0 must send
     homes: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    plan: Plan | None = None  # of tensor parallelism
+    plan: TensorPlan | None = None  # of tensor parallelism
     cut: Cut | None = None  # a pipeline's chunks
 
     @property

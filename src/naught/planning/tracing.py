@@ -26,7 +26,7 @@ from torch.utils.flop_counter import flop_registry
 
 from naught import private
 from naught.errors import ConfigError, NaughtError
-from naught.tensor.plan import Plan
+from naught.tensor.plan import TensorPlan
 from naught.zero.policy import is_real
 from naught.zero.scopes import Scope
 
@@ -220,7 +220,7 @@ def _hooked(
     model: nn.Module,
     leaf_modules: Sequence[Scope],
     dtypes: Mapping[int, torch.dtype],
-    plan: Plan | None,
+    plan: TensorPlan | None,
 ) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         log = logging.getLogger(type(tracer.fake).__module__)  # it would print each error that it raises
@@ -246,7 +246,7 @@ def trace(
     sample: Any,
     leaf_modules: Sequence[Scope],
     dtypes: Mapping[int, torch.dtype],
-    plan: Plan | None,
+    plan: TensorPlan | None,
     gpu: bool,
 ) -> list[Segment]:
     """Trace `run(model, sample)`, with each parameter in its dtype of `dtypes`. The model is left as it was."""

@@ -21,7 +21,7 @@ from naught.pipeline.schedule import default_schedule
 from naught.planning.logits import Logits
 from naught.planning.optimizers import StateSize, states_of
 from naught.planning.tracing import Segment, trace
-from naught.tensor.plan import Plan, make_plan
+from naught.tensor.plan import TensorPlan, make_plan
 from naught.zero.guard import find_info
 from naught.zero.policy import Policy
 from naught.zero.scopes import find_scopes
@@ -168,7 +168,7 @@ class Workload:
 
         return self._cached(("arranged", tensor, how), make)
 
-    def _plan(self, ranks: int) -> Plan:
+    def _plan(self, ranks: int) -> TensorPlan:
         if ranks > 1 and any(kept.total is not None for kept in self._states.values()):
             raise ConfigError("This optimizer needs whole tensors, which tensor_parallel splits. Leave it out.")
         with warnings.catch_warnings():
@@ -185,7 +185,7 @@ class Workload:
             groups.setdefault((users.get(id(p), ()), self.dtypes[id(p)], p.requires_grad), []).append(p)
         return groups
 
-    def _arrange(self, plan: Plan | None, cut: Cut | None, holders: dict[int, tuple[int, ...]]) -> Arrangement:
+    def _arrange(self, plan: TensorPlan | None, cut: Cut | None, holders: dict[int, tuple[int, ...]]) -> Arrangement:
         count, ranks, splits = len(self.segments), cut.ranks if cut else 1, plan.splits if plan else {}
         made = Arrangement(cut, [Counter() for _ in range(ranks)], np.zeros(count, int), *np.zeros((5, count)))
         calls: dict[nn.Module | None, list[int]] = {}

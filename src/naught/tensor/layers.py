@@ -13,7 +13,7 @@ from torch.nn import functional
 from naught.comm.transport import Transport
 from naught.errors import UsageError
 from naught.tensor.operations import features, joined, summed
-from naught.tensor.plan import Kind, Style, is_transposed
+from naught.tensor.plan import SplitKind, Style, is_transposed
 from naught.zero.flat import ParamInfo, tp_shard_of
 from naught.zero.guard import Sharded
 
@@ -42,7 +42,7 @@ class Linear:
         self.style, self.weight, self.bias, self.split, self.transport = style, weight, bias, weight.split, transport
         self.transposed = is_transposed(layer)
         # Off while a vocabulary-parallel loss takes the sharded logits.
-        self.gathers = style.kind is Kind.COLUMN and style.whole
+        self.gathers = style.kind is SplitKind.COLUMN and style.whole
 
     def pieces(self) -> tuple[Tensor, Tensor | None]:
         return local_weight(self.weight), None if self.bias is None else local_weight(self.bias)
@@ -52,7 +52,7 @@ class Linear:
         with self.weight.engine.weights.saving() if outside_unit else contextlib.nullcontext():
             weight, bias = self.pieces()
             weight = weight.T if self.transposed else weight
-            if self.style.kind is Kind.COLUMN:
+            if self.style.kind is SplitKind.COLUMN:
                 output = functional.linear(input, weight, bias)
                 return joined(output, self.split, self.transport) if self.gathers else output
             self._check(input)

@@ -34,7 +34,7 @@ class _AllReduce(torch.autograd.Function):
         return summed(gradient, ctx.transport), None
 
 
-class _AllGather(torch.autograd.Function):
+class _GatherShards(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tp_shard: Tensor, split: Split, transport: Transport) -> Tensor:
         ctx.transport, ctx.mine = transport, split.ranges[0]
@@ -70,7 +70,7 @@ def summed(values: Tensor, transport: Transport) -> Tensor:
 @torch.compiler.disable
 def joined(tp_shard: Tensor, split: Split, transport: Transport) -> Tensor:
     """All-gather along the last dimension. Each rank has the features of its range of `split`."""
-    return _AllGather.apply(tp_shard, split, transport)
+    return _GatherShards.apply(tp_shard, split, transport)
 
 
 def entered(values: Tensor, transport: Transport) -> Tensor:

@@ -16,7 +16,7 @@ from naught.errors import UsageError
 from naught.patching import Patches
 from naught.tensor.layers import Linear, Table
 from naught.tensor.operations import entered
-from naught.tensor.plan import Kind, Plan, Style
+from naught.tensor.plan import SplitKind, Style, TensorPlan
 from naught.tensor.randomness import Randomness
 from naught.tensor.vocabulary import CausalLoss, Vocabulary
 from naught.zero.communicators import Communicators
@@ -30,7 +30,7 @@ _WAITS = 8  # calls in which they compare inputs that lie on a GPU, which makes 
 class TensorParallel:
     def __init__(
         self,
-        plan: Plan,
+        plan: TensorPlan,
         roots: Sequence[nn.Module],
         scopes: Sequence[Scope],
         infos: Mapping[int, ParamInfo],
@@ -70,7 +70,7 @@ class TensorParallel:
 
     def _forward_of(self, layer: Any, style: Style, infos: Mapping[int, ParamInfo]) -> Callable[..., Tensor]:
         weight = infos[id(layer.weight)]
-        if style.kind is Kind.TABLE:
+        if style.kind is SplitKind.TABLE:
             return Table(layer, weight, self._transport)
         self._linears[layer] = Linear(layer, style, weight, infos.get(id(layer.bias)), self._transport)
         return self._linears[layer]

@@ -5,13 +5,13 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from naught.comm.transport import Transport
-from naught.tensor.plan import Plan
+from naught.tensor.plan import TensorPlan
 
 
 class Partition:
     """Shards a block's saved input over the tensor ranks, and all-gathers it for the recomputation."""
 
-    def __init__(self, plan: Plan, transport: Transport) -> None:
+    def __init__(self, plan: TensorPlan, transport: Transport) -> None:
         self._plan, self._transport = plan, transport
 
     def suits(self, unit: nn.Module, numel: int) -> bool:

@@ -15,7 +15,7 @@ from naught.errors import ConfigError, NaughtWarning
 from naught.mesh import Split
 
 
-class Kind(enum.Enum):
+class SplitKind(enum.Enum):
     """Along what a layer is split."""
 
     COLUMN = enum.auto()  # a rank computes some of the output's features
@@ -26,28 +26,28 @@ class Kind(enum.Enum):
 class Style(NamedTuple):
     """How one layer is split. One that `opens` returns sharded activations, and one that `closes` takes them."""
 
-    kind: Kind
+    kind: SplitKind
     whole: bool = False  # the activation on the layer's split side is replicated, not sharded
     sections: int = 1  # fused projections, such as q, k and v, that are each split
 
     @property
     def opens(self) -> bool:
-        return self.kind is Kind.COLUMN and not self.whole
+        return self.kind is SplitKind.COLUMN and not self.whole
 
     @property
     def closes(self) -> bool:
-        return self.kind is Kind.ROW and not self.whole
+        return self.kind is SplitKind.ROW and not self.whole
 
 
 # transformers' names for torch's ColwiseParallel and RowwiseParallel. None leaves a layer replicated.
 STYLES: Mapping[str, Style | None] = {
-    "colwise": Style(Kind.COLUMN),
-    "colwise_gather_output": Style(Kind.COLUMN, whole=True),
-    "packed_colwise": Style(Kind.COLUMN, sections=2),
-    "qkv_colwise": Style(Kind.COLUMN, sections=3),
-    "rowwise": Style(Kind.ROW),
-    "rowwise_split_input": Style(Kind.ROW, whole=True),
-    "embedding_rowwise": Style(Kind.TABLE),
+    "colwise": Style(SplitKind.COLUMN),
+    "colwise_gather_output": Style(SplitKind.COLUMN, whole=True),
+    "packed_colwise": Style(SplitKind.COLUMN, sections=2),
+    "qkv_colwise": Style(SplitKind.COLUMN, sections=3),
+    "rowwise": Style(SplitKind.ROW),
+    "rowwise_split_input": Style(SplitKind.ROW, whole=True),
+    "embedding_rowwise": Style(SplitKind.TABLE),
     "replicate": None,
 }
 _SYNONYMS = {
@@ -70,7 +70,7 @@ _WIDTHS = ("split_size", "all_head_size")
 
 
 @dataclass
-class Plan:
+class TensorPlan:
     """The layers of one model that are split over `ranks` tensor ranks, with the split of each parameter."""
 
     ranks: int
@@ -91,8 +91,10 @@ def is_transposed(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
 
 
-def make_plan(roots: Sequence[tuple[str, nn.Module]], given: Mapping[str, Any] | None, ranks: int) -> Plan:
-    plan = Plan(ranks, {module: name for prefix, root in roots for name, module in root.named_modules(prefix=prefix)})
+def make_plan(roots: Sequence[tuple[str, nn.Module]], given: Mapping[str, Any] | None, ranks: int) -> TensorPlan:
+    plan = TensorPlan(
+        ranks, {module: name for prefix, root in roots for name, module in root.named_modules(prefix=prefix)}
+    )
     adjusted: set[nn.Module] = set()  # transformers' own plans go with code that finds the heads by shape
     if given is None:
         chosen = [each for _, root in roots for each in _styles_of_model(root, adjusted)]
@@ -117,7 +119,7 @@ def make_plan(roots: Sequence[tuple[str, nn.Module]], given: Mapping[str, Any] |
     return plan
 
 
-def _warn_if_mostly_replicated(plan: Plan, parameters: Mapping[str, nn.Parameter]) -> None:
+def _warn_if_mostly_replicated(plan: TensorPlan, parameters: Mapping[str, nn.Parameter]) -> None:
     """A mixture of experts has a plan for its attention alone."""
     whole = {name: each.numel() for name, each in parameters.items() if id(each) not in plan.splits}
     if (share := sum(whole.values()) / sum(each.numel() for each in parameters.values())) > 0.5:
@@ -189,14 +191,14 @@ def _is_layer(module: nn.Module) -> bool:
     return _is_linear(module) or isinstance(module, nn.Embedding)
 
 
-def _add(plan: Plan, module: nn.Module, style: Style) -> None:
+def _add(plan: TensorPlan, module: nn.Module, style: Style) -> None:
     layers, base = [module], getattr(module, "base_layer", None)
     if base is not None and _is_linear(base) and all(n.startswith(("lora_A.", "lora_B.")) for n in _extras(module)):
         # Of LoRA's two factors, the one on the split side is split as the layer is.
-        factors: Any = module.lora_B if style.kind is Kind.COLUMN else module.lora_A
+        factors: Any = module.lora_B if style.kind is SplitKind.COLUMN else module.lora_A
         layers = [base, *factors.values()]
-    elif isinstance(module, nn.Embedding) and style.kind is Kind.ROW:
-        style = Style(Kind.TABLE)
+    elif isinstance(module, nn.Embedding) and style.kind is SplitKind.ROW:
+        style = Style(SplitKind.TABLE)
     plan.styles[module] = style
     for layer in layers:
         _split(plan, layer, style)
@@ -206,9 +208,9 @@ def _extras(adapter: nn.Module) -> list[str]:
     return [name for name, _ in adapter.named_parameters() if not name.startswith("base_layer.")]
 
 
-def _split(plan: Plan, layer: nn.Module, style: Style) -> None:
+def _split(plan: TensorPlan, layer: nn.Module, style: Style) -> None:
     name, parameters = plan.names[layer], dict(layer.named_parameters())
-    if style.kind is Kind.TABLE:
+    if style.kind is SplitKind.TABLE:
         fits = isinstance(layer, nn.Embedding) and layer.max_norm is None and not layer.scale_grad_by_freq
     else:
         fits = _is_linear(layer)
@@ -219,8 +221,8 @@ def _split(plan: Plan, layer: nn.Module, style: Style) -> None:
             "Pass a tensor_plan that leaves it out."
         )
     plan.layers[layer] = style
-    dims = {"weight": int((style.kind is Kind.ROW) != is_transposed(layer))}
-    dims |= {"bias": 0} if "bias" in parameters and style.kind is Kind.COLUMN else {}
+    dims = {"weight": int((style.kind is SplitKind.ROW) != is_transposed(layer))}
+    dims |= {"bias": 0} if "bias" in parameters and style.kind is SplitKind.COLUMN else {}
     for key, dim in dims.items():
         shape = tuple(parameters[key].shape)
         if shape[dim] % style.sections or shape[dim] < style.sections * plan.ranks:
@@ -234,7 +236,7 @@ def _split(plan: Plan, layer: nn.Module, style: Style) -> None:
             raise ConfigError(f"The tensor plan splits {name}.{key} in one way, and a layer tied to it in another.")
 
 
-def _follow_ties(plan: Plan) -> None:
+def _follow_ties(plan: TensorPlan) -> None:
     """A head and an embedding that are one matrix are split together, though the plan names only one."""
     for module, name in plan.names.items():
         tied = [key for key, each in module.named_parameters(recurse=False) if id(each) in plan.splits]
@@ -244,14 +246,14 @@ def _follow_ties(plan: Plan) -> None:
                     f"{name}.{tied[0]} is tied to a layer that the tensor plan splits, but a {type(module).__name__} "
                     "cannot be split. Pass a tensor_plan that leaves both out."
                 )
-            _add(plan, module, Style(Kind.COLUMN, whole=True) if _is_linear(module) else Style(Kind.TABLE))
+            _add(plan, module, Style(SplitKind.COLUMN, whole=True) if _is_linear(module) else Style(SplitKind.TABLE))
 
 
 def _numbers(module: nn.Module, names: Sequence[str]) -> dict[str, int]:
     return {name: value for name in names if type(value := vars(module).get(name)) is int and value > 0}
 
 
-def _check_heads(plan: Plan, parent: nn.Module, adjust: bool) -> None:
+def _check_heads(plan: TensorPlan, parent: nn.Module, adjust: bool) -> None:
     """A head must lie on one rank. An attention module's own head counts are noted, to be divided by the ranks."""
     widths = {}
     for child in parent.children():

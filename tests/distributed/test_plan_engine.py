@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import harness
 import pytest
 import torch
 from torch import nn
@@ -33,8 +34,8 @@ def build(kind, frozen):
 
 
 def train(rank, fields, kind, frozen):
-    (model, optimizer), tokens, config = build(kind, frozen), torch.arange(32).view(2, 16), naught.Config(**fields)
-    naught.shard(model, optimizer, config)
+    (model, optimizer), tokens = build(kind, frozen), torch.arange(32, device=harness.device()).view(2, 16)
+    naught.shard(model, optimizer, device=harness.device(), **fields)
     for _ in range(2):
         before = naught.report(model).sent
         naught.forward_backward(model, lambda m, t: naught.chunked_cross_entropy(m(t), m.head, t), [tokens] * 4)
@@ -70,12 +71,33 @@ def train(rank, fields, kind, frozen):
     ids=str,
 )
 def test_model_states_and_traffic_are_the_engines(ranks, tmp_path, size, fields, kind, frozen):
-    fields = fields | ({"offload_folder": str(tmp_path)} if "disk" in fields.values() else {})
-    held, sent = zip(*ranks(size).run(train, fields, kind, frozen), strict=True)
+    assert_planned(ranks(size), tmp_path, fields, kind, frozen)
+
+
+@pytest.mark.halved
+@pytest.mark.parametrize(
+    ("fields", "frozen"),
+    [
+        ({"stage": 3, "precision": "bf16"}, "up"),
+        ({"stage": 3, "precision": "bf16", "grad_precision": "bf16"}, None),
+        ({"stage": 1, "precision": "bf16"}, None),
+        ({"stage": 2, "offload_optimizer": "cpu"}, None),
+        ({"stage": 3, "precision": "bf16", "offload_optimizer": "cpu"}, None),
+        ({"stage": 3, "precision": "bf16", "offload_optimizer": "disk", "offload_parameters": "cpu"}, "up"),
+    ],
+    ids=str,
+)
+def test_model_states_and_traffic_are_the_engines_on_gpus(ranks, tmp_path, fields, frozen):
+    assert_planned(ranks(2), tmp_path, fields, "adamw", frozen, gpu=True)
+
+
+def assert_planned(job, folder, fields, kind, frozen, gpu=False):
+    size, fields = job.size, fields | ({"offload_folder": str(folder)} if "disk" in fields.values() else {})
+    held, sent = zip(*job.run(train, fields, kind, frozen, backend="cuda" if gpu else None), strict=True)
     (model, optimizer), config = build(kind, frozen), naught.Config(**fields)
-    workload = language_workload(model, 16, optimizer, config, gpu=False)
+    workload = language_workload(model, 16, optimizer, config, gpu)
     rows = 8 * size // (config.tensor_parallel * config.pipeline_parallel)
-    setting = Space(workload, machine_of("cpu", False, size), {}, rows, 2).setting(fields)
+    setting = Space(workload, machine_of("h100" if gpu else "cpu", False, size), {}, rows, 2).setting(fields)
     planned = model_states(setting)
     for key in {key for each in (*held, *planned) for key in each}:
         assert max(each.get(key, 0) for each in planned) == pytest.approx(max(e.get(key, 0) for e in held), rel=0.01), (

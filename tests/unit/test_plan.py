@@ -60,6 +60,12 @@ def test_the_papers_figure_1(command):
     assert "max_parameters" not in stages["3"]
 
 
+def test_stage_3_holds_two_bytes_less_than_the_paper_counts(command):
+    line = "--parameters 7.5e9 --layers 4 --devices 64 --precision bf16 --json"
+    for flags, nbytes in ("", 16), ("--grad-precision bf16", 14):
+        assert command(f"{line} {flags}")["stages"]["3"]["model_states"] == pytest.approx(nbytes * 7.5e9 / 64, rel=1e-4)
+
+
 def test_the_papers_accounting_follows_the_optimizer_and_offload_on_any_device(command):
     plan = command(f"{TINY} --device cpu --devices 2 --optimizer sgd-momentum --paper --json")
     assert plan["paper"] and [plan["stages"][stage]["model_states"] / 30e6 for stage in "0123"] == [12, 8, 7, 6]

@@ -24,7 +24,7 @@ from naught.zero.stores import Stores
 from naught.zero.unit import Unit
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_TINY = 1 / 256  # of the largest unit: a final norm, say
+TINY_UNIT = 1 / 256  # of the largest unit: a final norm, say
 
 
 def lay_out(spec: ShardSpec, group: ShardGroup, stores: Stores) -> list[Unit]:
@@ -54,7 +54,7 @@ def lay_out(spec: ShardSpec, group: ShardGroup, stores: Stores) -> list[Unit]:
         size = sum(info.span.size for flat in flats for info in flat.infos)
         laid_out.append((name, flats, any(spec.scopes[index].is_block for index in scopes), size))
     largest = max(size for *_, size in laid_out)
-    return [Unit(name, flats, is_block, size < _TINY * largest) for name, flats, is_block, size in laid_out]
+    return [Unit(name, flats, is_block, size < TINY_UNIT * largest) for name, flats, is_block, size in laid_out]
 
 
 def allocate(states: ModelStates, with_gradients: bool) -> None:

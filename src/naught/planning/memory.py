@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from naught.engine.building import TINY_UNIT
+from naught.layout import Layout
 from naught.memory.staging import SLOTS
 from naught.memory.store import tile_size
 from naught.planning.setting import Setting
@@ -105,6 +107,8 @@ class _RankMemory:
         tiers[kept_in] += checkpoints
         activations, logits, gradients, most = self._short_lived()
         staging, host_staging = self._staging()
+        # A CPU keeps the update's scratch memory. A GPU's allocator takes it from what backward has freed.
+        scratch = max(0, self._update_scratch() - (activations + logits + gradients) * gpu)
         fragmentation = _FRAGMENTATION[self.device.type] * (activations + logits + gradients)
         if not gpu:
             fragmentation += _RECOMPUTE_FRAGMENTATION * self._most(setting.costs.kept * setting.recomputed).max()
@@ -112,7 +116,7 @@ class _RankMemory:
             **{kind: self.states[kind, "device"] for kind in KINDS[:3]},
             activations=round(activations + checkpoints * (kept_in == "device")),
             logits=round(logits),
-            buffers=round(gradients + self._pool() + self._send_buffers() + staging),
+            buffers=round(gradients + self._pool() + self._send_buffers() + scratch + staging),
             runtime=round(fixed_runtime(gpu) + fragmentation),
             host=round(tiers["cpu"] + host_staging + _PROCESS) * gpu,
             disk=round(tiers["disk"]),
@@ -120,7 +124,7 @@ class _RankMemory:
         )
 
     def _short_lived(self) -> tuple[float, float, float, float]:
-        """Activations, logits and autograd's gradients at the moment of backward at which their sum is largest."""
+        """Activations, logits, and gradients with gathered weights, at the moment of backward when their sum peaks."""
         setting, made, costs = self.setting, self.made, self.setting.costs
         recomputed = setting.recomputed
         kept = costs.kept * ~recomputed
@@ -132,7 +136,7 @@ class _RankMemory:
         gradients -= np.minimum(costs.kept + costs.working, made.gradients) / 2  # a block's replace its activations
         if setting.workload.logits is not None:
             logits[-1], gradients[-1] = costs.kept[-1] + costs.working[-1], 0
-        total = (activations + gradients)[self.here].max()
+        total = (activations + gradients + self._gathered())[self.here].max()
         if not setting.machine.gpu:
             # The heap keeps the pages of freed activations, and a large gradient cannot use them.
             heap = activations - logits + np.maximum(0, gradients - made.mapped)
@@ -155,8 +159,21 @@ class _RankMemory:
             reducing = sizes[later] + sizes[later + 1]
         return reducing
 
+    def _gathered(self) -> np.ndarray:
+        """On a GPU, the weights of the unit in use and of the one that is prefetched. No buffer stays idle there."""
+        weights = self.made.weights * self.here
+        if self.policy.resident or self.setting.by_rounds or not self.setting.machine.gpu:
+            return np.zeros(len(weights))
+        units = np.flatnonzero(weights > TINY_UNIT * weights.max())  # the prefetch passes over tiny ones
+        sizes, latest = (
+            np.concatenate([[0, 0], weights[units]]),
+            np.searchsorted(units, np.arange(len(weights)), "right"),
+        )
+        in_use = sizes[latest + 1] + sizes[latest]
+        return np.minimum(in_use + self.config.keep_gathered, np.maximum(in_use, weights.sum()))
+
     def _pool(self) -> float:
-        """Gathered weights, and the gradient accumulators of a pipeline's round."""
+        """The gathered weights and the gradient accumulators of a pipeline's round, or a CPU's pool of buffers."""
         policy, made, total = self.policy, self.made, 0.0
         if self.usage is not None and self.setting.by_rounds:
             if not policy.resident:
@@ -164,7 +181,7 @@ class _RankMemory:
             if not policy.accumulates_locally:
                 total += made.by_chunk(made.trained)[self.own].max() * policy.gradient_dtype(torch.float32).itemsize
             return total
-        if policy.resident:
+        if policy.resident or self.setting.machine.gpu:
             return 0
         # The pool lends a buffer for anything down to half its size, and keeps those of other sizes apart.
         largest, lent = 0, 0
@@ -175,26 +192,30 @@ class _RankMemory:
             total, lent = total + more * flat.nbytes, lent + more
         return min(total + self.config.keep_gathered, max(total, made.weights.sum()))
 
-    def _tile(self, device: torch.device) -> int:
-        """The elements that the engine handles at once."""
-        widest = max(sum(flat.sizes) for flat in self.flats) // (self.policy.ranks if self.config.stage else 1)
-        return min(widest, tile_size(device))
-
     def _send_buffers(self) -> float:
-        """The send buffers of the transports, and the scratch memory of the update."""
-        policy = self.policy
-        total = 4.0 * self._tile(self.device) * (policy.update_device == self.device)
+        """The transports' buffers: a row for each rank, as wide as the largest reduce-scatter."""
+        policy, total = self.policy, 0.0
         if policy.ranks > 1:
-            columns = min(self._tile(self.device), tile_size(self.device) // (policy.ranks - 1))
-            total += (
-                4 * columns * (policy.ranks if self.setting.machine.gpu else 2 * policy.ranks - (not policy.shared))
-            )
+            widths = {flat: Layout(flat.sizes, policy.ranks).width for flats in self.made.flats for flat in flats}
+            columns = policy.reduce_columns(max((width for flat, width in widths.items() if flat.is_block), default=0))
+            columns = min(columns, max((widths[flat] for flat in self.flats if flat.trainable), default=0))
+            if self.setting.machine.gpu:
+                total += policy.gradient_dtype(torch.float32).itemsize * columns * policy.ranks
+            else:  # and a receive buffer, or in shared memory a second send buffer
+                total += 4 * columns * (2 * policy.ranks - (not policy.shared))
         if self.config.tensor_parallel > 1:
             total += 2 * (self.setting.costs.summed / np.maximum(1, self.setting.costs.sums)).max()
-        full_tensors = [
-            n for f in self.flats for n, kept in zip(f.sizes, f.states, strict=True) if kept and kept.total is not None
-        ]
-        return total + 4 * 4 * max(full_tensors, default=0) * (policy.update_device == self.device)
+        return total
+
+    def _update_scratch(self) -> float:
+        """The unscaled gradients of one call of the optimizer, and the temporaries of one that takes full tensors."""
+        policy, owners = self.policy, self.policy.ranks if self.config.stage else 1
+        if policy.update_device != self.device:
+            return 0
+        trained = sum(sum(flat.sizes) * count for flat, count in self.flats.items() if flat.trainable) / owners
+        pairs = (pair for flat in self.flats for pair in zip(flat.sizes, flat.states, strict=True))
+        largest = max((size for size, state in pairs if state and state.total is not None), default=0)
+        return 4 * min(trained, policy.update_size) + 4 * 4 * largest
 
     def _staging(self) -> tuple[int, int]:
         """The bytes of the stores' buffers on the device, and on a GPU's host."""

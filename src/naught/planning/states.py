@@ -1,4 +1,4 @@
-"""The bytes of model states on one rank, from the engine's own `Layout` and `Policy`."""
+"""The bytes of model states on one rank, by the engine's own `footprint` or by the ZeRO paper's accounting."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import Counter
 from naught.layout import Layout, balance
 from naught.planning.setting import Setting
 from naught.planning.workload import FlatShape
+from naught.zero.footprint import footprint
 from naught.zero.policy import master_dtype
 
 States = Counter[tuple[str, str]]  # by kind and tier, as in `naught.report`
@@ -14,12 +15,12 @@ _DECISIVE = ("stage", "grad_precision", "host_copy", "offload_optimizer", "offlo
 
 
 def model_states(setting: Setting) -> list[States]:
-    """For the fullest rank at each place in the pipeline."""
+    """For each pipeline rank, those of its fullest data rank."""
     config, policy, cache = setting.config, setting.policy, setting.arrangement.cache
     key = policy.ranks, policy.hosts, policy.shared, *(getattr(config, name) for name in _DECISIVE)
     if key not in cache:
         distinct = {frozenset(flats.items()): flats for flats in setting.arrangement.flats}
-        count = _by_the_paper if setting.workload.paper_accounting else _held
+        count = _by_the_paper if setting.workload.paper_accounting else _by_the_engine
         held = {name: count(setting, flats) for name, flats in distinct.items()}
         cache[key] = [held[frozenset(flats.items())] for flats in setting.arrangement.flats]
     return cache[key]
@@ -34,7 +35,7 @@ def _by_the_paper(setting: Setting, flats: Counter[FlatShape]) -> States:
 
     Each stage divides one more of the three by the ranks. There is no padding, and no copy is saved.
     """
-    config, ranks = setting.config, setting.policy.ranks
+    config, policy, ranks = setting.config, setting.policy, setting.policy.ranks
     weights = gradients = optimizer = 0
     for flat, count in flats.items():
         weights += count * 2 * sum(flat.sizes)
@@ -42,44 +43,31 @@ def _by_the_paper(setting: Setting, flats: Counter[FlatShape]) -> States:
             if state is not None:
                 gradients += count * 2 * size
                 optimizer += count * 4 * (size + size * state.per_element + (state.total or 0))
-    offloaded = setting.tier(config.offload_optimizer)
-    return States(
-        {
-            ("parameters", setting.tier(config.offload_parameters)): weights // (ranks if config.stage >= 3 else 1),
-            ("gradients", offloaded if config.stage >= 2 else "device"): gradients
-            // (ranks if config.stage >= 2 else 1),
-            ("optimizer", offloaded): optimizer // (ranks if config.stage >= 1 else 1),
-        }
-    )
+    stage, states = config.stage, States()
+    states["parameters", setting.tier(config.offload_parameters)] = weights // (ranks if stage >= 3 else 1)
+    states["gradients", policy.optimizer_tier if stage >= 2 else "device"] = gradients // (ranks if stage >= 2 else 1)
+    states["optimizer", policy.optimizer_tier] = optimizer // (ranks if stage >= 1 else 1)
+    return states
 
 
-def _held(setting: Setting, flats: Counter[FlatShape]) -> States:
-    policy, config = setting.policy, setting.config
-    weights = "device" if policy.resident else setting.tier(config.offload_parameters)
-    optimizer, states = setting.tier(config.offload_optimizer), States()
-    wholes: list[tuple[int, int]] = []
+def _by_the_engine(setting: Setting, flats: Counter[FlatShape]) -> States:
+    """Each flat buffer's footprint, and the optimizer's own state."""
+    policy, states = setting.policy, States()
+    full_tensors: list[tuple[int, int]] = []  # elements, and bytes of state
     for flat, count in flats.items():
         layout = Layout(flat.sizes, policy.ranks)
+        for kind, tier, nbytes in footprint(policy, layout, flat.dtype, flat.trainable):
+            states[kind, tier] += count * nbytes
         owned, master = policy.owned(layout, 0), master_dtype(flat.dtype).itemsize
-        stored = policy.stored_dtype(flat.dtype, flat.trainable)
-        states["parameters", weights] += count * policy.kept(layout, 0).size * stored.itemsize
-        if not flat.trainable:
-            continue
-        gradient = policy.gradient_dtype(flat.dtype).itemsize
-        states["gradients", "device"] += count * layout.full.size * gradient * policy.accumulates_locally
-        states["gradients", optimizer] += count * owned.size * gradient * (not policy.gradient_in_place)
-        values = owned.size * policy.has_master(stored)
-        for span, kept in zip(layout.spans, flat.states, strict=True):
-            if kept is not None and kept.total is not None:
-                wholes += [(span.size, kept.total * master)] * count
-            elif kept is not None:
-                values += (span & owned).size * kept.per_element
-        states["optimizer", optimizer] += count * values * master
-    ranks = policy.ranks if config.stage else 1
-    loads: Counter[int] = Counter()
-    for owner, (_, nbytes) in (
-        zip(balance([size for size, _ in wholes], [0] * ranks), wholes, strict=True) if wholes else ()
-    ):
-        loads[owner] += nbytes
-    states["optimizer", optimizer] += max(loads.values(), default=0)
+        for span, state in zip(layout.spans, flat.states, strict=True):
+            if state is not None and state.total is not None:
+                full_tensors += [(span.size, state.total * master)] * count
+            elif state is not None:
+                states["optimizer", policy.optimizer_tier] += count * (span & owned).size * state.per_element * master
+    if full_tensors:
+        owners = balance([size for size, _ in full_tensors], [0] * (policy.ranks if setting.config.stage else 1))
+        loads: Counter[int] = Counter()
+        for owner, (_, nbytes) in zip(owners, full_tensors, strict=True):
+            loads[owner] += nbytes
+        states["optimizer", policy.optimizer_tier] += max(loads.values())
     return states

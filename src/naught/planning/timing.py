@@ -42,7 +42,9 @@ def update_bytes(setting: Setting, rank: int = 0) -> float:
     """The bytes that the update reads: this rank's optimizer state, and its shard of the weights and gradients."""
     states, ranks = model_states(setting)[rank], setting.policy.ranks if setting.config.stage else 1
     trained = sum(
-        n * sum(f.sizes) * (4 + f.dtype.itemsize) for f, n in setting.arrangement.flats[rank].items() if f.trainable
+        count * sum(flat.sizes) * (4 + setting.policy.stored_dtype(flat.dtype, True).itemsize)
+        for flat, count in setting.arrangement.flats[rank].items()
+        if flat.trainable
     )
     return trained / ranks + sum(nbytes for (kind, _), nbytes in states.items() if kind == "optimizer")
 

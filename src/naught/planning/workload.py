@@ -38,6 +38,7 @@ class FlatShape(NamedTuple):
     dtype: torch.dtype
     trainable: bool
     states: tuple[StateSize | None, ...]
+    is_block: bool
 
     @property
     def nbytes(self) -> int:
@@ -188,6 +189,7 @@ class Workload:
     def _arrange(self, plan: TensorPlan | None, cut: Cut | None, holders: dict[int, tuple[int, ...]]) -> Arrangement:
         count, ranks, splits = len(self.segments), cut.ranks if cut else 1, plan.splits if plan else {}
         made = Arrangement(cut, [Counter() for _ in range(ranks)], np.zeros(count, int), *np.zeros((5, count)))
+        blocks = {scope.module for scope in self._scopes if scope.is_block}
         calls: dict[nn.Module | None, list[int]] = {}
         for index, segment in enumerate(self.segments):
             calls.setdefault(segment.module, []).append(index)
@@ -196,7 +198,8 @@ class Workload:
             made.chunk[index] = next((home for home in homes if home >= before), before)
         for (users, dtype, trainable), members in self._cached("groups", self._groups).items():
             sizes = tuple(splits[id(p)].room if id(p) in splits else p.numel() for p in members)
-            flat = FlatShape(sizes, dtype, trainable, tuple(self._states.get(id(p)) for p in members))
+            states = tuple(self._states.get(id(p)) for p in members)
+            flat = FlatShape(sizes, dtype, trainable, states, not blocks.isdisjoint(users))
             homes = holders.get(id(members[0]), tuple(range(ranks)))
             for rank in homes:
                 made.flats[rank][flat] += 1

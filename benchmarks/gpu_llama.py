@@ -25,18 +25,19 @@ SYSTEMS = "plain", "fsdp2", "naught"
 SHAPE = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
 MODELS = {
     "tiny": (512, 64, 128, 2, 8),
-    "small": (8192, 1024, 4096, 6, 16),
+    "small": (32768, 1024, 3584, 6, 16),
     "1b": (128256, 2048, 8192, 16, 32),
     "3b": (128256, 3072, 8192, 28, 24),
     "8b": (128256, 4096, 14336, 32, 32),
 }
+TIED = "tiny", "1b", "3b"  # whose head is their embedding
 OFFLOAD = {"offload_optimizer": "cpu", "offload_parameters": "cpu"}  # what FSDP2's CPUOffloadPolicy does
 WARM_UP = 3  # steps, in which naught learns the order of the units
 
 
 def llama(size, device):
     shape = dict(zip(SHAPE, MODELS[size], strict=True))
-    config = LlamaConfig(**shape, num_key_value_heads=8, tie_word_embeddings=size != "8b", use_cache=False)
+    config = LlamaConfig(**shape, num_key_value_heads=8, tie_word_embeddings=size in TIED, use_cache=False)
     with torch.device(device):
         return LlamaForCausalLM(config)
 

@@ -143,7 +143,7 @@ def test_no_cut_has_a_cheaper_dearest_part():
 def homes(model, **fields):
     roots = [("", model)]
     cut = cut_model(roots, find_scopes(roots), naught.Config(**{"pipeline_parallel": 2} | fields))
-    return {scope.name: cut.homes[scope.module] for scope in cut.scopes}
+    return {scope.name: cut.chunks_of[scope.module] for scope in cut.scopes}
 
 
 def test_a_large_head_leaves_its_rank_fewer_blocks():

@@ -17,7 +17,7 @@ from naught.errors import ConfigError
 from naught.layout import Layout
 from naught.memory.disk import DiskStore
 from naught.memory.tiers import open_store
-from naught.tensor.partition import Partition
+from naught.tensor.partition import TensorPartition
 from naught.zero.communicators import Communicators, ShardGroup
 from naught.zero.footprint import Allocation, footprint
 from naught.zero.forward import ForwardHooks
@@ -83,5 +83,5 @@ def start_recompute(spec: ShardSpec, forward: ForwardHooks, comms: Communicators
         ActivationStore(new_store, spec.device, comms.groups.control.abort),
         spec.device,
         scope=lambda module: forward.using(needs[module]),
-        partition=Partition(spec.plan, comms.tensor) if spec.plan and config.partition_activations else None,
+        partition=TensorPartition(spec.plan, comms.tensor) if spec.plan and config.partition_activations else None,
     )

@@ -28,8 +28,8 @@ class Cut:
     chunks: int  # on each rank
     schedule: str
     scopes: tuple[Scope, ...]
-    homes: Mapping[nn.Module, tuple[int, ...]]  # the chunks that may use each scope's parameters
-    pieces: tuple[Scope, ...]  # the scopes with no other inside, each of which a chunk runs or skips
+    chunks_of: Mapping[nn.Module, tuple[int, ...]]  # the chunks that may use each scope's parameters
+    leaf_modules: tuple[Scope, ...]  # the scopes with no other inside, each of which a chunk runs or skips
 
     @property
     def last(self) -> int:
@@ -39,9 +39,9 @@ class Cut:
         """The pipeline ranks that hold each parameter, and that run each submodule of a leaf module, by its id."""
         found: dict[int, set[int]] = {}
         owned: list[tuple[Scope, Iterable[object]]] = [(scope, scope.parameters) for scope in self.scopes]
-        for scope, members in [*owned, *((leaf, leaf.module.modules()) for leaf in self.pieces)]:
+        for scope, members in [*owned, *((leaf, leaf.module.modules()) for leaf in self.leaf_modules)]:
             for member in members:
-                found.setdefault(id(member), set()).update(chunk % self.ranks for chunk in self.homes[scope.module])
+                found.setdefault(id(member), set()).update(chunk % self.ranks for chunk in self.chunks_of[scope.module])
         return {key: tuple(sorted(ranks)) for key, ranks in found.items()}
 
 
@@ -128,14 +128,14 @@ def cut_model(roots: Sequence[tuple[str, nn.Module]], scopes: Sequence[Scope], c
     schedule = config.schedule or default_schedule(config.stage, config.chunks, config.round_size)
     chunks = config.chunks or (1 if schedule == "1f1b" else _default_chunks(costs, ranks))
     last = ranks * chunks - 1
-    homes: dict[nn.Module, tuple[int, ...]] = dict.fromkeys(modules, (0, last))
+    chunks_of: dict[nn.Module, tuple[int, ...]] = dict.fromkeys(modules, (0, last))
     for index, leaf in enumerate(leaf_modules):
         if index not in trunk:
             ends = _ends(leaf, index < trunk.start, trunk.start > 0)
-            homes[leaf.module] = tuple(itertools.compress((0, last), ends))
+            chunks_of[leaf.module] = tuple(itertools.compress((0, last), ends))
     for chunk, run in enumerate(balanced(costs, last + 1)):
-        homes |= {leaf_modules[trunk[index]].module: (chunk,) for index in run}
-    return Cut(ranks, chunks, schedule, tuple(scopes), homes, tuple(leaf_modules))
+        chunks_of |= {leaf_modules[trunk[index]].module: (chunk,) for index in run}
+    return Cut(ranks, chunks, schedule, tuple(scopes), chunks_of, tuple(leaf_modules))
 
 
 def _default_chunks(costs: Sequence[int], ranks: int) -> int:

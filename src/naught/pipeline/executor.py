@@ -29,8 +29,8 @@ from naught.pipeline.cut import Cut
 from naught.pipeline.links import Link, Message, expect_schedule
 from naught.pipeline.micro_batches import MicroBatches
 from naught.pipeline.passes import Pass
+from naught.pipeline.placeholders import Tracker
 from naught.pipeline.schedule import Action, Do, Schedule, make_schedule
-from naught.pipeline.standins import Tracker
 from naught.zero.gradient import GradBuffer
 from naught.zero.scopes import Scope
 from naught.zero.unit import Unit
@@ -55,9 +55,9 @@ class Pipeline:
             self._patches.add_hooks(module.register_forward_pre_hook(self._refuse_direct_call, prepend=True))
 
     def _units_of(self, chunk: int) -> list[Unit]:
-        """A module around the pieces runs in every chunk, so its own parameters serve all chunks on their rank."""
-        cut, pieces = self.cut, {piece.module for piece in self.cut.pieces}
-        scopes = [scope for scope in cut.scopes if scope.module not in pieces or chunk in cut.homes[scope.module]]
+        """A parent of leaf modules runs in every chunk, so its own parameters serve all chunks on their rank."""
+        cut, leaves = self.cut, {leaf.module for leaf in self.cut.leaf_modules}
+        scopes = [scope for scope in cut.scopes if scope.module not in leaves or chunk in cut.chunks_of[scope.module]]
         units = {id(info.parameter): unit for unit in self.engine.states.units for info in unit.infos}
         return list(dict.fromkeys(units[id(p)] for scope in scopes for p in scope.parameters if id(p) in units))
 
@@ -110,12 +110,12 @@ class Pipeline:
     @contextlib.contextmanager
     def _taking_calls(self) -> Iterator[None]:
         @torch.compiler.disable
-        def call(piece: Scope, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            return run(*args, **kwargs) if self.current is None else self.current.call(piece, run, args, kwargs)
+        def call(leaf: Scope, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return run(*args, **kwargs) if self.current is None else self.current.call(leaf, run, args, kwargs)
 
         with contextlib.ExitStack() as stack:
-            for piece in self.cut.pieces:
-                stack.enter_context(private.around_calls(piece.module, partial(call, piece)))
+            for leaf in self.cut.leaf_modules:
+                stack.enter_context(private.around_calls(leaf.module, partial(call, leaf)))
             devices = [self.engine.device] * (self.engine.device.type == "cuda")
             stack.enter_context(torch.random.fork_rng(devices))
             stack.callback(random.setstate, random.getstate())
@@ -262,8 +262,8 @@ class _Run:
         one = self._passes.pop((action.chunk, action.micro_batch))
         return one.backward(incoming, self._micro_batches.weight)
 
-    def _reseed(self, micro_batch: int, pieces: int) -> None:
-        seed, device = hash((self._seed, micro_batch, pieces)) % 2**63, self._engine.device
+    def _reseed(self, micro_batch: int, leaves: int) -> None:
+        seed, device = hash((self._seed, micro_batch, leaves)) % 2**63, self._engine.device
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -23,7 +23,7 @@ from naught.activations.store import version
 from naught.errors import UsageError
 from naught.pipeline.cut import Cut
 from naught.pipeline.links import Message, describe
-from naught.pipeline.standins import Placeholder, Tracker, cannot_pipeline
+from naught.pipeline.placeholders import Placeholder, Tracker, cannot_pipeline
 from naught.zero.guard import tensors_in
 from naught.zero.scopes import Scope
 
@@ -153,7 +153,9 @@ class Pass:
         tracker.given.clear()
         if outgoing is None:
             if self._chunk < self._cut.last:
-                first = next(each.name for each in self._cut.pieces if min(self._cut.homes[each.module]) > self._chunk)
+                first = next(
+                    each.name for each in self._cut.leaf_modules if min(self._cut.chunks_of[each.module]) > self._chunk
+                )
                 fix = "Call the model in loss_fn, and its blocks as `block(x)`, not as `block.forward(x)`."
                 raise cannot_pipeline(f"loss_fn returned without calling {first} or any block after it", fix)
             tracker.require(tensors_in(loss), "the loss")
@@ -256,19 +258,19 @@ class Pass:
         return self._tracker.placeholder(value.shape, value.dtype, value.device, f"an argument of {scope.name}")
 
     def _run_or_end(self, scope: Scope, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tracker, homes = self._tracker, self._cut.homes[scope.module]
+        tracker, own_chunks = self._tracker, self._cut.chunks_of[scope.module]
         if len(self._calls) == len(self._upstream["calls"]):
             self._take_arguments(scope, private.tree_leaves((args, kwargs)))
         if tracker.given:
             args, kwargs = private.tree_map(lambda each: tracker.given.get(id(each), each), (args, kwargs))
         arguments = private.tree_leaves((args, kwargs))
-        if max(homes) < self._chunk:
+        if max(own_chunks) < self._chunk:
             tracker.refuse(
                 f"{scope.name} runs after {self._calls[-1]['name']}, but lies in an earlier chunk",
                 "Define the modules in the order in which they run, and call the model once for each micro-batch.",
             )
         tracker.require(tensors_in(arguments), scope.name)
-        if self._chunk not in homes:
+        if self._chunk not in own_chunks:
             self._outgoing = self._message_for_next(scope, arguments)
             raise _EndOfChunk
         versions = {place: version(each) for place, each in enumerate(arguments) if isinstance(each, Tensor)}

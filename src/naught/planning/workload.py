@@ -193,7 +193,7 @@ class Workload:
         calls: dict[nn.Module | None, list[int]] = {}
         for index, segment in enumerate(self.segments):
             calls.setdefault(segment.module, []).append(index)
-            homes = cut.homes.get(segment.module, ()) if cut and segment.module else ()
+            homes = cut.chunks_of.get(segment.module, ()) if cut and segment.module else ()
             before = made.chunk[index - 1] if index else 0
             made.chunk[index] = next((home for home in homes if home >= before), before)
         for (users, dtype, trainable), members in self._cached("groups", self._groups).items():

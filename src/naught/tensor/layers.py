@@ -44,13 +44,13 @@ class Linear:
         # Off while a vocabulary-parallel loss takes the sharded logits.
         self.gathers = style.kind is SplitKind.COLUMN and style.whole
 
-    def pieces(self) -> tuple[Tensor, Tensor | None]:
+    def tp_shards(self) -> tuple[Tensor, Tensor | None]:
         return local_weight(self.weight), None if self.bias is None else local_weight(self.bias)
 
     def __call__(self, input: Tensor) -> Tensor:
         outside_unit = type(self.weight.parameter) is Sharded
         with self.weight.engine.weights.saving() if outside_unit else contextlib.nullcontext():
-            weight, bias = self.pieces()
+            weight, bias = self.tp_shards()
             weight = weight.T if self.transposed else weight
             if self.style.kind is SplitKind.COLUMN:
                 output = functional.linear(input, weight, bias)

@@ -41,7 +41,7 @@ class TensorParallel:
         self._patches = patches = Patches()
         self._linears: dict[nn.Module, Linear] = {}
         self._calls = 0
-        self._open: str | None = None  # the column layer whose piece no row layer has taken yet
+        self._open: str | None = None  # the column layer whose sharded output no row layer has taken yet
         for layer, style in plan.layers.items():
             patches.replace(layer, "forward", self._forward_of(layer, style, infos))
         for module, style in plan.styles.items():
@@ -64,7 +64,7 @@ class TensorParallel:
                 loss = CausalLoss(module, head)
                 patches.replace(module, "forward", update_wrapper(partial(loss.forward), module.forward))
                 patches.replace(module, "loss_function", loss)
-        if self._groups.pipeline.size == 1:  # a pipeline may send a piece on to its next rank
+        if self._groups.pipeline.size == 1:  # a pipeline may send a sharded activation on to its next rank
             for root in roots:
                 patches.add_hooks(root.register_forward_hook(self._leave))
 
@@ -76,7 +76,7 @@ class TensorParallel:
         return self._linears[layer]
 
     def _border(self, module: nn.Module, name: str, style: Style, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        """Run a layer that has pieces on one side. An adapter's dropout acts on its input."""
+        """Run a layer that has sharded activations on one side. An adapter's dropout acts on its input."""
         if module.training:
             self._randomness.rejoin() if style.opens else self._randomness.part()
         output = forward(*args, **kwargs)

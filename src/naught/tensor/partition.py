@@ -8,7 +8,7 @@ from naught.comm.transport import Transport
 from naught.tensor.plan import TensorPlan
 
 
-class Partition:
+class TensorPartition:
     """Shards a block's saved input over the tensor ranks, and all-gathers it for the recomputation."""
 
     def __init__(self, plan: TensorPlan, transport: Transport) -> None:

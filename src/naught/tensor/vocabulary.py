@@ -22,7 +22,7 @@ class Vocabulary:
         self.ranks, self.size, self.start = head.split.ranks, head.split.shape[0], head.split.ranges[0].start
 
     def weights(self) -> tuple[Tensor, Tensor | None]:
-        return self._head.pieces()
+        return self._head.tp_shards()
 
     def combine(self, normalizers: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
         """From each rank's log-sum-exp and label's logit (zero for another rank's label), those of all classes."""

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-all bench faults install-check gpu-check test-torch
+.PHONY: demo test test-all docs bench faults install-check gpu-check test-torch
 
 demo: $(VENV)/.ready
 	$(BIN)/naught train
@@ -17,6 +17,10 @@ test: $(VENV)/.ready
 
 test-all: CASES := --every-case
 test-all: test
+
+docs: $(VENV)/.ready
+	$(BIN)/pytest -q tests/unit/test_docs.py
+	$(BIN)/zensical build --clean --strict
 
 bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/peers/suite.py --json runs/bench-$$(git rev-parse --short HEAD).json

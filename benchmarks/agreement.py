@@ -1,12 +1,13 @@
-"""What it costs that the ranks agree on each collective, as a share of a step.
+"""What collective scheduling costs, as a share of a steady step under ZeRO-3.
 
-    torchrun --nproc-per-node 2 benchmarks/agreement.py
+    torchrun --nproc-per-node 2 benchmarks/agreement.py [MODEL]
 
-The cost is a step's rounds, each at the time that one takes between ranks that arrive together, plus the processor
-time of the conductor's own bookkeeping. Waiting for a slower rank is not in it: the collective would wait as well.
+The cost is a step's negotiations, each at the time that one takes between ranks that arrive together, plus the
+processor time of the scheduler's bookkeeping. Waiting for a slower rank is left out, as the collective would wait too.
 """
 
 import statistics
+import sys
 import time
 
 import torch
@@ -14,11 +15,13 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 import naught
+from naught.comm.control import ControlPlane
 from naught.comm.scheduler import CollectiveScheduler, _Entry
 from naught.engine.lookup import engine_of
 from naught.hardware import has_native_bf16
+from naught.zero.grad_sync import GradSync
 
-spent = {"scheduler": 0.0, "transfers": 0.0}
+spent = {"scheduler": 0.0, "callees": 0.0}
 
 
 def charge(owner, name, account):
@@ -34,31 +37,33 @@ def charge(owner, name, account):
     setattr(owner, name, timed)
 
 
-charge(CollectiveScheduler, "request", "scheduler")
-charge(CollectiveScheduler, "_wait", "scheduler")
-charge(_Entry, "start", "transfers")
+for method in "request", "end_pass", "confirm_barriers", "_end_step":
+    charge(CollectiveScheduler, method, "scheduler")
+for owner, method in (_Entry, "start"), (ControlPlane, "exchange"), (GradSync, "_use_and_norms"):
+    charge(owner, method, "callees")
 
-model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", use_cache=False).train()
+name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
+model = AutoModelForCausalLM.from_pretrained(name, use_cache=False).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 naught.shard(model, optimizer, stage=3, transport="collective", precision="bf16" if has_native_bf16("cpu") else "fp32")
 scheduler, steps = engine_of(model).groups.scheduler, []
-for _ in range(5):
+for _ in range(7):
     ids = torch.randint(512, (1, 256))
-    rounds, start = scheduler.rounds, time.perf_counter()
-    spent.update(scheduler=0, transfers=0)
+    before, start = scheduler.negotiations, time.perf_counter()
+    spent.update(scheduler=0, callees=0)
     model(input_ids=ids, labels=ids).loss.backward()
     naught.clip_grad_norm_(model, 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    steps.append((time.perf_counter() - start, scheduler.rounds - rounds, spent["scheduler"] - spent["transfers"]))
-seconds, rounds, bookkeeping = map(statistics.median, zip(*steps[2:], strict=True))
+    steps.append((time.perf_counter() - start, scheduler.negotiations - before, spent["scheduler"] - spent["callees"]))
+seconds, negotiations, bookkeeping = map(statistics.median, zip(*steps[4:], strict=True))
 
 dist.barrier()
 start = time.perf_counter()
 for _ in range(200):
-    scheduler.barrier("a round")
+    scheduler.barrier("the benchmark")
 each = (time.perf_counter() - start) / 200
 if dist.get_rank() == 0:
-    cost = rounds * each + bookkeeping
-    print(f"{rounds} rounds of {each * 1e3:.2f} ms and {bookkeeping * 1e3:.1f} ms of bookkeeping")
+    cost = negotiations * each + bookkeeping
+    print(f"{negotiations} negotiations of {each * 1e3:.2f} ms and {bookkeeping * 1e3:.1f} ms of bookkeeping")
     print(f"{cost / seconds:.2%} of a step of {seconds:.2f} s")

@@ -1,4 +1,4 @@
-"""Pipelines under ZeRO stages 1 to 3, against each other and against their rivals. docs/pipelines.md has the results.
+"""Pipelines under ZeRO stages 1 to 3, beside data and tensor parallelism. docs/pipelines.md has the results.
 
 python benchmarks/pipeline.py bytes      # 8 processes: peak memory and traffic, measured
 python benchmarks/pipeline.py simulate   # step times at several link speeds; --draw FOLDER writes the timelines
@@ -128,7 +128,7 @@ def measure_case(fields, joined, width, length):
     optimizer = torch.optim.AdamW(model.parameters())
     naught.shard(model, optimizer, transport="collective", device="cpu", **fields)
     engine, pooled = engine_of(model), [0]
-    saved = Saved({flat.full.untyped_storage().data_ptr() for flat in engine.flats if flat.full is not None})
+    saved = Saved({flat.full.untyped_storage().data_ptr() for flat in engine.states.flats if flat.full is not None})
 
     def lend(pool, *arguments, real=Pool.lend):
         tensor = real(pool, *arguments)
@@ -140,9 +140,9 @@ def measure_case(fields, joined, width, length):
     with mock.patch.object(Pool, "lend", lend), hooks:
         naught.forward_backward(model, loss_fn, batches)
     optimizer.step()
-    report, resources = naught.report(model), engine.resources
+    report, comms = naught.report(model), engine.comms
     states = report.parameters + report.gradients + report.optimizer + max(pooled)
-    sent = [each.sent for each in (resources.transport, resources.pipeline, resources.tensor)]
+    sent = [each.sent for each in (comms.shard.transport, comms.pipeline, comms.tensor)]
     naught.close(model)
     return [states, saved.most, *sent]
 

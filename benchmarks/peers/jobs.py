@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -68,6 +69,7 @@ class Job:
 
     def __init__(self, system, workload, patience, place=on_this_host):
         self.patience, self.ranks = patience, []
+        self.port = 1024 + (os.getpid() * 64 + next(_numbers)) % 60000
         with contextlib.ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="naught-bench-")))
             self.log = scratch / "log"
@@ -80,7 +82,7 @@ class Job:
                 "WORLD_SIZE": str(workload.ranks),
                 # The ranks meet through a file. DeepSpeed names its shared memory after these, and nothing binds them.
                 "MASTER_ADDR": "127.0.0.1",
-                "MASTER_PORT": str(1024 + (os.getpid() + next(_numbers)) % 60000),
+                "MASTER_PORT": str(self.port),
             }
             answers, theirs = os.pipe()
             self.answers = stack.enter_context(os.fdopen(answers))
@@ -112,7 +114,7 @@ class Job:
                 return json.loads(line)
             if time.monotonic() > deadline:
                 raise Failed(f"no step in {self.patience:g} s")
-        errors = [line.strip()[:200] for line in self.log.read_text(errors="replace").splitlines() if "Error" in line]
+        errors = re.findall(r"\w*(?:Error|Exception): .{0,200}", self.log.read_text(errors="replace"))
         raise Failed(errors[0] if errors else f"the ranks ended with {[rank.poll() for rank in self.ranks]}")
 
     def _end_ranks(self):
@@ -121,3 +123,5 @@ class Job:
         for rank in self.ranks:
             rank.wait()
             rank.stdin.close()
+        for left_behind in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_{os.getuid()}_127.0.0.1_{self.port}_*"):
+            left_behind.unlink()

@@ -156,7 +156,7 @@ class Config:
             )
         if self.quantize in (True, "weights") and self.stage != 3:
             raise ConfigError(
-                f"quantize={self.quantize!r} rounds the weights that are gathered for a pass, which only stage 3 "
+                f"quantize={self.quantize!r} quantizes the weights that are gathered for a pass, which only stage 3 "
                 f'does, but stage is {self.stage}. Set stage=3, or quantize="gradients".'
             )
 

@@ -1,8 +1,8 @@
 """Where each rank stands in data, pipeline and tensor parallelism, and what it holds of a tensor. Pure arithmetic.
 
 Note [Mesh]
-The ranks of one *tensor group* hold pieces of the same layers and read the same data. Those of one *pipeline group*
-hold different layers and read the same data. Those of one *shard group* hold the same pieces of the same layers and
+The ranks of one *tensor group* hold shards of the same layers and read the same data. Those of one *pipeline group*
+hold different layers and read the same data. Those of one *shard group* hold the same parts of the same layers and
 read different data: ZeRO shards among them, and knows of nothing else. *Replicas* are shard groups that hold the same
 shards and read different data. A parameter's `Placement` says what the other axes do to it.
 """
@@ -103,7 +103,7 @@ class Mesh:
 
 
 class Box(NamedTuple):
-    """A span of a row-major tensor that is seen as a matrix, and the columns of it that one piece has."""
+    """A span of a row-major tensor that is seen as a matrix, and the columns of it that one tensor shard has."""
 
     span: Span
     rows: int
@@ -112,10 +112,10 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
-    """The piece that tensor rank `rank` has of a tensor of `shape` that is cut along `dim`.
+    """The shard that tensor rank `rank` has of a tensor of `shape` that is cut along `dim`.
 
     Each of `sections` equal parts of that dimension (queries, keys and values in one matrix) is cut by itself.
-    A piece keeps its elements in the order that they have in the whole, so a span of one is a span of the other.
+    A shard keeps its elements in the order that they have in the whole, so a span of one is a span of the other.
     """
 
     shape: tuple[int, ...]
@@ -126,7 +126,7 @@ class Split:
 
     @property
     def ranges(self) -> list[Span]:
-        """The piece's indices along `dim`. Where the ranks do not divide them, the first ranks have one more."""
+        """The shard's indices along `dim`. Where the ranks do not divide them, the first ranks have one more."""
         length = self.shape[self.dim] // self.sections
         each, extra = divmod(length, self.ranks)
         start, stop = (rank * each + min(rank, extra) for rank in (self.rank, self.rank + 1))
@@ -138,7 +138,7 @@ class Split:
 
     @property
     def room(self) -> int:
-        """The elements of the largest piece."""
+        """The elements of the largest shard."""
         return math.prod(self.of_rank(0).tp_shard_shape)
 
     def of_rank(self, rank: int) -> Split:
@@ -154,7 +154,7 @@ class Split:
         return [Span(each.start * inner, each.stop * inner) for each in self.ranges]
 
     def local(self, span: Span) -> Span:
-        """Where the piece's share of a span of the whole lies in the piece."""
+        """Where the shard's part of a span of the full tensor lies in the shard."""
 
         def before(index: int) -> int:
             rows, rest = divmod(index, self._row)
@@ -182,7 +182,7 @@ class Placement:
 
     Note [Copies]
     Tensor ranks all have a copy of a parameter that is not split, and each of its `homes` has one. A copy's gradient
-    is only that copy's part. So when gradients are settled, each is multiplied by `gain` and the copies are averaged,
+    is only that copy's part. So when gradients are finalized, each is multiplied by `gain` and the copies are averaged,
     which is harmless to repeat, and leaves them the same to the last bit. Replicas are averaged with them.
     """
 
@@ -208,5 +208,5 @@ class Placement:
 
     @property
     def gain(self) -> float:
-        """The homes' parts add up. Each tensor rank runs backward from the whole loss, so a piece gets t of them."""
+        """The homes' parts add up. Each tensor rank runs backward from the whole loss, so a shard gets t of them."""
         return len(self.homes) / (1 if self.split is None else self.split.ranks)

@@ -88,7 +88,7 @@ def has_accumulation_hooks(parameter: torch.Tensor) -> bool:
 
 
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
-    """Run the optimizer's own update. It runs once for each piece, but the user's step hooks once in all."""
+    """Run the optimizer's own update. It runs once for each tile, but the user's step hooks once in all."""
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     optimizer._optimizer_step_pre_hooks = type(hooks[0])()
     optimizer._optimizer_step_post_hooks = type(hooks[1])()

@@ -45,7 +45,7 @@ class _Awaited:
 
 
 class ThreadStream:
-    """Runs work on one thread. Once a piece of work has failed, all later work fails with its error."""
+    """Runs work on one thread. Once some work has failed, all later work fails with its error."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "naught")

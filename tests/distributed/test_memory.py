@@ -38,15 +38,16 @@ def size_of(model):
 
 @every_backend
 @every_stage
-def test_model_states_are_the_papers(ranks, stage, backend):
+def test_model_states_are_the_papers_without_a_16_bit_shard_at_stage_3(ranks, stage, backend):
     fields = {"stage": stage, "transport": transport_of(backend), "precision": "bf16", "grad_precision": "bf16"}
     size = size_of(Stack(4, 64))
     for report in ranks(4).run(report_after_training, lambda: Stack(4, 64), fields, backend=backend):
         assert report.used <= report.reserved < 1.02 * report.used, report
         one_copy = stage == 3 or (backend == "shared" and stage > 0)
-        assert report.parameters == pytest.approx(2 * size / (4 if one_copy else 1), rel=0.02)
+        weights, optimizer = (4, 8) if stage == 3 and backend != "shared" else (2, 12)  # cast from the master
+        assert report.parameters == pytest.approx(weights * size / (4 if one_copy else 1), rel=0.02)
         assert report.gradients == pytest.approx(2 * size / (4 if stage >= 2 else 1), rel=0.02)
-        assert report.optimizer == pytest.approx(12 * size / (4 if stage >= 1 else 1), rel=0.02)
+        assert report.optimizer == pytest.approx(optimizer * size / (4 if stage >= 1 else 1), rel=0.02)
 
 
 @every_backend
@@ -61,7 +62,9 @@ def test_frozen_parameters_are_sharded_and_have_no_gradient_or_optimizer_memory(
     fields = {"transport": transport_of(backend), "precision": "bf16"}
     for report in ranks(2).run(report_after_training, build, fields, backend=backend):
         states = report.parameters, report.gradients, report.optimizer
-        assert states == pytest.approx((size_of(build()), 2 * trainable, 6 * trainable), rel=0.02)
+        weights, optimizer = (0, 6) if backend == "shared" else (1, 4)
+        expected = size_of(build()) + weights * trainable, 2 * trainable, optimizer * trainable
+        assert states == pytest.approx(expected, rel=0.02)
 
 
 @every_backend

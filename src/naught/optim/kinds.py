@@ -17,9 +17,9 @@ _TENSORWISE = (_optim.Adafactor, _optim.Muon)
 
 
 class Kind(enum.Enum):
-    ELEMENTWISE = enum.auto()  # any piece can be updated by itself
-    TENSORWISE = enum.auto()  # any whole tensor can
-    UNKNOWN = enum.auto()  # gets whole tensors, in one call of its `step`
+    ELEMENTWISE = enum.auto()  # any slice can be updated by itself
+    TENSORWISE = enum.auto()  # any full tensor can
+    UNKNOWN = enum.auto()  # gets full tensors, in one call of its `step`
 
 
 def kind_of(optimizer: torch.optim.Optimizer, declared: bool | None) -> Kind:
@@ -36,7 +36,7 @@ def kind_of(optimizer: torch.optim.Optimizer, declared: bool | None) -> Kind:
     if type(optimizer) in _TENSORWISE:
         if declared:
             raise ConfigError(
-                f"elementwise=True, but {name} needs whole tensors: pieces would silently change its update. "
+                f"elementwise=True, but {name} needs whole tensors: shards would silently change its update. "
                 "Leave elementwise out."
             )
         return Kind.TENSORWISE

@@ -10,11 +10,11 @@ from harness import every_backend, every_stage
 from harness.models import FAMILIES, Stack, classification, convnet, language, llama, mlp, regression, sgd
 from harness.oracle import draw
 from harness.ranks import transport_of
-from naught.optim.scale import Scale
 from torch import nn
 
 import naught
 from naught import LossScale, NaughtWarning, UsageError
+from naught.zero.loss_scale import LossScaler
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -154,9 +154,11 @@ def test_dynamic_scaling_finds_a_scale_that_keeps_tiny_gradients():
 
 
 def test_the_scale_falls_after_its_hysteresis_and_grows_after_its_window():
-    scale, seen = Scale(LossScale(initial=8, window=2, hysteresis=2, minimum=2), 8), []
+    rule = LossScale(initial=8, window=2, hysteresis=2, minimum=2)
+    scaler, seen = LossScaler(naught.Config(precision="fp16", loss_scale=rule)), []
     for overflow in [1, 1, 1, 1, 0, 0, 1, 0, 0]:
-        seen.append((scale := scale.after(overflow)).value)
+        scaler.update(overflow)
+        seen.append(scaler.value)
     assert seen == [8, 4, 2, 2, 2, 4, 4, 4, 8]
 
 

@@ -1,4 +1,4 @@
-"""The save that may still be writing. A process has at most one, whichever models it has."""
+"""Background saves. A process runs at most one at a time, however many models it has."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _unfinished: list[Saving] = []
 
 
 class Saving:
-    """A save in the background."""
+    """The handle of a save that writes on a background thread."""
 
     def __init__(self, work: Callable[[], object]) -> None:
         self._error: Exception | None = None
@@ -37,7 +37,7 @@ class Saving:
         return not self._thread.is_alive()
 
     def wait(self) -> None:
-        """Return once the checkpoint is whole and on the disk, or raise why it is not. Local."""
+        """Return once the checkpoint is complete and on disk, or raise the save's error. It is not a collective."""
         self._thread.join()
         if self in _unfinished:
             _unfinished.remove(self)
@@ -46,6 +46,7 @@ class Saving:
 
 
 def finish() -> None:
+    """Wait for the background save, if there is one."""
     while _unfinished:
         _unfinished[0].wait()
 
@@ -55,7 +56,7 @@ def _finish_at_exit() -> None:
     try:
         finish()
     except CheckpointError as error:
-        # An exception here would leave the exit status at 0, and a scheduler would take the job for saved.
+        # An exception here would leave the exit status at 0, and a job scheduler would assume success.
         print(f"naught.CheckpointError: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()
         os._exit(1)

@@ -1,4 +1,4 @@
-"""What a checkpoint says of models, optimizers and ranks: each rank's part of the manifest, and their merger."""
+"""Builds each rank's record for the manifest from its models and optimizers, and merges the records on rank 0."""
 
 from __future__ import annotations
 
@@ -19,23 +19,23 @@ from naught.checkpoint.state.stateful import Model, Stateful, Weight, key_of
 from naught.errors import CheckpointError
 from naught.optim.update import Share, Update, is_elementwise
 
-# How an optimizer computes on the machine at hand, which a checkpoint has no say in.
+# Options that choose an optimizer's implementation for the current machine, so a load must not overwrite them.
 UNSAVED_OPTIONS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 Tensors = dict[str, torch.Tensor]
 
 
 def pieces_of_weight(weight: Weight, rank: int) -> list[Piece]:
-    """What this rank writes of a parameter."""
+    """The pieces of a parameter that this rank writes."""
     if weight.info is not None:
         return shards.pieces_of_share(weight.key, weight.info, shards.weights_of(weight.info))
     return shards.pieces_of_tensor(weight.key, weight.parameter) if rank == 0 else []
 
 
 class Contents:
-    """This rank's `record` for the manifest, and the `pieces` that it has to write. All ranks make it together."""
+    """This rank's `record` for the manifest, and the `pieces` that it has to write. Constructing it is a collective."""
 
     def __init__(self, stateful: Stateful, extra: Any, failed: str) -> None:
-        self._subject, self._extra = stateful, extra
+        self._stateful, self._extra = stateful, extra
         self.pieces: list[Piece] = []
         self.record: dict[str, Any] = {"tensors": {}}
         self._digests = stateful.run_on_all_ranks(self._survey, failed)
@@ -44,7 +44,7 @@ class Contents:
         stateful.run_on_all_ranks(self._collect, failed)
 
     def _survey(self) -> list[str]:
-        self._subject.survey()
+        self._stateful.survey()
         return [self._digest(encode) for encode in (self._buffers, self._extras)]
 
     def _buffers(self, prefix: str, tensors: Tensors) -> Any:
@@ -53,17 +53,17 @@ class Contents:
                 name: values.encode(value, f"The model's {name}", prefix + key_of(index, name), tensors)
                 for name, value in model.buffers.items()
             }
-            for index, model in enumerate(self._subject.models)
+            for index, model in enumerate(self._stateful.models)
         ]
 
     def _extras(self, prefix: str, tensors: Tensors) -> Any:
         return values.encode(self._extra, "extra", f"{prefix}extra", tensors)
 
     def _digest(self, encode: Any) -> str:
-        """What tells whether a rank's own copy is worth saving beside rank 0's."""
+        """A hash of this rank's values. They are saved only if it differs from rank 0's."""
         tensors: Tensors = {}
         digest = hashlib.sha256(json.dumps(encode("", tensors)).encode())
-        for key, tensor in tensors.items() if self._subject.size > 1 else ():
+        for key, tensor in tensors.items() if self._stateful.size > 1 else ():
             digest.update(f"{tensor.dtype}{tensor.shape}".encode())
             for piece in shards.pieces_of_tensor(key, tensor):
                 for _, chunk in piece.chunks():
@@ -71,7 +71,7 @@ class Contents:
         return digest.hexdigest()
 
     def _collect(self) -> None:
-        stateful, record, rank = self._subject, self.record, self._subject.rank
+        stateful, record, rank = self._stateful, self.record, self._stateful.rank
         tensors: Tensors = {}
         for weight in stateful.weights.values():
             self._add(weight.key, weight.dtype, weight.shape, pieces_of_weight(weight, rank))
@@ -106,9 +106,9 @@ class Contents:
         self.pieces += pieces
 
     def _layout(self) -> dict[str, Any]:
-        """For people to read. Loading depends on none of it."""
-        layout: dict[str, Any] = {"ranks": self._subject.size, "device": self._subject.device.type}
-        for engine in self._subject.engines[:1]:
+        """The parallel layout, for `naught inspect`. Loading does not use it."""
+        layout: dict[str, Any] = {"ranks": self._stateful.size, "device": self._stateful.device.type}
+        for engine in self._stateful.engines[:1]:
             layout |= {"stage": engine.config.stage, "transport": engine.comms.shard.transport.name}
             for field in (
                 "precision",
@@ -121,18 +121,18 @@ class Contents:
         return layout
 
     def _optimizer(self, index: int, optimizer: torch.optim.Optimizer, tensors: Tensors) -> dict[str, Any]:
-        kind, key, update = type(optimizer).__name__, f"optimizer/{index}", self._subject.update_of(optimizer)
+        kind, key, update = type(optimizer).__name__, f"optimizer/{index}", self._stateful.update_of(optimizer)
         record: dict[str, Any] = {"class": kind, "parameters": {}, "state": {}}
-        for group, weight in self._subject.members(optimizer):
+        for group, weight in self._stateful.members(optimizer):
             record["parameters"][weight.key] = group
             if state := self._state(f"{key}/{weight.key}", optimizer, update, weight, tensors):
                 record["state"][weight.key] = state
-        if self._subject.rank == 0:
+        if self._stateful.rank == 0:
             groups = [
                 {name: value for name, value in group.items() if name not in UNSAVED_OPTIONS and not callable(value)}
                 for group in optimizer.param_groups
             ]
-            # An optimizer may count in itself, or keep state that belongs to no parameter.
+            # An optimizer may keep counters as attributes, or state that belongs to no parameter.
             numbers = {name: value for name, value in vars(optimizer).items() if type(value) in (int, float)}
             shared = {name: value for name, value in optimizer.state.items() if isinstance(name, str)}
             record["groups"] = values.encode(groups, f"{kind}.param_groups", f"{key}/groups", tensors)
@@ -146,10 +146,10 @@ class Contents:
         """Add this rank's pieces of one parameter's state. One of the ranks that hold it returns its record."""
         info = weight.info
         if update is None or info is None:
-            speaks = self._subject.rank == 0
-            state = optimizer.state.get(weight.parameter, {}) if speaks else {}
+            reports = self._stateful.rank == 0
+            state = optimizer.state.get(weight.parameter, {}) if reports else {}
         else:
-            speaks = info.placement.counts and not info.placement.position.tensor and update.speaks_for(info)
+            reports = info.placement.counts and not info.placement.position.tensor and update.speaks_for(info)
             state = update.held(info) or {}
         elementwise, other = {}, {}
         for name, value in state.items():
@@ -161,7 +161,7 @@ class Contents:
                 tensors[elementwise[name]] = value
             else:
                 other[name] = value
-        if not state or not speaks:
+        if not state or not reports:
             return None
         what = f"{type(optimizer).__name__}.state[{weight.name}]"
         return {"elementwise": elementwise, "other": values.encode(other, what, key, tensors)}
@@ -181,7 +181,7 @@ def _model(model: Model) -> dict[str, Any]:
 
 
 def merge(records: list[dict[str, Any]]) -> dict[str, Any]:
-    """The manifest's contents from each rank's record. It refuses tensors that the ranks' pieces do not make up."""
+    """The manifest's contents from each rank's record. Raises if the ranks' pieces do not cover a tensor."""
     merged = records[0]
     for record in records[1:]:
         merged["files"] += record["files"]

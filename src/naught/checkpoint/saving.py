@@ -1,4 +1,4 @@
-"""`naught.save`: each rank writes what it holds into a file of its own, and rank 0 commits them all."""
+"""`naught.save`: each rank writes its shards to a file of its own, and rank 0 commits the manifest."""
 
 from __future__ import annotations
 
@@ -43,6 +43,8 @@ def save(where: folder.Folder, model: Any, optimizer: Any, extra: Any, in_backgr
 
 
 class _Writer:
+    """One rank's part of a save: `claim` on rank 0, then `begin` and `finish` on all ranks."""
+
     def __init__(self, path: Path, contents: Contents, failed: str) -> None:
         self._path, self._failed, self._record = path, failed, contents.record
         self._pieces = sorted(contents.pieces, key=lambda piece: (not piece.on_disk, -piece.dtype.itemsize))
@@ -52,7 +54,7 @@ class _Writer:
         return self._cleanup.enter_context(folder.new_data_folder(self._path))
 
     def begin(self, data: str, rank: int, copy: bool) -> None:
-        """Start this rank's file. With `copy`, leave nothing to write that training could change."""
+        """Start this rank's file. With `copy`, snapshot all that `finish` writes, so training can go on."""
         self._data, entries = data, {}
         for piece in self._pieces:
             pieces = self._record["tensors"][piece.key]["pieces"]
@@ -65,7 +67,7 @@ class _Writer:
         self._rest: Iterable[memoryview] = _bytes(self._pieces)
         self._file.append([files.header_of(entries)[0]])
         if copy:
-            # What was offloaded to a disk may not fit in memory, so its copy is the one in the file.
+            # State that is offloaded to disk may not fit in memory, so it is written now instead of copied.
             self._file.append(_bytes(piece for piece in self._pieces if piece.on_disk))
             self._rest = _copied([piece for piece in self._pieces if not piece.on_disk])
         self._pieces = []

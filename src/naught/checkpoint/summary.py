@@ -73,14 +73,14 @@ class Summary:
             rows.append((name, kind, sides, str(dtype).removeprefix("torch."), bytes_cell(nbytes), bytes_cell(state)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, "<<<<>>", widths, strict=True)) for row in rows]
-        # The facts come last, where a long table leaves them in sight.
+        # The summary comes last, so that a long table does not scroll it off the screen.
         return "\n".join([*table, "", *(f"{name:12}{value}" for name, value in facts.items() if value is not None)])
 
 
 def inspect(where: folder.Folder, verify: bool = True, progress: Callable[[int, int], object] | None = None) -> Summary:
-    """Sum a checkpoint up. With `verify`, raise CheckpointError unless all checksums match.
+    """Summarize a checkpoint. With `verify`, raise CheckpointError unless all checksums match.
 
-    `progress(done, total)` hears of the bytes that were verified.
+    `progress(done, total)` is called with the bytes verified so far.
     """
     checkpoint, done = CheckpointReader(folder.path_of(where)), 0
 
@@ -113,7 +113,7 @@ def inspect(where: folder.Folder, verify: bool = True, progress: Callable[[int, 
 
 
 def _entries(encoded: Any) -> dict[str, Any]:
-    """An encoded dict's entries under strings, still encoded."""
+    """The entries of an encoded dict that have string keys. Their values stay encoded."""
     pairs = (encoded.get("dict") or encoded.get("OrderedDict") or []) if isinstance(encoded, dict) else []
     return {key: value for key, value in pairs if isinstance(key, str)}
 

@@ -62,20 +62,20 @@ def unused_part(store: dist.Store, seconds: float) -> dist.Store:
     store, missing = dist.PrefixStore("naught", store), list(range(1, int(os.environ["WORLD_SIZE"])))
     try:
         if rank > 0:
-            store.set(f"asks/{rank}", ticket)
-            part = dist.PrefixStore(store.get(f"answers/{ticket}").decode(), store)
-            part.set(f"heard/{rank}", "yes")
-            part.wait(["all heard"])  # or rank 0 could take this rank's next request for this one
+            store.set(f"request/{rank}", ticket)
+            part = dist.PrefixStore(store.get(f"reply/{ticket}").decode(), store)
+            part.set(f"joined/{rank}", "yes")
+            part.wait(["all joined"])  # or rank 0 could take this rank's next request for this one
             return part
         part, deadline = dist.PrefixStore(ticket, store), time.monotonic() + seconds
-        while missing := [other for other in missing if not part.check([f"heard/{other}"])]:
+        while missing := [other for other in missing if not part.check([f"joined/{other}"])]:
             if time.monotonic() > deadline:
                 raise RankError(f"No answer in {seconds:g} s: {name_ranks(missing)} did not join the job. {_ADVICE}")
             for other in missing:
-                if store.check([f"asks/{other}"]):
-                    store.set(f"answers/{store.get(f'asks/{other}').decode()}", ticket)
+                if store.check([f"request/{other}"]):
+                    store.set(f"reply/{store.get(f'request/{other}').decode()}", ticket)
             time.sleep(_POLL_SECONDS)
-        part.set("all heard", "yes")
+        part.set("all joined", "yes")
         return part
     except dist.DistError as error:
         raise _left(seconds) from error

@@ -1,7 +1,7 @@
-"""Which files an export consists of, and where in the model each of their tensors lies.
+"""Describes an export: its files, and the model tensor that each exported tensor is a range of.
 
 It is plain data, so a checkpoint keeps it and can be exported without the model's code. transformers and peft choose
-the names: they are shown tensors without memory, and the views that they return tell what went where.
+the names: they are given meta tensors, and the views that they return show each exported tensor's source.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ Tensors = dict[str, torch.Tensor]
 def describe(index: int, model: Model) -> tuple[dict[str, Any], Tensors]:
     """Return the description, and by key the tensors in it that the model does not have but computes.
 
-    All ranks call it, and meet afterwards, since peft may run a part of the model. A model that cannot be exported
-    must still be saved, so its description is the reason.
+    All ranks call it, followed by a barrier, since peft may run a part of the model. A model that cannot be exported
+    must still be saved, so its description then holds the error message.
     """
     sources = _Sources(index, model)
     module = getattr(model.module, "_orig_mod", model.module)
@@ -63,14 +63,14 @@ def describe(index: int, model: Model) -> tuple[dict[str, Any], Tensors]:
 
 
 def _is(module: Any, package: str, kind: str) -> bool:
-    """Whether it is of that class, without importing a package that the user has not."""
+    """`isinstance` by class name, which avoids importing a package that the user has not imported."""
     return package in sys.modules and any(
         base.__name__ == kind and base.__module__.startswith(f"{package}.") for base in type(module).__mro__
     )
 
 
 class _Sources:
-    """A state_dict without memory, whose tensors and their views can be traced back to keys."""
+    """A state_dict of meta tensors. They and their views can be traced back to checkpoint keys."""
 
     def __init__(self, index: int, model: Model) -> None:
         self._index = index
@@ -81,7 +81,7 @@ class _Sources:
         for name in model.listed:
             if (weight := model.weights.get(name)) is not None:
                 key, shape, dtype = weight.key, weight.shape, weight.given_dtype
-            elif _fits(buffer := model.buffers[name]):
+            elif _is_storable(buffer := model.buffers[name]):
                 key, shape, dtype = key_of(index, name), buffer.shape, buffer.dtype
             else:
                 self.omitted.append(name)
@@ -90,7 +90,7 @@ class _Sources:
         self._keys = {tensor.untyped_storage(): key for key, tensor in made.items()}
 
     def locate(self, state: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        """Each tensor as a row-major range of one under a key."""
+        """Describe each tensor as a row-major range of the tensor under a checkpoint key."""
         found = {}
         for name, tensor in state.items():
             if not tensor.is_meta:
@@ -108,7 +108,7 @@ class _Sources:
         return found
 
 
-def _fits(value: Any) -> bool:
+def _is_storable(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dtype in DTYPE_NAMES
 
 
@@ -164,14 +164,14 @@ def _adapters(module: Any, sources: _Sources, scratch: Path, prefix: str = "") -
         mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         config.save_pretrained(str(scratch / place), auto_mapping_dict=None if config.task_type else mapping)
         embeddings = _embeddings_resized(base, config)
-        with torch.random.fork_rng(devices=[]), _names_on_show(module.modules()):
+        with torch.random.fork_rng(devices=[]), _allow_state_dict(module.modules()):
             state = get_peft_model_state_dict(module, dict(sources.state), adapter, save_embedding_layers=embeddings)
         weights[f"{place}adapter_model.safetensors"] = sources.locate({prefix + k: v for k, v in state.items()})
     return weights
 
 
 @contextlib.contextmanager
-def _names_on_show(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+def _allow_state_dict(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     """peft calls `state_dict()` on submodules to learn their names, which a sharded module would refuse."""
     changed = [module for module in modules if "state_dict" not in vars(module)]
     for module in changed:

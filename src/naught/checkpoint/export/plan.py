@@ -21,7 +21,7 @@ SHARD_BYTES = 5 * 10**9
 
 
 class Destination(NamedTuple):
-    """Where a row-major range of a tensor goes."""
+    """The file and byte offset of a row-major range of a tensor."""
 
     name: str
     span: Span
@@ -31,7 +31,7 @@ class Destination(NamedTuple):
 
 
 class ExportPlan:
-    """The files of an export: their text or header, and by key where each tensor's values go."""
+    """The files of an export: their text or header, and each tensor's destinations by key."""
 
     def __init__(self, descriptions: Sequence[Mapping[str, Any]], dtype: torch.dtype | None) -> None:
         self.heads: dict[str, tuple[bytes, int]] = {}  # what each file begins with, and its size
@@ -71,7 +71,7 @@ class ExportPlan:
         for number, shard in enumerate(shards, 1):
             numbered = f"{file.removesuffix('.safetensors')}-{number:05}-of-{len(shards):05}.safetensors"
             path = numbered if len(shards) > 1 else file
-            # The widest first, so that each tensor is aligned for those who map the file.
+            # The widest dtype first, so that every tensor is aligned when the file is memory-mapped.
             header, offsets, size = files.header_of(dict(sorted(shard.items(), key=lambda item: -item[1][0].itemsize)))
             self.heads[path] = header, size
             for name, (dtype, shape) in shard.items():

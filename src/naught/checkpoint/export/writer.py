@@ -1,4 +1,4 @@
-"""`naught.export`: every rank writes its pieces straight to their places in the same safetensors files."""
+"""`naught.export`: every rank writes its pieces directly to their offsets in shared safetensors files."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def export_checkpoint(
 ) -> list[Path]:
     """Verify a checkpoint, and write what `naught.export` would have written when it was saved. Return the files.
 
-    It needs one process, little memory and none of the model's code. `progress(done, total)` hears of the bytes.
+    It needs one process, little memory and none of the model's code. `progress(done, total)` counts bytes.
     """
     path, dtype, source = folder.path_of(where), _dtype_of(precision), CheckpointReader(folder.path_of(checkpoint))
     with source.parsing():
@@ -95,8 +95,8 @@ def export_checkpoint(
             advance(boxes.volume(slab) * tensors[key].dtype.itemsize)
 
     source.verify(advance=advance)
-    whole = {key: boxes.full(tensor.shape) for key, tensor in tensors.items()}
-    pieces = [Piece(key, box, tensors[key].dtype, partial(chunks, key, box)) for key, box in whole.items()]
+    full = {key: boxes.full(tensor.shape) for key, tensor in tensors.items()}
+    pieces = [Piece(key, box, tensors[key].dtype, partial(chunks, key, box)) for key, box in full.items()]
     _export(path, plan, pieces, {key: tensor.shape for key, tensor in tensors.items()}, parameters, ControlPlane(None))
     return [path / name for name in plan.heads]
 
@@ -126,7 +126,7 @@ def _export(
 
 @contextlib.contextmanager
 def _unfinished(path: Path, plan: ExportPlan) -> Iterator[str]:
-    """Yield the name of a hidden folder that has every file, with its head and at its full size."""
+    """Yield the name of a hidden folder in which every file has its header and its final size."""
     with folder.claimed(path):
         for leftover in path.iterdir():
             if _UNFINISHED.fullmatch(leftover.name):
@@ -174,7 +174,7 @@ def _check_range(name: str, values: torch.Tensor, cast: torch.Tensor) -> None:
 
 
 def _scatter(data: memoryview, runs: Iterable[Span], target: Destination, sink: files.Sink) -> None:
-    """Write what `target` wants of `data`, which is these ranges of a tensor, one after another."""
+    """Write the part of `data` that lies in `target`. `data` is the concatenation of a tensor's ranges `runs`."""
     width, at = target.dtype.itemsize, 0
     for run in runs:
         if (part := run & target.span).size:

@@ -1,4 +1,4 @@
-"""Rectangles of tensors, and where a rank's tensor lies in the global one. Pure arithmetic."""
+"""Boxes, which are n-dimensional slices of tensors, and their local and global coordinates. Pure arithmetic."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def overlap(first: Box, second: Box) -> Box:
 
 
 def moved(box: Box, source: Box, target: Box) -> Box:
-    """Where a part of `source` comes to lie when `source` is put on `target`."""
+    """Translate `box` by the offset from `source` to `target`."""
     return tuple(span.shifted(to.start - of.start) for span, of, to in zip(box, source, target, strict=True))
 
 
@@ -43,7 +43,7 @@ def strides(shape: Shape) -> tuple[int, ...]:
 
 
 def hull(box: Box, shape: Shape) -> Span:
-    """The row-major elements from the first of a box that is not empty to its last."""
+    """The row-major range from the first element of a non-empty box to its last."""
     steps = list(zip(box, strides(shape), strict=True))
     return Span(sum(span.start * step for span, step in steps), 1 + sum((span.stop - 1) * step for span, step in steps))
 

@@ -20,7 +20,7 @@ from naught.weights.safetensors_file import DTYPES
 BLOCK = 32 * MATRIX  # bytes under one checksum
 CHUNK = 2**21  # elements that pass through memory at once
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_FLUSH = 2**25  # bytes written before the disk is told to start on them
+_FLUSH = 2**25  # bytes written between requests to start the writeback
 
 
 def header_of(entries: Mapping[str, tuple[torch.dtype, Sequence[int]]]) -> tuple[bytes, dict[str, int], int]:
@@ -36,7 +36,7 @@ def header_of(entries: Mapping[str, tuple[torch.dtype, Sequence[int]]]) -> tuple
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The row-major bytes of a tensor on any device. They are its own memory where that is possible."""
+    """The row-major bytes of a tensor on any device. A contiguous CPU tensor is not copied."""
     if tensor.is_cuda:
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
     flat = tensor.cpu().contiguous()
@@ -44,7 +44,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 class Sink:
-    """A file that is written by position, and is on the disk after `finish`."""
+    """A file that is written at explicit offsets. `finish` calls fsync."""
 
     def __init__(self, path: Path, create: bool = True) -> None:
         self.path = path
@@ -89,7 +89,7 @@ class CheckedFile:
             self._size += len(data)
 
     def finish(self) -> dict[str, Any]:
-        """Bring the file to the disk, and return its entry for the manifest."""
+        """Fsync the file, and return its entry for the manifest."""
         self._sink.finish()
         return {"name": self._sink.path.name, "size": self._size, "block": BLOCK, "checksums": self._checksums.finish()}
 

@@ -1,4 +1,4 @@
-"""Replaces what a folder holds, so that a crash at any moment leaves the old or the new, and the user's files too.
+"""Replaces a folder's checkpoint atomically: a crash leaves the old one or the new one. Other files are kept.
 
 Note [Commits]
 A save writes into a new data folder that nothing refers to. Once every rank's file is on the disk, one rename
@@ -32,7 +32,7 @@ def path_of(folder: Folder) -> Path:
 
 
 def sync(folder: Path) -> None:
-    """Bring a folder's list of names to the disk, where its file system can."""
+    """Fsync a directory, if its file system supports that."""
     with contextlib.suppress(PermissionError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -46,7 +46,7 @@ def sync(folder: Path) -> None:
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Create the folder, and keep other writers out: they would delete unfinished files as leftovers."""
+    """Create the folder and lock it, since another writer would delete unfinished files as leftovers."""
     if folder.is_file():
         raise CheckpointError(f"{folder} is a file. Give a folder.")
     created = [each for each in (folder, *folder.parents) if not each.exists()]
@@ -99,7 +99,7 @@ def _sweep(folder: Path, newest: str) -> None:
         found = [path for path in folder.iterdir() if manifest.DATA_FOLDER.fullmatch(path.name)]
         try:
             used = manifest.read(folder)[0]["data"] if found and (folder / manifest.NAME).exists() else None
-        except CheckpointError:  # damaged or newer: any of the older data may be its
+        except CheckpointError:  # a damaged or newer manifest may refer to any of the older data folders
             used, found = None, [folder / newest]
         for data in (path for path in found if path.name != used and not path.is_symlink()):
             with contextlib.suppress(OSError):
@@ -112,7 +112,7 @@ def _sweep(folder: Path, newest: str) -> None:
 def check_shared(made: Path) -> None:
     """Fail unless this rank sees a folder that rank 0 has just made."""
     with contextlib.suppress(OSError):
-        os.listdir(made.parent)  # makes a network file system look again
+        os.listdir(made.parent)  # refreshes a network file system's directory cache
     if not made.is_dir():
         raise CheckpointError(
             f"{made.parent} is not the folder that rank 0 writes to. Give every rank the same folder, on a file system "

@@ -1,4 +1,4 @@
-"""The one file that makes a folder a checkpoint. docs/checkpoints.md describes the format."""
+"""Reads and encodes the manifest, the JSON file that indexes a checkpoint. docs/checkpoints.md describes the format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An open checkpoint: any box of any tensor, put together from whichever pieces it was saved in."""
+"""Reads any box of any tensor from a checkpoint, whatever the layout in which it was saved."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ def tensor_from(record: dict[str, Any]) -> StoredTensor:
 
 
 class CheckpointReader:
+    """An open checkpoint: its manifest, and its data files, which are opened on demand."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._open: dict[int, SafetensorsFile] = {}
@@ -62,7 +64,7 @@ class CheckpointReader:
 
     @contextlib.contextmanager
     def parsing(self) -> Iterator[None]:
-        """For code that takes the manifest at its word: another program may have written it."""
+        """Turn the errors that a malformed manifest causes in this block into a `CheckpointError`."""
         try:
             yield
         except NaughtError:
@@ -114,7 +116,7 @@ class CheckpointReader:
                 ):
                     self._file(number).read(entry, *span, out=target.as_strided((span.size,), (1,)))
                 else:
-                    # Torch keeps pinned memory from its next user until the copy that reads it is done.
+                    # Torch does not reuse pinned memory until the copy that reads it has finished.
                     flat = torch.empty(span.size, dtype=tensor.dtype, device="cpu", pin_memory=target.is_cuda)
                     self._file(number).read(entry, *span, out=flat)
                     target.copy_(flat.as_strided(target.shape, boxes.strides(shape)), non_blocking=target.is_cuda)

@@ -1,4 +1,4 @@
-"""Plain data as JSON and back, exactly. Tensors stay outside, under keys. Decoding runs nothing that a file names."""
+"""Lossless JSON encoding of plain data. Tensors are stored apart, under keys. Decoding never runs code from a file."""
 
 from __future__ import annotations
 

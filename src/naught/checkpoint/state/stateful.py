@@ -1,4 +1,4 @@
-"""The models and optimizers of one call, sharded or plain, under the names that a checkpoint knows them by."""
+"""The models and optimizers of one call, sharded or plain, with their checkpoint keys."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Weight:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The best that is kept."""
+        """The dtype of the master weight if there is one, else of the parameter."""
         return self.parameter.dtype if self.info is None else self.info.flat.precise.dtype
 
     @property
@@ -68,8 +68,10 @@ class Model:
 
 
 class Stateful:
+    """The models and optimizers that `save`, `load` or `export` was given."""
+
     def __init__(self, model: Any, optimizer: Any, call: str) -> None:
-        """Meet the other ranks in `call`. A model that is not sharded is this process's own affair."""
+        """Wait for the other ranks to enter `call`. If no model is sharded, no other rank takes part."""
         self.call = call
         self._modules = listed(model, nn.Module, "The model")
         self.optimizers = [] if optimizer is None else listed(optimizer, torch.optim.Optimizer, "The optimizer")
@@ -146,10 +148,10 @@ class Stateful:
             yield from ((index, self.weights[id(parameter)]) for parameter in group["params"])
 
     def update_of(self, optimizer: torch.optim.Optimizer) -> Update | None:
-        """What holds the state of a sharded optimizer."""
+        """The `Update` that holds a sharded optimizer's state, or None for a plain optimizer."""
         for sharded in (each for engine in self.engines for each in engine.optimizers.all):
             if sharded.optimizer is optimizer:
-                sharded.group_of()  # takes on parameters that were added since
+                sharded.group_of()  # registers parameters that were added since
                 return sharded.update
         return None
 

@@ -1,4 +1,4 @@
-"""Whether a checkpoint is one of these models and optimizers. Nothing here changes anything."""
+"""Checks that a checkpoint matches the given models and optimizers, before a load changes anything."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def _differences(checkpoint: CheckpointReader, model: Model, record: Mapping[str
     for name, weight in model.weights.items():
         if name in record["parameters"]:
             saved = checkpoint.tensors[record["parameters"][name]["tensor"]]
-            problems += _unlike(name, saved, weight.shape, weight.dtype)
+            problems += _mismatch(name, saved, weight.shape, weight.dtype)
     return problems + buffer_differences(checkpoint, model, record["buffers"])
 
 
@@ -70,11 +70,11 @@ def buffer_differences(checkpoint: CheckpointReader, model: Model, buffers: Mapp
         if name in buffers and not name.endswith(EXTRA_STATE) and isinstance(buffer, torch.Tensor):
             key = buffers[name].get("tensor")
             saved = checkpoint.value(buffers[name]) if key is None else checkpoint.tensors[key]
-            problems += _unlike(name, saved, tuple(buffer.shape), buffer.dtype)
+            problems += _mismatch(name, saved, tuple(buffer.shape), buffer.dtype)
     return problems
 
 
-def _unlike(name: str, saved: Any, shape: tuple[int, ...], dtype: torch.dtype) -> list[str]:
+def _mismatch(name: str, saved: Any, shape: tuple[int, ...], dtype: torch.dtype) -> list[str]:
     if tuple(saved.shape) != shape:
         return [f"{name} has the shape {tuple(saved.shape)} there and {shape} in the model"]
     if saved.dtype != dtype and not (is_real(saved.dtype) and is_real(dtype)):
@@ -83,7 +83,7 @@ def _unlike(name: str, saved: Any, shape: tuple[int, ...], dtype: torch.dtype) -
 
 
 def match_optimizers(checkpoint: CheckpointReader, stateful: Stateful, keys: Mapping[Weight, str]) -> list[str]:
-    """Return what the user should know: parameters may have been frozen or unfrozen since."""
+    """Return warnings about parameters that were frozen or unfrozen since the save."""
     records, notes = checkpoint.contents["optimizers"], []
     if not stateful.optimizers:
         return []

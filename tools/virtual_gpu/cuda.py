@@ -11,7 +11,7 @@ import torch
 from torch import cuda
 
 from virtual_gpu import generators, library
-from virtual_gpu.records import ALLOCATED, MAX_GPUS, PEAK, RESET_PEAK
+from virtual_gpu.records import MAX_GPUS
 
 MEMORY = 81079 * 2**20
 _CUDA = 1  # c10::DeviceType::CUDA
@@ -63,10 +63,6 @@ def _exchange_device(index: int, opens_context: bool = True) -> int:
 def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
     _exchange_device(device_index)
     library.set_stream(device_index, ctypes.c_int64(stream_id))
-
-
-def _synchronize() -> None:
-    library.synchronize()
 
 
 class Stream(torch.Stream):
@@ -132,7 +128,7 @@ def install(gpus: int) -> None:
         _cuda_getDefaultStream=lambda index: (0, index, _CUDA),
         _cuda_getCurrentRawStream=lambda index: library.stream(index),
         _cuda_setStream=_set_stream,
-        _cuda_synchronize=_synchronize,
+        _cuda_synchronize=lambda: library.synchronize(),
         _cuda_emptyCache=lambda: None,
         _cuda_getArchFlags=lambda: None,
     )
@@ -147,12 +143,12 @@ def install(gpus: int) -> None:
         get_device_properties=_properties,
         is_current_stream_capturing=lambda: False,
         is_bf16_supported=lambda including_emulation=True: True,
-        memory_allocated=lambda device=None: library.bytes(ALLOCATED),
-        max_memory_allocated=lambda device=None: library.bytes(PEAK),
-        memory_reserved=lambda device=None: library.bytes(ALLOCATED),
-        max_memory_reserved=lambda device=None: library.bytes(PEAK),
-        reset_peak_memory_stats=lambda device=None: library.bytes(RESET_PEAK),
-        mem_get_info=lambda device=None: (MEMORY - library.bytes(ALLOCATED), MEMORY),
+        memory_allocated=lambda device=None: library.allocated(),
+        max_memory_allocated=lambda device=None: library.peak(),
+        memory_reserved=lambda device=None: library.allocated(),
+        max_memory_reserved=lambda device=None: library.peak(),
+        reset_peak_memory_stats=lambda device=None: library.reset_peak(),
+        mem_get_info=lambda device=None: (MEMORY - library.allocated(), MEMORY),
     )
     cuda.nccl.version = lambda: (2, 28, 0)
     torch.UntypedStorage.resize_ = _resize_storage

@@ -5,7 +5,8 @@ import warnings
 
 from virtual_gpu import build
 
-_RESULTS = {"stream": ctypes.c_int64, "bytes": ctypes.c_int64, "drain": ctypes.c_char_p}
+_RESULTS = {"stream": ctypes.c_int64, "allocated": ctypes.c_int64, "peak": ctypes.c_int64, "drain": ctypes.c_char_p}
+_RESULTS |= dict.fromkeys(["reset_peak", "synchronize"])
 _native: ctypes.PyDLL | None = None
 
 

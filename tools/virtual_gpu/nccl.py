@@ -1,6 +1,7 @@
 """Runs "nccl" process groups, and gloo's collectives on GPU tensors, as gloo on CPU aliases of the same memory.
 
-A collective blocks the host until it is over, and counts as one launch on the current stream.
+A collective blocks the host until it is over. As under NCCL, it counts as one launch on the current stream or, if it is
+asynchronous, on a stream of the group's own, which `Work.wait` makes the current stream follow.
 """
 
 import warnings
@@ -11,14 +12,17 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map
 
+from virtual_gpu import point_to_point
+
 OPERATORS = [
     *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "gather_", "scatter_", "barrier"),
     *("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_", "alltoall_", "alltoall_base_"),
     *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_", "send", "recv_"),
 ]
-POINT_TO_POINT = "send", "recv_"
+POINT_TO_POINT = {"send": point_to_point.send, "recv_": point_to_point.receive}
 _registrations = torch.library.Library("c10d", "IMPL")  # they last as long as this object
 _on_cpu: dict[str, tuple[dist.ProcessGroup, dist.ProcessGroup]] = {}
+_streams: dict[tuple[str, torch.device], torch.cuda.Stream] = {}
 
 
 class ProcessGroupNCCL(dist.ProcessGroupGloo):
@@ -53,16 +57,39 @@ def _refuse_shared_gpus(group: dist.ProcessGroup, device: torch.device) -> None:
         raise dist.DistBackendError("NCCL error: invalid usage. Duplicate GPU detected")
 
 
-def _finished_work() -> torch.ScriptObject:
-    """gloo's own Work cannot be waited for twice."""
-    future = torch.futures.Future()
-    future.set_result(None)
+def _work(device: torch.device) -> torch.ScriptObject:
+    """Its `wait` makes the waiting stream follow all that the current stream has been given so far."""
+    future = torch.futures.Future(devices=[device])
+    future.set_result(torch.empty(0, device=device))
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def _launch(name: str, group: dist.ProcessGroup, reads: list, writes: list, asynchronous: bool) -> torch.ScriptObject:
+    device = (reads + writes)[0].device
+    stream = torch.cuda.current_stream(device)
+    if asynchronous:
+        if (key := (group.group_name, device)) not in _streams:
+            _streams[key] = torch.cuda.Stream(device)
+        _streams[key].wait_stream(stream)
+        stream = _streams[key]
+        for tensor in reads + writes:  # NCCL's group keeps them from being used again too early
+            tensor.record_stream(stream)
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        torch.ops.vgpu.launch_collective(name, reads, writes)
+        return _work(device)
+
+
+def _run_on_gloo(operator: Callable, buffers: tuple, group: dist.ProcessGroup, options: tuple) -> None:
+    outputs, *inputs = tree_map(torch.ops.vgpu.on_cpu, buffers)
+    inputs = tree_map(torch.clone, inputs)  # NCCL allows them to lie within the outputs
+    result = operator(outputs, *inputs, group.boxed(), *options)
+    dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
 
 
 def _kernel(name: str) -> Callable:
     operator = getattr(torch.ops.c10d, name).default
-    at = [argument.name for argument in operator._schema.arguments].index("process_group")
+    arguments = [argument.name for argument in operator._schema.arguments]
+    at = arguments.index("process_group")
 
     def run(*args):
         buffers, group, options = args[:at], dist.ProcessGroup.unbox(args[at]), args[at + 1 :]
@@ -72,14 +99,15 @@ def _kernel(name: str) -> Callable:
         if not all(tensor.is_cuda and tensor.is_contiguous() for tensor in tensors):
             raise ValueError("Tensors must be CUDA, dense and contiguous")
         writes = [] if name == "send" else tree_leaves(buffers[0])
-        torch.ops.vgpu.collective(f"{backend} {name}", tensors[len(writes) :], writes)
+        asynchronous = dict(zip(arguments, args, strict=False)).get("async_op", True)
+        work = _launch(f"{backend} {name}", group, tensors[len(writes) :], writes, asynchronous)
         if backend != "fake":
             twin = _cpu_group(group, tensors[0].device, backend == "nccl" and name not in POINT_TO_POINT)
-            aliases = tree_map(torch.ops.vgpu.host, buffers)
-            inputs = tree_map(torch.clone, aliases[1:])  # NCCL allows them to lie within the outputs
-            result = operator(aliases[0], *inputs, twin.boxed(), *options)
-            dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-        return (buffers[0], _finished_work()) if len(operator._schema.returns) == 2 else _finished_work()
+            if name in POINT_TO_POINT:
+                POINT_TO_POINT[name](twin, *tensors, peer=options[0])
+            else:
+                _run_on_gloo(operator, buffers, twin, options)
+        return (buffers[0], work) if len(operator._schema.returns) == 2 else work
 
     return run
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from virtual_gpu import library
 
 MAX_GPUS = 16  # as in native/: a stream's key is its id * MAX_GPUS + its GPU
-ALLOCATED, PEAK, RESET_PEAK = range(3)  # what `library.bytes` takes
 
 
 class Place(NamedTuple):
@@ -124,11 +123,11 @@ def contexts() -> dict[int, Place]:
 def recording() -> Iterator[Recording]:
     """Record what all threads do in this block. It resets torch's peak memory."""
     drain()
-    library.bytes(RESET_PEAK)
+    library.reset_peak()
     _recordings.append(result := Recording())
     try:
         yield result
     finally:
         drain()
-        result.peak = library.bytes(PEAK)
+        result.peak = library.peak()
         _recordings.pop()

@@ -53,7 +53,7 @@ def _report() -> None:
     log = records.drain()
     if REPORTS in os.environ and (contexts := records.contexts()):
         rank = int(os.environ["RANK"]) if "RANK" in os.environ else None
-        report = Report(log, library.bytes(records.PEAK), rank, records.take_faults(), contexts)
+        report = Report(log, library.peak(), rank, records.take_faults(), contexts)
         path = Path(os.environ[REPORTS], str(os.getpid()))
         path.write_bytes(pickle.dumps(report))
         path.rename(path.with_suffix(".pickle"))

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-all docs bench faults install-check gpu-check test-torch
+.PHONY: demo test test-all test-unit deepspeed docs bench faults install-check gpu-check test-torch
 
 demo: $(VENV)/.ready
 	$(BIN)/naught train
@@ -13,7 +13,7 @@ test: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -q -n 2 --dist loadfile $(CASES)
+	$(BIN)/pytest -q -n 2 --dist loadfile $(CASES) $(ARGS)
 
 test-all: CASES := --every-case
 test-all: test
@@ -21,6 +21,12 @@ test-all: test
 docs: $(VENV)/.ready
 	$(BIN)/pytest -q tests/unit/test_docs.py
 	$(BIN)/zensical build --clean --strict
+
+test-unit: $(VENV)/.ready
+	$(BIN)/pytest -q -n 2 tests/unit $(ARGS)
+
+# With DeepSpeed installed, the tests that compare naught with it run instead of skipping.
+deepspeed: $(VENV)/.deepspeed
 
 bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/peers/suite.py --json runs/bench-$$(git rev-parse --short HEAD).json
@@ -53,7 +59,11 @@ $(VENV)/.ready: pyproject.toml
 	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true  # on all cores; some packages ship files for other Pythons
 	touch $@
 
-$(VENV)/.peers: $(VENV)/.ready
+$(VENV)/.deepspeed: $(VENV)/.ready
 	$(BIN)/pip install -q ninja py-cpuinfo setuptools wheel
-	$(BIN)/pip install -q --no-build-isolation $(TORCH) deepspeed fairscale
+	$(BIN)/pip install -q --no-build-isolation $(TORCH) deepspeed~=0.20.3
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.deepspeed
+	$(BIN)/pip install -q --no-build-isolation $(TORCH) fairscale
 	touch $@

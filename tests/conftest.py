@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 from harness import sampling
-from harness.ranks import Ranks
+from harness.ranks import GPU_ORACLE, Ranks
 
 torch.set_num_threads(1)
 if hasattr(os, "SCHED_BATCH"):
@@ -14,34 +14,55 @@ if hasattr(os, "SCHED_BATCH"):
 
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="run whole tables of cases, and the tests marked slow")
+    parser.addoption("--seed", dest="sample_seed", help="selects the sample of cases (default: the commit)")
+
+
+def pytest_configure(config):
+    config.option.sample_seed = config.option.sample_seed or sampling.commit(config.rootpath)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--every-case"):
-        dropped = set(sampling.left_out(items))
+        dropped = set(sampling.left_out(items, config.option.sample_seed))
         config.hook.pytest_deselected(items=list(dropped))
         items[:] = [item for item in items if item not in dropped]
     gc.freeze()  # collections need not walk all that the imports have made
 
 
-@pytest.fixture(scope="session")
-def ranks():
-    """`ranks(n)` is a job of n real processes, which later tests use again."""
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("--every-case"):
+        terminalreporter.write_line(f"A sample of the cases ran. Repeat it with --seed {config.option.sample_seed}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _jobs():
     jobs = {}
-    yield lambda size: jobs.setdefault(size, Ranks(size))
-    for job in jobs.values():
+    yield jobs
+    for job in [*jobs.values(), GPU_ORACLE]:
         job.stop()
 
 
 @pytest.fixture
-def fresh_ranks():
+def ranks_device():
+    """`harness.every_device` overrides this."""
+    return "cpu"
+
+
+@pytest.fixture
+def ranks(_jobs, ranks_device):
+    """`ranks(n)` is a job of n real processes, which later tests use again."""
+    return lambda size: _jobs.setdefault(size, Ranks(size)).on(ranks_device)
+
+
+@pytest.fixture
+def fresh_ranks(ranks_device):
     """Like `ranks`, for a test that leaves its processes unfit for another, or gives options to `Ranks`."""
     jobs = []
 
     def start(size, **options):
         jobs.append(Ranks(size, **options))
-        return jobs[-1]
+        return jobs[-1].on(ranks_device)
 
     yield start
     for job in jobs:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from harness import every_backend, sharding_stages
+from harness import every_backend, on_device, sharding_stages
 from harness.models import VOCABULARY, language, llama, sgd
 from harness.oracle import draw
 from harness.ranks import transport_of
@@ -101,9 +101,7 @@ ARCHITECTURES = {
 }
 
 
-@pytest.mark.parametrize(
-    "backend", [*(pytest.param(each, marks=pytest.mark.slow) for each in ("shared", "collective")), "late"]
-)
+@every_backend
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_two_steps_equal_the_oracle(ranks, name, backend):
     settings, inputs = ARCHITECTURES[name]
@@ -114,7 +112,7 @@ def test_two_steps_equal_the_oracle(ranks, name, backend):
 
     def loss(model, generator, *_):
         transformers.set_seed(generator.initial_seed())  # dropout, dropped layers and masks differ from rank to rank
-        return model(**inputs(generator)).loss
+        return model(**on_device(inputs(generator))).loss
 
     def optimizer(model):
         return torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=0.1)
@@ -139,7 +137,7 @@ def test_lora_with_gradient_checkpointing_equals_the_oracle(ranks, stage, backen
     ranks(2).trains_like_one_process(lambda: lora(reentrant), sgd, language, stage=stage, backend=backend)
 
 
-@pytest.mark.parametrize("backend", ["collective", "late"])
+@pytest.mark.parametrize("backend", ["collective", "cuda"])
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_frozen_blocks_are_released_during_backward(ranks, backend, reentrant):
     def task(rank):

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from harness import models
+from harness import device, models
 from harness.oracle import draw
 from harness.ranks import transport_of
 from torch import nn
@@ -115,8 +115,8 @@ def test_a_run_goes_on_under_any_ranks_stage_transport_and_offload_and_in_a_plai
         (2, {"stage": 3, "transport": "shared"}),
         (3, {"stage": 0}),
         (1, PLAIN),
-        (3, {"stage": 3, "transport": "late"}),
-        (2, {"stage": 1, "transport": "late", "elementwise": False}),
+        (3, {"stage": 3, "transport": "cuda"}),
+        (2, {"stage": 1, "transport": "cuda", "elementwise": False}),
         (3, {"stage": 2, "transport": "shared"}),
         (2, {"stage": 3, "offload_parameters": "disk", **disk}),
         (2, {"stage": 0, "elementwise": False, "transport": "shared"}),
@@ -202,12 +202,14 @@ def noisy_run(rank, folder, fields, resume, background):
     for seed in torch.manual_seed, random.seed, np.random.seed:
         seed(100 * resume + rank)
     if resume:
-        naught.backward(model, model(torch.randn(5, 7)).float().sum())  # a gradient that the load has to drop
+        naught.backward(
+            model, model(torch.randn(5, 7, device=device())).float().sum()
+        )  # a gradient that the load has to drop
         scheduler.load_state_dict(naught.load(folder, model, optimizer))
     seen = []
     for step in range(3 * resume, 6):
         for _ in range(3):
-            x = torch.randn(5, 7) * random.gauss(1, 0.1) + np.random.randn()
+            x = torch.randn(5, 7, device=device()) * random.gauss(1, 0.1) + np.random.randn()
             loss = model(x).float().square().mean()
             naught.backward(model, loss * (torch.inf if step == 1 else 1))
             seen += [loss.detach()] * (step >= 3)
@@ -230,7 +232,7 @@ def noisy_run(rank, folder, fields, resume, background):
         ("collective", {"stage": 2, "elementwise": False}),
         ("shared", {"stage": 3}),
         (
-            "late",
+            "cuda",
             {
                 "stage": 3,
                 "precision": "fp16",

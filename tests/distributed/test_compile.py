@@ -45,7 +45,7 @@ HOWS = ["blocks before shard", "blocks after shard", "the model"]
 
 
 @pytest.mark.parametrize(  # the compiler sees only whether the weights are resident
-    ("stage", "backend"), [(1, "collective"), (2, "shared"), (3, "shared"), (3, "collective"), (3, "late")]
+    ("stage", "backend"), [(1, "collective"), (2, "shared"), (3, "shared"), (3, "collective"), (3, "cuda")]
 )
 @pytest.mark.parametrize("how", HOWS)
 def test_compiled_training_equals_the_oracle_with_one_graph_for_a_block(ranks, stage, backend, how):

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from harness import every_backend
+from harness import every_backend, on_device
 from harness.oracle import OneRank, training
 from torch import nn
 
@@ -384,7 +384,7 @@ def test_fingerprints_agree_exactly_when_the_values_do():
 
 
 def next_token_loss(model, generator, rank, step):
-    tokens = torch.randint(50, (2, 6), generator=generator)
+    tokens = on_device(torch.randint(50, (2, 6), generator=generator))
     return model(tokens, labels=tokens).loss
 
 
@@ -402,7 +402,7 @@ def built(build, sharded):
         return build().eval()
 
 
-@pytest.mark.parametrize(("stage", "backend"), [(0, "collective"), (1, "shared"), (2, "late"), (3, "collective")])
+@pytest.mark.parametrize(("stage", "backend"), [(0, "collective"), (1, "shared"), (2, "cuda"), (3, "collective")])
 def test_a_deferred_model_trains_like_the_ordinary_one(ranks, stage, backend):
     loop = ordinary_against_deferred(lambda sharded: built(llama, sharded))
     ranks(3).runs_like_one_process(loop, stage=stage, backend=backend)

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from harness import every_backend, every_stage
+from harness import BACKENDS, every_backend, every_device, every_stage
 from harness.models import FAMILIES, Stack, adamw, mlp, regression, sgd
 from harness.oracle import draw, training
 
@@ -18,7 +18,7 @@ def test_training_with_accumulation_and_clipping_equals_the_oracle(ranks, family
     ranks(size).trains_like_one_process(build, sgd, loss, micro_batches=2, clip=0.5, stage=stage, backend=backend)
 
 
-@every_backend
+@pytest.mark.parametrize("backend", [*BACKENDS, "late"])
 @every_stage
 @pytest.mark.parametrize("family", FAMILIES)
 def test_adam_with_one_micro_batch_and_no_clipping_equals_the_oracle(ranks, family, stage, backend):
@@ -41,7 +41,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize(("stage", "backend"), [(0, "shared"), (1, "collective"), (2, "shared"), (3, "late")])
+@pytest.mark.parametrize(("stage", "backend"), [(0, "shared"), (1, "collective"), (2, "shared"), (3, "cuda")])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_elementwise_optimizer_of_torch_gives_its_own_update(ranks, name, stage, backend):
     def optimizer(model):
@@ -77,6 +77,7 @@ def test_tensors_larger_than_a_piece_are_reduced_and_updated_in_pieces(ranks, st
 
 @every_stage
 @pytest.mark.parametrize("scheduler_first", [True, False])
+@every_device
 def test_groups_and_a_scheduler_built_before_or_after_shard_are_followed(ranks, stage, scheduler_first):
     def loop(run):
         model = Stack()

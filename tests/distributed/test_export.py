@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from harness import models
+from harness import every_device, models
 from harness.oracle import draw
 from safetensors.torch import load_file
 from torch import nn
@@ -47,6 +47,7 @@ def export_and_save(rank, folder, model, loss, fields, precision=None, shard_byt
 @pytest.mark.parametrize(
     ("size", "fields"), [(3, {"stage": 0}), (2, {"stage": 2}), (3, {"stage": 3, "transport": "collective"})]
 )
+@every_device
 def test_load_state_dict_reads_the_export_of_a_plain_torch_model(ranks, tmp_path, size, fields):
     def build():
         model = nn.Sequential(models.convnet(), nn.Linear(3, 3), nn.Linear(3, 3))

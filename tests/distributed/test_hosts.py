@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import every_backend, every_stage, meshes
+from harness import every_backend, every_device, every_stage, meshes, on_device
 from harness.hosts import pretending
 from harness.models import Stack, adamw, language, llama, regression, sgd
 from harness.oracle import draw, training
@@ -29,7 +29,7 @@ def on(hosts, loop):
 
 def uneven_paths(model, generator, rank, step):
     order = [[0, 1, 2, 3], [3, 1], [0, 0, 1], [1]][(rank + step) % 4]
-    return model(torch.randn(5, 7, generator=generator), order).square().mean()
+    return model(on_device(torch.randn(5, 7, generator=generator)), order).square().mean()
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_two_hosts_train_like_one_process(ranks, stage, backend):
 def test_three_hosts_with_shards_of_several_pieces(ranks, backend):
     def loop(run):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("naught.comm.transport.piece", lambda device: 1024)
+            patch.setattr("naught.comm.transport.tile_size", lambda device: 1024)
             training(lambda: Stack(1, 48), sgd, regression, steps=2, clip=0.5)(run)
 
     ranks(6).runs_like_one_process(on("aabbcc", loop), backend)
@@ -106,7 +106,7 @@ def test_writes_whole_tensor_optimizers_and_checkpoints_know_where_each_shard_is
                 optimizer = torch.optim.Adafactor(model.parameters())
                 run.shard(model, optimizer)
                 naught.load(tmp_path, model, optimizer)
-        run.note("output", model(torch.ones(1, 7)))
+        run.note("output", model(on_device(torch.ones(1, 7))))
         run.note_weights(model)
 
     meshes.runs_like_one_process(ranks(4), on("aabb", loop), backend, **fields)
@@ -114,6 +114,7 @@ def test_writes_whole_tensor_optimizers_and_checkpoints_know_where_each_shard_is
 
 @every_stage
 @pytest.mark.parametrize("fields", [{}, {"tensor_parallel": 2}], ids=str)
+@every_device
 def test_replicas_train_like_one_process(ranks, stage, fields):
     meshes.trains_like_one_process(ranks(4), llama, sgd, language, micro_batches=2, replicas=2, stage=stage, **fields)
 
@@ -125,7 +126,7 @@ def test_replicas_of_a_pipeline(ranks):
         run.shard(model, optimizer)
         for step in range(2):
             for rank in run.ranks:
-                batches = [torch.randn(5, 7, generator=draw(rank, step, micro)) for micro in range(2)]
+                batches = [on_device(torch.randn(5, 7, generator=draw(rank, step, micro))) for micro in range(2)]
                 if hasattr(run, "fields"):
                     assert (naught.data_rank(model), naught.data_size(model)) == (rank, 2)
                     naught.forward_backward(model, lambda model, x: model(x).square().mean(), batches)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import every_backend, sharding_stages
+from harness import every_backend, on_device, sharding_stages
 from harness.loops import LOOPS, Net, batch, looping
 from harness.models import Stack, adamw, language, llama, mlp, regression, sgd
 from harness.oracle import OneRank, draw
@@ -42,7 +42,7 @@ def test_a_checkpoint_inside_a_block_or_around_the_model(ranks, stage, backend):
             return x + checkpoint(lambda x: self.down(self.up(x).tanh()) * self.gain, x, use_reentrant=False)
 
     def loss(model, generator, rank, step):
-        x = torch.randn(5, 7, generator=generator)
+        x = on_device(torch.randn(5, 7, generator=generator))
         return (checkpoint(model, x, use_reentrant=False) if step % 2 else model(x)).square().mean()
 
     def build():
@@ -62,7 +62,7 @@ def test_outputs_may_hide_in_any_object(ranks, stage, backend):
             return Output({"x": [super().forward(box.values["x"][0]).tanh()]})
 
     def loss(model, generator, *_):
-        return model(Output({"x": [torch.randn(5, 7, generator=generator)]})).values["x"][0].square().mean()
+        return model(Output({"x": [on_device(torch.randn(5, 7, generator=generator))]})).values["x"][0].square().mean()
 
     def build():
         return nn.Sequential(Boxed(7, 7), Boxed(7, 7), Boxed(7, 3))
@@ -127,7 +127,7 @@ def test_a_frozen_teacher_that_only_one_rank_asks(ranks, stage, backend):
         run.shard(teacher)
         for step in range(3):
             for rank in run.ranks:
-                target = teacher(batch(rank, step) + 1) if rank == step % 2 else torch.ones(5, 1)
+                target = teacher(batch(rank, step) + 1) if rank == step % 2 else on_device(torch.ones(5, 1))
                 run.backward(student, F.mse_loss(student(batch(rank, step)), target))
             optimizer.step()
             optimizer.zero_grad()

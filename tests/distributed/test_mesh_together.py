@@ -6,7 +6,7 @@ import warnings
 import pytest
 import safetensors.torch
 import torch
-from harness import every_stage
+from harness import every_device, every_stage, on_device
 from harness.models import adamw, gpt2, llama
 from harness.oracle import draw
 from harness.pipelines import language_loss, pipeline_trains_like_one_process, tokens
@@ -24,7 +24,7 @@ def gpt():
 
 
 def text(generator):
-    return torch.randint(256, (2, 6), generator=generator)
+    return on_device(torch.randint(256, (2, 6), generator=generator))
 
 
 def next_byte(model, ids):
@@ -55,11 +55,12 @@ def assert_same_weights(model, oracle, tolerance=1e-5):
 @pytest.mark.halved
 @every_stage
 def test_two_by_two_by_two_ranks_train_like_one_process(ranks, stage):
-    backend = ["collective", "shared", "collective", "late"][stage]
+    backend = ["collective", "shared", "collective", "cuda"][stage]
     pipeline_trains_like_one_process(ranks(8), gpt, next_byte, text, [3, 2], stage=stage, backend=backend, **BOTH)
 
 
 @pytest.mark.parametrize("build", [lambda: llama(2), lambda: gpt2(2)], ids=["llama", "gpt2"])
+@every_device
 def test_a_transformers_model_is_split_and_cut_at_once(ranks, build):
     pipeline_trains_like_one_process(ranks(4), build, language_loss, tokens, **BOTH)
 

@@ -86,7 +86,7 @@ def test_the_default_group_gets_nccl_if_the_ranks_see_enough_gpus_between_them(f
     ],
     ids=str,
 )
-def test_a_pipeline_equals_the_oracle_even_if_each_send_blocks_until_it_is_received(ranks, fields):
+def test_a_pipeline_equals_the_oracle_although_transfers_with_a_peer_run_in_order(ranks, fields):
     arguments = partial(Stack, 8), squared_error, points
     pipeline_trains_like_one_process(ranks(4), *arguments, backend="cuda", steps=1, micro_batches=5, **fields)
 

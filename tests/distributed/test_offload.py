@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import every_backend, every_stage
+from harness import BACKENDS, every_backend, every_device, every_stage, on_device
 from harness.models import FAMILIES, VOCABULARY, Stack, adamw, gpt2, language, llama, regression, sgd
 from harness.oracle import assert_same, draw, training
 from torch import nn
@@ -45,7 +45,7 @@ def sharded(model, **fields):
     return naught.shard(model, adamw(model), device="cpu", **fields)
 
 
-@every_backend
+@pytest.mark.parametrize("backend", [*BACKENDS, "late"])
 @every_stage
 @pytest.mark.parametrize(("family", "size", "optimizer"), [("gpt2", 2, adamw), ("convnet", 3, sgd)])
 def test_all_on_disk_with_accumulation_and_clipping_equals_the_oracle(
@@ -74,7 +74,7 @@ def test_each_setting_alone_equals_the_oracle(ranks, folder, fields, backend):
     ranks(2).trains_like_one_process(Stack, adamw, regression, micro_batches=2, clip=0.5, backend=backend, **fields)
 
 
-@pytest.mark.parametrize(("stage", "backend"), [(1, "collective"), (2, "shared"), (3, "late")])
+@pytest.mark.parametrize(("stage", "backend"), [(1, "collective"), (2, "shared"), (3, "cuda")])
 def test_recomputed_dropout_equals_the_oracle(ranks, stage, backend):
     def loss(model, generator, *_):
         torch.manual_seed(generator.initial_seed())
@@ -87,7 +87,7 @@ def test_recomputed_dropout_equals_the_oracle(ranks, stage, backend):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize(("stage", "backend"), [(1, "shared"), (2, "collective"), (3, "late")])
+@pytest.mark.parametrize(("stage", "backend"), [(1, "shared"), (2, "collective"), (3, "late"), (3, "cuda")])
 def test_mixed_precision_on_disk_is_bit_for_bit_the_run_in_memory(ranks, folder, stage, backend, precision):
     loop = training(Stack, adamw, regression, micro_batches=2, clip=0.5)
     fields = {"stage": stage, "precision": precision} | ({"loss_scale": 256} if precision == "fp16" else {})
@@ -100,13 +100,16 @@ def test_mixed_precision_on_disk_is_bit_for_bit_the_run_in_memory(ranks, folder,
 @every_backend
 def test_ranks_that_take_different_paths_equal_the_oracle_on_disk(ranks, folder, backend):
     def loss(model, generator, rank, step):
-        return model(torch.randn(5, 7, generator=generator), [[0, 1, 1, 2], [2, 0], [1]][(rank + step) % 3]).mean()
+        return model(
+            on_device(torch.randn(5, 7, generator=generator)), [[0, 1, 1, 2], [2, 0], [1]][(rank + step) % 3]
+        ).mean()
 
     fields = EVERYTHING | folder | {"backend": backend}
     ranks(2).trains_like_one_process(Stack, adamw, loss, micro_batches=lambda rank, step: (rank + step) % 3, **fields)
 
 
 @pytest.mark.parametrize("stage", [1, 3])
+@every_device
 def test_optimizers_of_whole_tensors_and_frozen_blocks_equal_the_oracle_on_disk(ranks, folder, stage):
     def build():
         model = Stack()
@@ -141,7 +144,7 @@ def test_tensors_larger_than_a_window_equal_the_oracle_on_disk(ranks, folder):
 @pytest.mark.parametrize("build", [llama, gpt2])
 def test_the_chunked_loss_on_a_sharded_head_equals_the_plain_loss_of_the_oracle(ranks, build, stage, backend):
     def loss(model, generator, *_):
-        ids = torch.randint(VOCABULARY, (2, 9), generator=generator)
+        ids = on_device(torch.randint(VOCABULARY, (2, 9), generator=generator))
         hidden, labels = model.base_model(ids).last_hidden_state[:, :-1], ids[:, 1:].masked_fill(ids[:, 1:] < 5, -100)
         if type(model.lm_head.weight) is nn.Parameter:
             return F.cross_entropy(model.lm_head(hidden).transpose(1, 2), labels)

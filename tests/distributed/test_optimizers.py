@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import every_backend, every_stage, sharding_stages
+from harness import every_backend, every_stage, on_device, sharding_stages
 from harness.models import Stack, language, llama, regression, sgd
 from harness.oracle import OneRank, draw
 from torch import nn
@@ -64,7 +64,10 @@ def test_muon_beside_adamw_gives_the_unsharded_update(ranks, stage, backend):
             # Muon works in bf16, which magnifies the last bit of a gradient: these gradients add up exactly.
             for rank in run.ranks:
                 generator = draw(rank, step)
-                terms = [(p * torch.randint(-9, 9, p.shape, generator=generator)).sum() for p in model.parameters()]
+                terms = [
+                    (p * on_device(torch.randint(-9, 9, p.shape, generator=generator))).sum()
+                    for p in model.parameters()
+                ]
                 run.backward(model, sum(terms))
             for optimizer in optimizers:
                 optimizer.step()
@@ -76,7 +79,11 @@ def test_muon_beside_adamw_gives_the_unsharded_update(ranks, stage, backend):
 
 
 def sometimes(model, generator, rank, step):
-    return model(torch.randn(5, 7, generator=generator), [0, 1 + (step + rank) % 2 * (step > 0)]).square().mean()
+    return (
+        model(on_device(torch.randn(5, 7, generator=generator)), [0, 1 + (step + rank) % 2 * (step > 0)])
+        .square()
+        .mean()
+    )
 
 
 @every_backend
@@ -106,14 +113,14 @@ def test_whole_tensors_are_balanced_over_the_owners(ranks):
     assert sum(sizes) == 4 * 4800 and max(sizes) - min(sizes) <= 4 * 200
 
 
-@every_backend
+@pytest.mark.parametrize("backend", ["shared", "collective"])  # the virtual GPU has no sparse tensors
 @sharding_stages
 def test_sparse_gradients_are_reduced_as_dense_ones(ranks, stage, backend):
     def build():
         return nn.Sequential(nn.Embedding(20, 4, sparse=True), nn.Linear(4, 1))
 
     def loss(model, generator, *_):
-        return model(torch.randint(20, (3,), generator=generator)).square().mean()
+        return model(on_device(torch.randint(20, (3,), generator=generator))).square().mean()
 
     def optimizer(model):
         return torch.optim.SGD(model.parameters(), lr=0.1)

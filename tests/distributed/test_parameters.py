@@ -7,7 +7,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import every_backend, every_stage, sharding_stages
+from harness import device, every_backend, every_stage, on_device, sharding_stages
 from harness.models import Stack, adamw, gpt2, mlp, regression, sgd
 from harness.oracle import OneRank, draw
 from harness.ranks import transport_of
@@ -66,7 +66,7 @@ class Scale(torch.autograd.Function):
 @sharding_stages
 def test_a_weight_read_outside_its_forward_gives_the_right_value_and_gradient(ranks, stage, backend):
     def loss(model, generator, rank, step):
-        ids = torch.randint(11, (2, 5), generator=generator)
+        ids = on_device(torch.randint(11, (2, 5), generator=generator))
         logits = Scale.apply(model(ids), model.temperature)
         penalty = model.lstm.weight_hh_l1.norm() + torch.stack([p.abs().mean() for p in model.parameters()]).sum()
         return F.cross_entropy(logits.flatten(0, 1), ids.flatten()) + 0.1 * penalty * rank
@@ -89,7 +89,7 @@ def test_shapes_names_ties_and_identities_are_the_true_ones(ranks, stage, backen
         assert all(
             isinstance(p, nn.Parameter) and not vars(p).keys() - {"_is_hf_initialized"} for p in model.parameters()
         )
-        assert (model.device, model.dtype) == (torch.device("cpu"), torch.float32)
+        assert (model.device, model.dtype) == (on_device(torch.ones(())).device, torch.float32)
         assert (naught.data_rank(model), naught.data_size(model)) == (rank, 2)
         assert "transformer.wte.weight" in str(model.lm_head.weight) and "(37, 16)" in f"{model.lm_head.weight}"
         assert naught.report(model).sent == 0
@@ -110,7 +110,7 @@ def test_rank_zeros_weights_and_buffers_win(ranks, stage, backend):
     def task(rank):
         model, _ = naught.shard(build(rank), stage=stage, transport=transport_of(backend))
         first = build(0).eval()
-        torch.testing.assert_close(model.eval()(torch.ones(2, 7)), first(torch.ones(2, 7)))
+        torch.testing.assert_close(model.eval()(on_device(torch.ones(2, 7))).cpu(), first(torch.ones(2, 7)))
         model[1].running_mean.add_(rank)
         torch.testing.assert_close(naught.full_state_dict(model), first.state_dict(), rtol=0, atol=0)
         assert bool(naught.full_state_dict(model, rank=1)) == (rank == 1)
@@ -135,7 +135,7 @@ def test_gathered_and_load_state_dict_write_weights_that_training_goes_on_from(r
             if step == 0:
                 with naught.gathered(model.blocks) if sharded else torch.no_grad():
                     run.note("read", model.blocks[1].up.weight)
-                    run.note("forward", model(torch.ones(1, 7)))
+                    run.note("forward", model(on_device(torch.ones(1, 7))))
                     model.blocks[1].up.weight.data.mul_(0.5)
                     if 1 in run.ranks:
                         nn.init.constant_(model.blocks[2].down.bias, 0.25)
@@ -143,7 +143,7 @@ def test_gathered_and_load_state_dict_write_weights_that_training_goes_on_from(r
                 model.load_state_dict(other)
             if step == 2:
                 model.last.load_state_dict({"bias": torch.ones(1)}, strict=False)
-            run.note("forward", model(torch.ones(1, 7)))
+            run.note("forward", model(on_device(torch.ones(1, 7))))
         run.note_weights(model)
 
     ranks(3).runs_like_one_process(loop, stage=stage, backend=backend)
@@ -175,7 +175,7 @@ def _in_gathered(model, action):
 
 def _write_in_forward(model):
     model.first.register_forward_pre_hook(lambda module, _: module.weight.detach().mul_(1) is None or None)
-    model(torch.ones(1, 7))
+    model(on_device(torch.ones(1, 7)))
 
 
 REFUSED = {
@@ -183,7 +183,7 @@ REFUSED = {
         lambda model, _: nn.init.zeros_(model.first.weight),
         lambda model, _: model.first.weight.data.mul_(2),
         lambda model, _: model.first.weight.detach().view(-1)[3:].__setitem__(0, 1),
-        lambda model, _: torch.add(torch.ones(6, 7), 1, out=model.first.weight.data),
+        lambda model, _: torch.add(on_device(torch.ones(6, 7)), 1, out=model.first.weight.data),
         lambda model, _: setattr(model.first.weight, "data", torch.ones(6, 7)),
         lambda model, _: model.first.double(),
         lambda model, _: _write_in_forward(model),
@@ -210,11 +210,13 @@ REFUSED = {
     r"optimizer.state\[parameter\] is sharded": [lambda model, optimizer: optimizer.state[model.first.weight]],
     "cannot be converted.*naught.shard": [lambda model, _: model.half(), lambda model, _: model.to("meta")],
     "assign=True.*first.weight": [lambda model, _: model.load_state_dict(Stack().state_dict(), assign=True)],
-    "first.weight can only be set to None": [lambda model, _: setattr(model.first.weight, "grad", torch.ones(6, 7))],
+    "first.weight can only be set to None": [
+        lambda model, _: setattr(model.first.weight, "grad", on_device(torch.ones(6, 7)))
+    ],
     "never run.*first.weight": [lambda model, _: model.first.weight.register_post_accumulate_grad_hook(print)],
     "first.weight is not its memory": [lambda model, _: model.first.weight.data_ptr()],
     "last.bias was given another shape": [
-        lambda model, _: _in_gathered(model, lambda: setattr(model.last.bias, "data", torch.ones(3)))
+        lambda model, _: _in_gathered(model, lambda: setattr(model.last.bias, "data", on_device(torch.ones(3))))
     ],
     "inside naught.gathered": [lambda model, optimizer: _in_gathered(model, optimizer.step)],
 }
@@ -246,7 +248,7 @@ def test_state_dict_is_whole_and_exact_or_refused(ranks, stage, backend, precisi
                 model.state_dict()
         elif rank == 0:
             torch.save(model.state_dict(), file := io.BytesIO())
-            loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+            loaded = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
             torch.testing.assert_close(loaded, plain.state_dict(), rtol=0, atol=0)
 
     on_ranks(ranks, check, backend, stage=stage, precision=precision)
@@ -256,14 +258,14 @@ def test_state_dict_is_whole_and_exact_or_refused(ranks, stage, backend, precisi
 @sharding_stages
 def test_a_view_that_outlives_its_gather_is_right_or_refused(ranks, stage, backend):
     def check(rank, model, optimizer, plain):
-        assert model.to("cpu").float().cpu() is model and model.first.to(torch.float32) is model.first
+        assert model.to(device()).float() is model and model.first.to(torch.float32) is model.first
         escaped = []
         model.blocks[0].up.register_forward_pre_hook(lambda module, _: escaped.append(module.weight.detach().t()))
-        view, array = model.first.weight.detach()[1:], model.last.weight.detach().numpy()
+        view, array = model.first.weight.detach()[1:], model.last.weight.detach().cpu().numpy()
         for step in range(2):
             regression(model, draw(rank, step)).backward()
-        torch.testing.assert_close(escaped[0], plain.blocks[0].up.weight.t())
-        torch.testing.assert_close(view.clone(), plain.first.weight[1:])
+        torch.testing.assert_close(escaped[0].cpu(), plain.blocks[0].up.weight.t())
+        torch.testing.assert_close(view.clone().cpu(), plain.first.weight[1:])
         assert array.tolist() == plain.last.weight.tolist() == model.last.weight.tolist()
         optimizer.step()
         stepped = naught.full_state_dict(model)["first.weight"][1:]
@@ -271,7 +273,7 @@ def test_a_view_that_outlives_its_gather_is_right_or_refused(ranks, stage, backe
             with pytest.raises(UsageError, match="first.weight.*stale"):
                 view.sum()
         else:
-            torch.testing.assert_close(view.clone(), stepped)
+            torch.testing.assert_close(view.clone().cpu(), stepped)
 
     on_ranks(ranks, check, backend, stage=stage)
 
@@ -306,7 +308,7 @@ def test_integer_and_eight_bit_parameters_stay_uncast(ranks, stage, backend):
             return F.linear(x, self.codes.to(self.scale.dtype)) * self.scale * self.tiny.to(self.scale.dtype)
 
     def check(rank, model, optimizer, plain):
-        model(torch.ones(1, 7)).sum().backward()
+        model(on_device(torch.ones(1, 7))).sum().backward()
         assert naught.full_grad(model.scale).tolist() == [21, 70, 119]
         optimizer.step()
         weights = naught.full_state_dict(model)
@@ -320,7 +322,12 @@ def test_integer_and_eight_bit_parameters_stay_uncast(ranks, stage, backend):
 def test_a_closed_or_deleted_model_says_so(ranks, backend):
     def check(rank, model, optimizer, plain):
         naught.close(model)
-        for action in lambda: model(torch.ones(1, 7)), model.first.weight.sum, optimizer.step, optimizer.zero_grad:
+        for action in (
+            lambda: model(on_device(torch.ones(1, 7))),
+            model.first.weight.sum,
+            optimizer.step,
+            optimizer.zero_grad,
+        ):
             with pytest.raises(UsageError, match="naught.close has freed"):
                 action()
         weight = naught.shard(mlp(), transport=transport_of(backend))[0][0].weight
@@ -338,6 +345,6 @@ def test_a_parameter_goes_on_training_after_a_change_of_dtype_and_back_inside_ga
             model.last.double().float()
         for each in model, plain:
             regression(each, draw(0, 0)).backward()
-        torch.testing.assert_close(naught.full_grad(model.last.weight), plain.last.weight.grad)
+        torch.testing.assert_close(naught.full_grad(model.last.weight).cpu(), plain.last.weight.grad)
 
     on_ranks(ranks, check, backend)

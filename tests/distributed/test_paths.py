@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import every_backend, every_stage, sharding_stages
+from harness import every_backend, every_stage, on_device, sharding_stages
 from harness.models import VOCABULARY, Block, Stack, adamw, llama, regression, sgd
 from harness.oracle import OneRank, draw
 from torch import nn
@@ -18,7 +18,7 @@ def routed(route):
     """The loss of a model that is told its path by `route(rank, step)`."""
 
     def loss(model, generator, rank, step):
-        x, y = (torch.randn(5, width, generator=generator) for width in (7, 1))
+        x, y = (on_device(torch.randn(5, width, generator=generator)) for width in (7, 1))
         return F.mse_loss(model(x, route(rank, step)), y)
 
     return loss
@@ -141,7 +141,7 @@ def test_generation_and_evaluation_may_end_at_different_times(ranks, stage, back
         run.shard(model, optimizer)
         for step in range(2):
             for rank in run.ranks:
-                ids = torch.randint(3, VOCABULARY, (1, 4), generator=draw(rank, step))
+                ids = on_device(torch.randint(3, VOCABULARY, (1, 4), generator=draw(rank, step)))
                 run.note_own(rank, model.generate(ids, max_new_tokens=2 + 3 * rank, do_sample=False, eos_token_id=None))
                 with torch.no_grad():
                     for _ in range(2 - 2 * rank):

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import every_stage
+from harness import every_device, every_stage
 from harness.models import Stack, gpt2, llama, mlp
 from harness.oracle import draw
 from harness.pipelines import language_loss, pipeline_trains_like_one_process, points, squared_error, tokens
@@ -26,12 +26,13 @@ SMALL = Stack, squared_error, points
 
 @every_stage
 @pytest.mark.parametrize("family", FAMILIES)
+@every_device
 def test_two_pipelines_of_an_unmodified_model_equal_the_oracle(ranks, family, stage):
     pipeline_trains_like_one_process(ranks(4), *FAMILIES[family], micro_batches=5, stage=stage)
 
 
 @pytest.mark.halved
-@pytest.mark.parametrize(("stage", "backend"), [(0, "late"), (1, "shared"), (2, "late"), (3, "shared"), (3, "late")])
+@pytest.mark.parametrize(("stage", "backend"), [(0, "cuda"), (1, "shared"), (2, "cuda"), (3, "shared"), (3, "cuda")])
 def test_tied_embeddings_get_their_summed_gradient_over_several_calls(ranks, stage, backend):
     pipeline_trains_like_one_process(
         ranks(4), *FAMILIES["gpt2"], micro_batches=2, calls=2, stage=stage, backend=backend
@@ -50,6 +51,7 @@ SCHEDULES = {
 
 @pytest.mark.parametrize(("pipeline", "stage"), [(2, 3), (4, 2)])
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@every_device
 def test_every_schedule_equals_the_oracle(ranks, schedule, pipeline, stage):
     fields = {"pipeline_parallel": pipeline, "stage": stage, **SCHEDULES[schedule]}
     pipeline_trains_like_one_process(ranks(4), *STACK, micro_batches=5, steps=1, **fields)
@@ -70,6 +72,7 @@ def test_without_a_pipeline_it_is_plain_accumulation(ranks, size):
     [{"precision": "fp16", "loss_scale": 64.0, "tolerance": 5e-3}, {"recompute": True}, {"offload_optimizer": "cpu"}],
     ids=str,
 )
+@every_device
 def test_a_pipeline_works_with(ranks, fields):
     pipeline_trains_like_one_process(ranks(4), *SMALL, steps=1, **fields)
 

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from harness import every_backend, every_stage
+from harness import every_backend, every_stage, on_device
 from harness.models import FAMILIES, Stack, classification, convnet, language, llama, mlp, regression, sgd
 from harness.oracle import draw
 from harness.ranks import transport_of
@@ -22,7 +22,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def with_masters(dtype, size, steps, scale):
     """One plain process: half-precision weights compute, and fp32 masters take the fp32 sum of their gradients."""
     torch.manual_seed(0)
-    masters = llama(layers=2)
+    masters = on_device(llama(layers=2))
     model, optimizer, losses = copy.deepcopy(masters), torch.optim.SGD(masters.parameters(), lr=0.3), []
     for step in range(steps):
         for parameter, master in zip(model.parameters(), masters.parameters(), strict=True):
@@ -56,7 +56,9 @@ def test_the_loss_curve_tracks_an_unsharded_run_with_master_weights(ranks, stage
             optimizer.zero_grad()
         return torch.stack(losses).detach(), naught.full_state_dict(model)
 
-    expected_losses, expected_weights = with_masters(DTYPES[precision], 2, 6, scale.get("loss_scale", 1))
+    expected_losses, expected_weights = ranks(2).alone(
+        with_masters, DTYPES[precision], 2, 6, scale.get("loss_scale", 1), backend=backend
+    )
     assert expected_losses[4].mean() < expected_losses[0].mean() - 0.1
     tolerance = 1e-5 if grad_precision == "fp32" else 1e-2  # bf16 sums have 8 bits
     for rank, (losses, weights) in enumerate(ranks(2).run(task, backend=backend)):

@@ -13,7 +13,7 @@ from harness.ranks import transport_of
 import naught
 from naught.comm import quantization
 
-wired = pytest.mark.parametrize("backend", ["collective", "late"])
+wired = pytest.mark.parametrize("backend", ["collective", "cuda"])
 BLOCK_BYTES = 4 * 4304  # of a `Stack` of width 32, with its padding
 
 
@@ -70,7 +70,7 @@ def test_rounding_errs_by_half_a_step_of_each_blocks_own_scale(dtype):
         assert torch.equal(total, back.sum(0))
 
 
-@pytest.mark.parametrize("backend", ["shared", "collective", "late"])
+@pytest.mark.parametrize("backend", ["shared", "collective", "cuda"])
 @pytest.mark.parametrize(
     "fields",
     [{"quantize": True}, {"quantize": "weights", "host_copy": True}, {"quantize": "gradients", "stage": 0}],

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from harness import every_stage
+from harness import device, every_device, every_stage, on_device
 from harness.meshes import play_on_mesh, runs_like_one_process, trains_like_one_process
 from harness.models import VOCABULARY, Stack, adamw, gpt2, language, llama, regression, sgd
 from harness.oracle import assert_same, draw, training
@@ -26,7 +26,7 @@ def family(name, **overrides):
 
 
 def tokens(generator):
-    return torch.randint(VOCABULARY, (2, 9), generator=generator)
+    return on_device(torch.randint(VOCABULARY, (2, 9), generator=generator))
 
 
 def own_loss(model, generator, *_):
@@ -47,7 +47,7 @@ def chunked(model, generator, *_):
 @pytest.mark.halved
 @every_stage
 def test_llama_on_two_by_two_ranks_trains_like_one_process(ranks, stage):
-    backend, optimizer = ["collective", "shared", "late", "late"][stage], [sgd, adamw][stage % 2]
+    backend, optimizer = ["collective", "shared", "collective", "cuda"][stage], [sgd, adamw][stage % 2]
     fields = {"stage": stage, "backend": backend, "tensor_parallel": 2}
     trains_like_one_process(ranks(4), lambda: llama(2), optimizer, language, steps=3, micro_batches=2, **fields)
 
@@ -65,11 +65,13 @@ def test_llama_on_two_by_two_ranks_trains_like_one_process(ranks, stage):
     ],
     ids=["gpt2", "gpt2's logits", "tied llama", "built-in", "qwen3", "gemma2", "phi3"],
 )
+@every_device
 def test_a_models_own_plan_trains_like_one_process(ranks, build, loss):
     trains_like_one_process(ranks(2), build, sgd, loss, tensor_parallel=2)
 
 
 @pytest.mark.parametrize("loss", [language, own_loss, chunked])
+@every_device
 def test_four_ranks_split_a_vocabulary_and_a_width_that_they_do_not_divide(ranks, loss):
     def build():
         return llama(1, num_key_value_heads=4, intermediate_size=27)
@@ -77,9 +79,10 @@ def test_four_ranks_split_a_vocabulary_and_a_width_that_they_do_not_divide(ranks
     trains_like_one_process(ranks(4), build, sgd, loss, tensor_parallel=4)
 
 
+@every_device
 def test_a_users_plan_trains_like_one_process_though_data_ranks_take_different_paths(ranks):
     def loss(model, generator, rank, step):
-        return model(torch.randn(5, 7, generator=generator), order=[[0, 1], [2, 0, 0]][rank]).square().mean()
+        return model(on_device(torch.randn(5, 7, generator=generator)), order=[[0, 1], [2, 0, 0]][rank]).square().mean()
 
     fields = {"tensor_parallel": 2, "tensor_plan": PLAN}
     trains_like_one_process(ranks(4), Stack, adamw, loss, micro_batches=lambda rank, step: 1 + rank, **fields)
@@ -103,6 +106,7 @@ def test_torchs_styles_make_a_plan_for_attention_that_counts_its_heads(ranks):
     trains_like_one_process(ranks(2), Attention, sgd, regression, tensor_parallel=2, tensor_plan=plan)
 
 
+@every_device
 def test_lora_is_split_with_the_layers_that_it_adapts(ranks):
     def build():
         import peft
@@ -115,11 +119,12 @@ def test_lora_is_split_with_the_layers_that_it_adapts(ranks):
     trains_like_one_process(ranks(2), build, sgd, language, tensor_parallel=2)
 
 
+@every_device
 def test_an_inputs_gradient_is_whole_and_can_be_penalized(ranks):
     def loop(run):
         model = Stack(2)
         run.shard(model, sgd(model))
-        x = torch.randn(5, 7, generator=draw(0, 0), requires_grad=True)
+        x = torch.randn(5, 7, generator=draw(0, 0)).to(device()).requires_grad_()
         (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
         run.note("slope", slope)
         run.backward(model, slope.square().sum())
@@ -223,12 +228,13 @@ class Noisy(nn.Module):
         return outer
 
 
+@every_device
 def test_dropout_is_the_same_on_whole_activations_and_differs_on_pieces_whatever_the_seeds(ranks):
     def masks(rank):
         model, _ = naught.shard(Noisy(), tensor_parallel=2, tensor_plan={"up": "colwise", "down": "rowwise"})
         torch.manual_seed(rank)
         for _ in range(4):
-            model(torch.ones(9, 7))
+            model(on_device(torch.ones(9, 7)))
         naught.close(model)
         return {kind: [tuple(mask.flatten().tolist()) for mask in made] for kind, made in model.masks.items()}
 
@@ -238,25 +244,28 @@ def test_dropout_is_the_same_on_whole_activations_and_differs_on_pieces_whatever
     assert len({mask for result in results for mask in result["piece"]}) == 16
 
 
+@every_device
 def test_dropout_of_whole_activations_draws_the_masks_of_one_process(ranks):
     trains_like_one_process(ranks(2), lambda: GPT(2, 64, dropout=0.3), sgd, chunked, tensor_parallel=2)
 
 
+@pytest.mark.parametrize("backend", ["late", "cuda"])
 @pytest.mark.parametrize("offload", [None, "cpu", "disk"])
-def test_partitioned_checkpoints_replay_dropout_and_change_nothing(ranks, offload, tmp_path):
+def test_partitioned_checkpoints_replay_dropout_and_change_nothing(ranks, offload, backend, tmp_path):
     loop = training(lambda: gpt2(2, resid_pdrop=0.2, attn_pdrop=0.2), sgd, language, steps=2)
     fields = {"recompute": True, "partition_activations": True, "offload_activations": offload}
     fields |= {"offload_folder": tmp_path} if offload == "disk" else {}
-    _, plain = play_on_mesh(ranks(2), loop, tensor_parallel=2)
-    assert_same(play_on_mesh(ranks(2), loop, "late", tensor_parallel=2, **fields)[1], plain[0], tolerance=1e-7)
+    _, plain = play_on_mesh(ranks(2), loop, backend, tensor_parallel=2)
+    assert_same(play_on_mesh(ranks(2), loop, backend, tensor_parallel=2, **fields)[1], plain[0], tolerance=1e-7)
 
 
 @pytest.mark.parametrize("size", [2, 4])
+@every_device
 def test_partitioned_checkpoints_take_one_tth_of_the_memory(ranks, size):
     def kept(rank, partition):
         fields = {"tensor_plan": PLAN, "recompute": True, "partition_activations": partition}
         model, _ = naught.shard(Stack(3, 32), tensor_parallel=size, **fields)
-        model(torch.ones(128, 7)).sum().backward()
+        model(on_device(torch.ones(128, 7))).sum().backward()
         report = naught.report(model)
         naught.close(model)
         return report.activations

@@ -19,7 +19,7 @@ from naught.comm.pairwise import Pairwise
 from naught.zero.gradient import GradBuffer
 from naught.zero.unit import Unit
 
-wired = pytest.mark.parametrize("backend", ["collective", "late"])
+wired = pytest.mark.parametrize("backend", ["collective", "cuda"])
 
 
 @contextlib.contextmanager

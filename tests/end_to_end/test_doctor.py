@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from harness.forking import run_python
 from two_hosts import ADDRESSES, INTERFACE, Unavailable, two_hosts
 
 import naught
@@ -23,7 +24,7 @@ DOCTOR = [sys.executable, "-m", "naught", "doctor", "--device=cpu"]
 
 
 def test_a_sound_machine_passes_every_check_and_is_left_as_it_was(tmp_path):
-    done = subprocess.run([*DOCTOR, "--json"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    done = run_python(*DOCTOR[1:], "--json", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     report = json.loads(done.stdout)
     assert report["ok"] and len(report["hosts"]) == 2 and not any(tmp_path.iterdir())

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+import virtual_gpu
+from harness.forking import need_virtual_gpu, run_python
 from train_cases import as_arguments, assert_matches_plain_run, metrics, prepare, tiny
 
 from naught.launcher.processes import loopback_store, rank_environment
@@ -76,6 +78,18 @@ def test_ctrl_c_saves_and_another_launcher_resumes_on_fewer_ranks_to_the_plain_r
     assert_matches_plain_run(given, prepare(tiny(tmp_path, steps=steps, output=str(tmp_path / "plain"), **flags)))
 
 
+def test_the_command_takes_a_rank_for_each_gpu_and_gives_the_plain_result(tmp_path):
+    need_virtual_gpu()
+    with virtual_gpu.session(gpus=2) as session:
+        given = tiny(tmp_path, device=None, steps=3)
+        result = run_python(*NAUGHT[1:], *as_arguments(given), env=session.environment)
+        assert result.returncode == 0, result.stderr
+    ranks = [report for report in session.reports if report.rank is not None]
+    assert [list(report.contexts) for report in ranks] == [[0], [1]]
+    assert {each.op.split()[0] for report in ranks for each in report.collectives} == {"nccl"}
+    assert_matches_plain_run(given, prepare(tiny(tmp_path, steps=3, output=str(tmp_path / "plain"))))
+
+
 @pytest.mark.slow
 def test_a_killed_rank_ends_the_job_with_advice_on_memory(tmp_path):
     with training(tiny(tmp_path, ranks=2, steps=ENDLESS)) as (process, ranks):
@@ -96,11 +110,10 @@ def test_even_a_frozen_rank_does_not_outlive_a_killed_launcher(tmp_path):
         assert not any(map(alive, ranks))
 
 
-@pytest.mark.slow
 def test_an_error_on_every_rank_is_printed_once(tmp_path):
     (tmp_path / "file").touch()
     given = tiny(tmp_path, ranks=2, offload_optimizer="disk", offload_folder=tmp_path / "file/offload")
-    result = subprocess.run([*NAUGHT, *as_arguments(given)], capture_output=True, text=True, timeout=120)
+    result = run_python(*NAUGHT[1:], *as_arguments(given))
     assert result.returncode == 1 and result.stderr.count("\n") == 1 and "file/offload" in result.stderr
 
 

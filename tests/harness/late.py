@@ -1,4 +1,4 @@
-"""A backend that shows on a CPU the races that CUDA streams would have.
+"""A backend that shows missing waits for the CPU's worker threads, which the virtual GPU does not check.
 
 Work starts only when somebody waits for it, and until then its outputs are NaN. So a missing wait reads NaN, or
 changes an input before the work has read it. The collectives are the ones that NCCL is given.

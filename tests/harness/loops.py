@@ -5,6 +5,7 @@ import contextlib
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from harness import device, on_device
 from harness.models import Stack, sgd
 from harness.oracle import draw
 
@@ -17,7 +18,7 @@ def kind(function):
 
 
 def batch(rank, step, micro=0):
-    return torch.randn(5, 7, generator=draw(rank, step, micro))
+    return on_device(torch.randn(5, 7, generator=draw(rank, step, micro)))
 
 
 def _fail(*_):
@@ -177,7 +178,7 @@ def checkpoint_not_reentrant(run, model, optimizer, step):
 @kind
 def autocast(run, model, optimizer, step):
     for rank in run.ranks:
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device(), torch.bfloat16):
             loss = model(batch(rank, step)).float().mean()
         run.backward(model, loss)
     finish(optimizer)

@@ -1,7 +1,7 @@
 """Plays a training loop on a mesh, against the oracle of its data ranks."""
 
 from harness.oracle import OneRank, assert_same, play, training
-from harness.ranks import oracle_of, transport_of
+from harness.ranks import transport_of
 from naught.mesh import Mesh
 
 
@@ -18,7 +18,7 @@ def play_on_mesh(job, loop, backend="collective", **fields):
 
 def runs_like_one_process(job, loop, backend="collective", tolerance=1e-5, **fields):
     size, results = play_on_mesh(job, loop, backend, **fields)
-    assert_same(results, play(loop, oracle_of(size, backend, fields)), tolerance)
+    assert_same(results, job.expected(loop, size, backend, fields), tolerance)
 
 
 def trains_like_one_process(job, build, optimizer, loss, steps=2, micro_batches=1, clip=0.5, **fields):

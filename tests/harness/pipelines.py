@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import naught
-from harness import device
+from harness import device, on_device
 from harness.models import VOCABULARY, sgd
 from harness.oracle import draw
 from harness.ranks import transport_of
@@ -47,12 +47,13 @@ def train_beside_the_oracle(build, loss_fn, batch, micro_batches=3, calls=1, ste
         return model, sgd(model)
 
     (model, optimizer), (oracle, plain) = built(), built()
+    on_device(oracle)
     naught.shard(model, optimizer, **{"device": device()} | fields)
     me, size = naught.data_rank(model), naught.data_size(model)
     counts = [micro_batches] * size if isinstance(micro_batches, int) else micro_batches
     for step in range(steps):
         for call in range(calls):
-            data = [[batch(draw(r, step, 10 * call + i)) for i in range(count)] for r, count in enumerate(counts)]
+            data = on_device([[batch(draw(r, step, 10 * call + i)) for i in range(n)] for r, n in enumerate(counts)])
             means = [torch.stack([loss_fn(oracle, each) for each in batches]).mean() for batches in data]
             (sum(means) / size).backward()
             same(naught.forward_backward(model, loss_fn, data[me]), means[me].detach(), "the loss")

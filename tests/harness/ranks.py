@@ -1,16 +1,19 @@
 """A job of real processes, which runs a test's function or training loop on each rank, on one of the backends."""
 
+import copy
+
 from harness.oracle import OneProcess, OneRank, assert_same, play, training
 from harness.workers import Workers
+
+GPU_ORACLE = Workers(1, group_backend=None, gpu=True)
 
 
 def transport_of(backend):
     return "collective" if backend in ("late", "cuda") else backend
 
 
-def oracle_of(size, backend, fields):
-    """The virtual GPU computes with the CPU's kernels, so its oracle is the CPU's."""
-    return OneProcess(size, "cpu" if backend == "cuda" else fields.get("device", "cpu"))
+def _play_oracle(size, loop, device):
+    return play(loop, OneProcess(size, device))
 
 
 def _play(rank, size, loop, fields):
@@ -24,6 +27,13 @@ class Ranks:
         self.size, self.group_backend = size, group_backend or "gloo"
         self._on_cpus = Workers(size, self.group_backend)
         self._on_gpus = Workers(size, group_backend or "cpu:gloo,cuda:nccl", True, one_visible_gpu)
+        self.device = "cpu"
+
+    def on(self, device):
+        """This job, but if `device` is "cuda" on virtual GPUs whatever the backend."""
+        job = copy.copy(self)
+        job.device = device
+        return job
 
     def stop(self):
         self._on_cpus.stop()
@@ -31,14 +41,26 @@ class Ranks:
 
     def run(self, function, *args, backend=None, may_die=()):
         """Return what `function(rank, *args)` gives on each rank. Any fault on a virtual GPU fails it."""
-        return (self._on_gpus if backend == "cuda" else self._on_cpus).run(function, args, backend, may_die)
+        return (self._on_gpus if "cuda" in (backend, self.device) else self._on_cpus).run(
+            function, args, backend, may_die
+        )
+
+    def alone(self, function, *args, backend=None):
+        """Return `function(*args)` from one plain process with a device like the ranks'. This is for oracles."""
+        if "cuda" not in (backend, self.device):
+            return function(*args)
+        return GPU_ORACLE.run(lambda _: function(*args), (), None, ())[0]
+
+    def expected(self, loop, size, backend, fields):
+        """What plain PyTorch notes in `loop`, on the batches of `size` data ranks."""
+        return self.alone(_play_oracle, size, loop, fields.get("device"), backend=backend)
 
     def play(self, loop, backend="collective", **fields):
         """Return what each rank notes in `loop`, sharded with the fields of Config."""
         return self.run(_play, self.size, loop, {"transport": transport_of(backend)} | fields, backend=backend)
 
     def runs_like_one_process(self, loop, backend="collective", tolerance=1e-5, **fields):
-        expected = play(loop, oracle_of(self.size, backend, fields))
+        expected = self.expected(loop, self.size, backend, fields)
         assert_same(self.play(loop, backend, **fields), expected, tolerance)
 
     def trains_like_one_process(self, build, optimizer, loss, steps=3, micro_batches=1, clip=None, **fields):

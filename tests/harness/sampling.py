@@ -1,28 +1,58 @@
-"""Thins the tests that take real processes, so that the default run stays short. `--every-case` runs them all."""
+"""Thins the tests that take real processes, so that the default run stays short. `--every-case` runs them all.
+
+A table is the cases of one test, and each of its `parametrize` marks is an axis. The sample depends on a seed, which is
+the commit unless `--seed` gives one, so that over a few commits every case runs.
+"""
 
 import itertools
 import math
+import random
+import subprocess
 from collections import defaultdict
 
-
-def kept(sizes):
-    """For each case of a table, whether it runs. Of n axes, any values of n - 1 meet in a case that does.
-
-    So does the last case, which is the hardest: stage 3 on the late backend. Of one axis, every second runs.
-    """
-    cases, stride = itertools.product(*(reversed(range(size)) for size in sizes)), min(sizes) if sizes[1:] else 2
-    return [sum(case) % stride == 0 for case in cases]
+SHARE = 1 / 8  # the least part of a table with several axes that runs, beside its pinned cases
 
 
-def left_out(items):
+def commit(folder):
+    """The default seed. Outside a git checkout it is constant."""
+    try:
+        return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=folder, stderr=subprocess.PIPE, text=True)[:7]
+    except (OSError, subprocess.CalledProcessError):
+        return "0"
+
+
+def sample(sizes, pinned, share, seed):
+    """The numbers of the cases that run: the `pinned`, one for each value of an axis, and `share` of all others."""
+    cases = [set(enumerate(case)) for case in itertools.product(*map(range, sizes))]
+    others = [number for number in range(len(cases)) if number not in pinned]
+    random.Random(seed).shuffle(others)
+    chosen = []
+    missing = set().union(*cases).difference(*(cases[number] for number in pinned)) if len(sizes) > 1 else set()
+    while missing or len(chosen) < share * (len(cases) - len(pinned)):
+        chosen.append(max(others, key=lambda number: len(cases[number] & missing)))
+        others.remove(chosen[-1])
+        missing -= cases[chosen[-1]]
+    return {*pinned, *chosen}
+
+
+def is_pinned(params):
+    """Stage 3, which is also the default, always runs on the backend "cuda"."""
+    if params.get("ranks_device") == "cuda":
+        return params.get("stage") == 3
+    return params.get("backend") == "cuda" and params.get("stage", 3) == 3
+
+
+def left_out(items, seed):
     tables = defaultdict(list)
     for item in items:
+        if {"ranks", "fresh_ranks"} & set(item.fixturenames):
+            tables[item.function].append(item)
         if item.get_closest_marker("slow"):
             yield item
-        elif {"ranks", "fresh_ranks"} & set(item.fixturenames):
-            tables[item.function].append(item)
     for cases in tables.values():
         sizes = [len(mark.args[1]) for mark in cases[0].iter_markers("parametrize")]
-        sampled = len(sizes) > 1 or cases[0].get_closest_marker("halved")
-        if sampled and len(cases) == math.prod(sizes):  # with fewer, these cases were asked for by name
-            yield from (case for case, runs in zip(cases, kept(sizes), strict=True) if not runs)
+        share = SHARE if len(sizes) > 1 else 1 / 2 if cases[0].get_closest_marker("halved") else None
+        if share and len(cases) == math.prod(sizes):  # with fewer, these cases were asked for by name
+            pinned = {number for number, case in enumerate(cases) if is_pinned(case.callspec.params)}
+            kept = sample(sizes, pinned, share, f"{seed} {cases[0].originalname}")
+            yield from (case for number, case in enumerate(cases) if number not in kept)

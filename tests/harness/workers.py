@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import gc
+import io
 import multiprocessing.connection
 import os
 import pickle
@@ -27,12 +28,21 @@ class RankFailed(AssertionError):
     pass
 
 
+class _ToCpu(cloudpickle.Pickler):
+    """The test's own process has no GPU to receive a tensor on."""
+
+    def reducer_override(self, value):
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(value)
+
+
 def _call(rank, function, args, backend):
     with late.running_late() if backend == "late" else contextlib.nullcontext():
-        answer = cloudpickle.dumps((True, function(rank, *args)))
+        _ToCpu(answer := io.BytesIO()).dump((True, function(rank, *args)))
     if virtual_gpu.installed() and (faults := virtual_gpu.take_faults()):
         raise AssertionError("the virtual GPU found faults:\n" + "\n".join(map(str, faults[:20])))
-    return answer
+    return answer.getvalue()
 
 
 def _serve(rank, size, folder, pipe, group_backend, one_visible_gpu):
@@ -48,7 +58,8 @@ def _serve(rank, size, folder, pipe, group_backend, one_visible_gpu):
         if one_visible_gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
         torch.cuda.set_device(0 if one_visible_gpu else rank)
-    dist.init_process_group(group_backend, f"file://{folder}/store", rank=rank, world_size=size)
+    if group_backend:
+        dist.init_process_group(group_backend, f"file://{folder}/store", rank=rank, world_size=size)
     with contextlib.suppress(EOFError):
         while True:
             task = pipe.recv_bytes()

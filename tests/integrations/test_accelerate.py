@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from accelerate.utils import GradScalerKwargs, ProjectConfiguration
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
+from harness import every_device
 from harness.models import Stack, adamw, sgd
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
@@ -80,6 +81,7 @@ def distilled(config, folder, resume=False, apart=False):
 
 
 @pytest.mark.parametrize(("config", "apart"), [(Config(), False), (COLLECTIVE, True)])
+@every_device
 def test_a_loop_trains_evaluates_saves_and_resumes(ranks, tmp_path, config, apart):
     weights, figures = alone(distilled, None, tmp_path / "stock")
     assert figures["norm"] > 0.5

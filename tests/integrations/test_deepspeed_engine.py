@@ -14,7 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from harness import device
 from harness.models import Stack, regression
+from harness.ranks import transport_of
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -48,19 +50,23 @@ def plain_losses(config):
 
 @pytest.mark.halved
 @pytest.mark.parametrize(
-    ("stage", "optimizer", "scheduler", "clip", "transport"),
+    ("stage", "optimizer", "scheduler", "clip", "backend"),
     [
         (0, cases.SGD, "LRRangeTest", 0.5, "collective"),
         (1, cases.SGD, "WarmupLR", 0, "shared"),
         (2, cases.ADAM, "OneCycle", 0.5, "collective"),
         (3, cases.SGD, "WarmupCosineLR", 0.5, "collective"),
+        (3, cases.ADAM, "WarmupCosineLR", 0.5, "cuda"),
         (3, {"type": "Lamb", "params": {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}}, "WarmupLR", 1, "shared"),
         (3, {"type": "Lion", "params": {"weight_decay": 0.1}}, "WarmupDecayLR", 1, "shared"),
     ],
 )
-def test_a_script_trains_like_one_process(ranks, stage, optimizer, scheduler, clip, transport):
+def test_a_script_trains_like_one_process(ranks, stage, optimizer, scheduler, clip, backend):
     config = cases.config_of(stage, optimizer, scheduler, gradient_clipping=clip)
-    seen = ranks(2).run(lambda rank: cases.train(deepspeed, config, transport=transport, device="cpu")["loss"])
+    seen = ranks(2).run(
+        lambda rank: cases.train(deepspeed, config, transport=transport_of(backend), device=device())["loss"],
+        backend=backend,
+    )
     torch.testing.assert_close(torch.tensor(seen), torch.tensor(plain_losses(config)), rtol=1e-5, atol=1e-5)
 
 

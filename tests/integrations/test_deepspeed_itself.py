@@ -1,19 +1,17 @@
 """The same script under DeepSpeed itself and under naught. With `-s` it prints the largest differences."""
 
-import importlib.util
+import importlib.machinery
 import os
+import sys
 
 import deepspeed_cases as cases
 import pytest
 import torch
+from harness import skip_unless_in_ci
 from harness.ranks import Ranks
 
 from naught.deepspeed_config import read
 from naught.integrations import deepspeed as stand_in
-
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("deepspeed") is None, reason="compares with DeepSpeed, which is not installed"
-)
 
 RUNS = {
     "sgd": (cases.SGD, "WarmupCosineLR", {}),
@@ -26,6 +24,8 @@ RUNS = {
 @pytest.fixture(scope="module")
 def job():
     """Processes of its own, since DeepSpeed changes torch as it is imported."""
+    if importlib.machinery.PathFinder.find_spec("deepspeed") is None:
+        skip_unless_in_ci("compares with DeepSpeed, which is not installed: run `make deepspeed`")
     job = Ranks(2)
     yield job
     job.stop()
@@ -33,6 +33,8 @@ def job():
 
 def real(rank):
     os.environ.update(DS_ACCELERATOR="cpu", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_SIZE="2")
+    if sys.modules["deepspeed"] is None:  # the harness hides it
+        del sys.modules["deepspeed"]
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would be compiled first

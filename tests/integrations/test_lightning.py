@@ -7,6 +7,7 @@ import lightning
 import pytest
 import torch
 import torchmetrics
+from harness import device, every_device
 from harness.models import Stack, adamw, sgd
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
@@ -81,7 +82,7 @@ def trainer_of(fields, **changes):
     options = {"max_epochs": 2, "logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
     options |= {"use_distributed_sampler": False}  # it would shuffle
     strategy = "auto" if fields is None else NaughtStrategy(**fields)
-    return lightning.Trainer(accelerator="cpu", devices=size(), strategy=strategy, **options | changes)
+    return lightning.Trainer(accelerator=device(), devices=size(), strategy=strategy, **options | changes)
 
 
 def weights_of(model, fields):
@@ -108,6 +109,7 @@ CLIPPED = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
         (COLLECTIVE, Alternating, {}),
     ],
 )
+@every_device
 def test_losses_metrics_and_weights_are_the_stock_trainers(ranks, fields, build, changes):
     expected = alone(fitted, None, build(), **changes)
     for seen in on(ranks(2), fitted, fields, build(), **changes):

@@ -12,6 +12,7 @@ import tokenizers
 import torch
 import transformers
 import trl
+from harness import every_device
 from harness.models import VOCABULARY, llama
 from trainer_cases import alone, example, launched, on, same, size, without_unpickling
 
@@ -92,6 +93,7 @@ ADAM = {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-2, "we
         (Config(tensor_parallel=2), {"data_ranks": 1}),
     ],
 )
+@every_device
 def test_losses_norms_and_weights_are_the_stock_trainers(ranks, tmp_path, config, changes):
     changes = changes | {"eval_strategy": "steps", "eval_steps": 2}
     expected = alone(trained, tmp_path, None, **changes)
@@ -122,6 +124,7 @@ def with_dropout(folder, resume):
     return trained(folder, Config(), resume, **options)
 
 
+@every_device
 def test_a_resumed_run_draws_the_same_dropout(ranks, tmp_path):
     whole = on(ranks(2), with_dropout, tmp_path, None)
     torch.testing.assert_close(on(ranks(2), with_dropout, tmp_path, tmp_path / "checkpoint-2"), whole, rtol=0, atol=0)
@@ -160,6 +163,7 @@ def evaluated_first(folder, config, base):
     return outcome(trainer) | figures | {"logits": trainer.predict(records(4, 2)).predictions[:, :3]}
 
 
+@every_device
 def test_a_deferred_model_evaluates_trains_twice_and_predicts(ranks, tmp_path):
     model_of().save_pretrained(tmp_path / "base")
     expected = alone(evaluated_first, tmp_path, None, tmp_path / "base")
@@ -175,6 +179,7 @@ def with_adapter(folder, config, resume=None):
     return outcome(trainer)
 
 
+@every_device
 def test_lora_saves_an_adapter_that_peft_loads_and_checkpoints_without_the_base(ranks, tmp_path):
     expected = alone(with_adapter, tmp_path / "stock", None)
     same(on(ranks(2), with_adapter, tmp_path, COLLECTIVE)[0], expected)

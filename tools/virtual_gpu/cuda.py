@@ -41,6 +41,7 @@ def _properties(device: object = None) -> types.SimpleNamespace:
     if not 0 <= (index := cuda._get_device_index(device, optional=True)) < len(_visible):
         raise AssertionError("Invalid device id")
     sizes = {"major": 9, "minor": 0, "total_memory": MEMORY, "multi_processor_count": 132}
+    sizes |= {"clock_rate": 1980000, "memory_clock_rate": 2619000, "memory_bus_width": 5120}
     return types.SimpleNamespace(name="NVIDIA H100 80GB HBM3", uuid=_visible[index], **sizes)
 
 
@@ -112,6 +113,12 @@ def _resize_storage(storage: torch.UntypedStorage, nbytes: int, on_cpu=torch.Unt
     return storage
 
 
+def _new_storage(cls: type, *args: object, **options: object) -> torch.UntypedStorage:
+    if options.get("device") is not None and torch.device(options["device"]).type == "cuda":
+        return torch.empty(args or 0, dtype=torch.uint8, device=options["device"]).untyped_storage()
+    return torch._C.StorageBase.__new__(cls, *args, **options)
+
+
 def install(gpus: int) -> None:
     if not 1 <= gpus <= MAX_GPUS:
         raise ValueError(f"There can be 1 to {MAX_GPUS} virtual GPUs, not {gpus}.")
@@ -151,4 +158,5 @@ def install(gpus: int) -> None:
         mem_get_info=lambda device=None: (MEMORY - library.allocated(), MEMORY),
     )
     cuda.nccl.version = lambda: (2, 28, 0)
+    torch.UntypedStorage.__new__ = _new_storage
     torch.UntypedStorage.resize_ = _resize_storage

@@ -4,6 +4,7 @@ A collective blocks the host until it is over. As under NCCL, it counts as one l
 asynchronous, on a stream of the group's own, which `Work.wait` makes the current stream follow.
 """
 
+import contextlib
 import warnings
 from collections.abc import Callable
 
@@ -20,9 +21,11 @@ OPERATORS = [
     *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_", "send", "recv_"),
 ]
 POINT_TO_POINT = {"send": point_to_point.send, "recv_": point_to_point.receive}
+# Straight to the CPU's kernel, so that whoever intercepts collectives sees each once.
+_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _registrations = torch.library.Library("c10d", "IMPL")  # they last as long as this object
 _on_cpu: dict[str, tuple[dist.ProcessGroup, dist.ProcessGroup]] = {}
-_streams: dict[tuple[str, torch.device], torch.cuda.Stream] = {}
+_streams: dict[tuple[str, torch.device], torch.Stream] = {}
 
 
 class ProcessGroupNCCL(dist.ProcessGroupGloo):
@@ -52,7 +55,7 @@ def _cpu_group(group: dist.ProcessGroup, device: torch.device, check_gpus: bool)
 def _refuse_shared_gpus(group: dist.ProcessGroup, device: torch.device) -> None:
     own = torch.tensor([torch.cuda.get_device_properties(device).uuid.node], device="cpu")
     gpus = torch.empty(group.size(), dtype=own.dtype, device="cpu")
-    group._allgather_base(gpus, own).wait()
+    _run_on_gloo(torch.ops.c10d._allgather_base_.default, (gpus, own), group, ())
     if len(set(gpus.tolist())) < group.size():
         raise dist.DistBackendError("NCCL error: invalid usage. Duplicate GPU detected")
 
@@ -66,23 +69,23 @@ def _work(device: torch.device) -> torch.ScriptObject:
 
 def _launch(name: str, group: dist.ProcessGroup, reads: list, writes: list, asynchronous: bool) -> torch.ScriptObject:
     device = (reads + writes)[0].device
-    stream = torch.cuda.current_stream(device)
     if asynchronous:
         if (key := (group.group_name, device)) not in _streams:
-            _streams[key] = torch.cuda.Stream(device)
-        _streams[key].wait_stream(stream)
-        stream = _streams[key]
+            _streams[key] = torch.Stream(device)
+        _streams[key].wait_stream(torch.accelerator.current_stream(device.index))
         for tensor in reads + writes:  # NCCL's group keeps them from being used again too early
-            tensor.record_stream(stream)
-    with torch.cuda.device(device), torch.cuda.stream(stream):
+            tensor.record_stream(_streams[key])
+    with _streams[key] if asynchronous else contextlib.nullcontext():
         torch.ops.vgpu.launch_collective(name, reads, writes)
         return _work(device)
 
 
 def _run_on_gloo(operator: Callable, buffers: tuple, group: dist.ProcessGroup, options: tuple) -> None:
     outputs, *inputs = tree_map(torch.ops.vgpu.on_cpu, buffers)
+    if "_base_" in operator.name() and "alltoall" not in operator.name():  # NCCL takes any shapes
+        outputs, inputs = outputs.view(-1), [inputs[0].view(-1)]
     inputs = tree_map(torch.clone, inputs)  # NCCL allows them to lie within the outputs
-    result = operator(outputs, *inputs, group.boxed(), *options)
+    result = operator.redispatch(_CPU_KEYS, outputs, *inputs, group.boxed(), *options)
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
 
 

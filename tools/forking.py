@@ -1,11 +1,12 @@
 """Starts launchers and ranks by forking a process that has imported torch, which saves seconds at each start.
 
-Only the `exec` is left out. Each process runs the module that its command line names, as a child of its launcher.
+Only the `exec` is left out. Each process runs what its command line names, as a child of its launcher.
 """
 
 import atexit
 import ctypes
 import gc
+import itertools
 import os
 import runpy
 import signal
@@ -23,7 +24,7 @@ _CLONE_NEWUTS = 0x04000000
 
 
 class Forked(subprocess.Popen):
-    """`python -m MODULE ...` in a session of its own. `setup` runs in the child first."""
+    """`python -m MODULE ...` or `python SCRIPT ...` in a session of its own. `setup` runs in the child first."""
 
     def __init__(self, command, environment, setup=lambda: None):
         self._environment, self._setup = dict(environment), setup
@@ -36,10 +37,13 @@ class Forked(subprocess.Popen):
             return
         status = 1
         try:
-            self._become(command[command.index("-m") + 1 :])
+            self._become(list(itertools.dropwhile("-u".__eq__, command[1:])))
             status = 0
         except SystemExit as exit:
             status = exit.code or 0
+            if not isinstance(status, int):
+                print(status, file=sys.stderr)
+                status = 1
         except BaseException:
             traceback.print_exc()
         finally:
@@ -58,9 +62,14 @@ class Forked(subprocess.Popen):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         os.environ.clear()
         os.environ.update(self._environment)
-        sys.argv = list(words)
         warnings.filterwarnings("ignore", ".* found in sys.modules", RuntimeWarning)
-        runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+        if words[0] == "-m":
+            sys.argv = words[1:]
+            runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = words
+            sys.path.insert(0, os.path.dirname(os.path.abspath(words[0])))
+            runpy.run_path(words[0], run_name="__main__")
 
 
 def fork_ranks():

@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 _WATCHDOG_SECONDS = 0.4  # between its looks at the store, and the shortest wait that makes it look
 _POLL_SECONDS = 0.05
+_POST_SECONDS = 0.2  # the longest that a store out of reach may delay the closing of the connections
 _UNUSED_TAG = 2**20
 
 
@@ -104,8 +105,9 @@ class FailureLog:
         # The store's host may be the rank that froze, and then every call to it blocks.
         caller = threading.Thread(target=call, name="naught-report", daemon=True)
         caller.start()
-        caller.join(max(patience, 1) + 2 * _POLL_SECONDS)
+        caller.join(_POST_SECONDS)
         self._connections.abort()
+        caller.join(max(patience, 1) - _POST_SECONDS)
         return list(reports)
 
     def start_watchdog(self, waits: dict[object, float]) -> None:

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from harness.ranks import transport_of
 from torch import nn
 
 import naught
+from naught.zero.policy import Policy
 
 
 def report_after_training(rank, build, fields):
@@ -70,7 +72,12 @@ def test_frozen_parameters_are_sharded_and_have_no_gradient_or_optimizer_memory(
 @every_backend
 def test_buffers_do_not_grow_with_the_number_of_layers(ranks, backend):
     fields = {"transport": transport_of(backend)}
-    few, many = (ranks(2).run(report_after_training, lambda n=n: Stack(n), fields, backend=backend) for n in (4, 16))
+
+    def measure(rank, depth):
+        with mock.patch.object(Policy, "update_size", 64):  # small flat buffers are updated together, up to this
+            return report_after_training(rank, lambda: Stack(depth), fields)
+
+    few, many = (ranks(2).run(measure, depth, backend=backend) for depth in (4, 16))
     assert 0 < many[0].buffers == few[0].buffers
 
 

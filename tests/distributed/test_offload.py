@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 import naught
 from naught.engine.lookup import engine_of
+from naught.zero.policy import Policy
 
 OPTIMIZER = {"offload_optimizer": "disk"}
 PARAMETERS = {"offload_parameters": "disk"}
@@ -237,7 +238,8 @@ def test_buffers_do_not_grow_with_depth_and_nothing_grows_after_warm_up(ranks, f
         model, optimizer = sharded(Stack(depth, width=32), transport=backend, **fields)
         sizes = []
         for _ in range(2):
-            train(model, optimizer, 3)
+            with mock.patch.object(Policy, "update_size", 1024):  # small flat buffers are updated together, up to this
+                train(model, optimizer, 3)
             tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
             sizes.append((naught.report(model).buffers, naught.report(model).reserved, tensors))
         naught.close(model)

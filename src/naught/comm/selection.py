@@ -25,6 +25,11 @@ def this_host() -> str:
     return " ".join(marks)
 
 
+def ranks_per_host(groups: ProcessGroups) -> int:
+    """How many ranks of the shard group each host has. Every rank of the job asks at the same point."""
+    return groups.mesh.ranks_per_host(groups.world.control.all_gather_object(this_host()))
+
+
 def open_transport(asked: str, groups: ProcessGroups, device: torch.device, per_host: int, lane: str = "") -> Transport:
     """Return a transport for the shard group, which has `per_host` ranks on each host. All ranks ask at one point.
 

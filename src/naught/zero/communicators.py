@@ -8,7 +8,7 @@ import torch
 
 from naught.comm.groups import ProcessGroups
 from naught.comm.scheduler import CollectiveScheduler
-from naught.comm.selection import open_collective, open_transport, this_host
+from naught.comm.selection import open_collective, open_transport, ranks_per_host
 from naught.comm.transport import Transport
 from naught.config import Config
 from naught.zero.policy import Policy
@@ -26,7 +26,7 @@ class ShardGroup:
     @staticmethod
     def open(config: Config, groups: ProcessGroups, device: torch.device) -> ShardGroup:
         """Every rank of the job opens its own at the same point."""
-        per_host = groups.mesh.ranks_per_host(groups.world.control.all_gather_object(this_host()))
+        per_host = ranks_per_host(groups)
         transport = reductions = open_transport(config.transport, groups, device, per_host)
         if device.type != "cpu":
             reductions = open_transport("collective", groups, device, per_host, "reductions")

@@ -173,6 +173,7 @@ def main():
     default = Path(os.environ.get("OUT") or ROOT / "runs", "gpu-check.json")
     parser.add_argument("--json", type=Path, default=default, metavar="FILE", help="default: in $OUT, or in runs/")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running check is ended too
     args.json.parent.mkdir(parents=True, exist_ok=True)
     path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
     os.environ.update(PYTHONPATH=path, HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0", GLOO_SOCKET_IFNAME="lo")

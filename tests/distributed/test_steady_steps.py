@@ -59,7 +59,7 @@ def test_a_users_collective_inside_a_step_does_not_keep_wasting_the_plan(ranks, 
         assert sum(sent > steps[1][1] for _, sent in steps[1:]) == wasteful_steps
 
 
-@pytest.mark.parametrize("backend", ["shared", "collective"])
+@every_backend
 @sharding_stages
 @pytest.mark.parametrize("collective_after", ["forward", "backward", "zero_grad"])
 def test_a_users_collective_may_follow_the_pass_in_which_a_steady_loop_breaks(ranks, backend, stage, collective_after):

@@ -155,6 +155,7 @@ class CollectiveScheduler:
         self._barrier_at = -1  # the negotiation that completed the last barrier
         self._deferred_barriers: list[Callable[[], object]] = []
         self._deferred_drain: str | None = None
+        self._passes_ended = 0  # since the last barrier
 
     def register(self, targets: Sequence[Schedulable]) -> int:
         """Add a model's units and gradients, the same on all ranks. Return the model's number in the job."""
@@ -198,12 +199,13 @@ class CollectiveScheduler:
         self.before_user_collective(but=self)
         self._passes.end()
         self._steps.record(END_OF_PASS, torch.is_grad_enabled())
+        self._passes_ended += 1
         if any(entry.target is None for entry in self._plan):
             while (entry := self._advance()).target is not None:
                 entry.discard()
             self._deferred_drain = after
         else:
-            self._wait(_Message(_Status.DRAINING, after))
+            self._wait(_Message(_Status.DRAINING, after, flag=True, number=self._passes_ended))
 
     def drain(self, call: str, count: int = 0) -> int:
         """Serve the other ranks until none is in the middle of a pass. Return the largest `count` given in `call`."""
@@ -260,7 +262,12 @@ class CollectiveScheduler:
         if self.control.failure:
             return
         if self._deferred_drain is not None:
-            self._wait(_Message(_Status.DRAINING, self._deferred_drain))
+            # A rank that has left the plan drains after each pass, with its flag raised, and may be passes behind.
+            mine, behind = _Message(_Status.DRAINING, self._deferred_drain), True
+            while behind:
+                messages, _ = self._wait(mine)
+                draining = (each for each in messages if each.status is _Status.DRAINING and each.flag)
+                behind = any(each.number < self._passes_ended for each in draining)
         elif self._deferred_barriers:
             self._negotiate(_Message(_Status.DRAINING, "a collective outside naught"))
 
@@ -275,6 +282,7 @@ class CollectiveScheduler:
         self.before_user_collective(but=self)
         self._passes.end()
         self._steps.end(mine.call)
+        self._passes_ended = 0
         return self._wait(mine, summand)
 
     def _wait(self, mine: _Message, summand: Summand | None = None) -> _Outcome:

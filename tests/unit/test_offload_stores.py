@@ -1,133 +1,40 @@
-"""The host and disk stores against a plain tensor."""
+"""The disk store against a plain tensor."""
 
+import contextlib
 import errno
 import os
-import random
 import shutil
 import signal
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from types import SimpleNamespace
 
 import pytest
 import torch
+from store_cases import CLAIMS, CPU, late, read, slow_writes, write
 
 import naught
-from naught.memory import disk, host, staging
+from naught.memory import disk
 from naught.memory.arena import Arena
-from naught.memory.store import Access, tile_size, walk
 from naught.memory.tiers import open_store
 
-CPU = torch.device("cpu")
-FAR = torch.device("cpu", 1)  # stands in for a GPU: no stored tensor lies in its memory
 
-
-@pytest.fixture(params=["disk", "disk, cached", "disk, far", "host, far"])
-def tier(request, tmp_path, monkeypatch):
-    """A store whose writes land late, and a device to open windows on."""
-    if "far" in request.param:
-        monkeypatch.setattr(staging, "_new_slot", staging._TwinSlot)
-    if "cached" in request.param:
+@pytest.fixture(params=["direct", "cached"])
+def store(request, tmp_path, monkeypatch):
+    if request.param == "cached":
         monkeypatch.delattr(os, "O_DIRECT", raising=False)
-    for extent in (disk._DiskExtent, host._HostExtent):
-        monkeypatch.setattr(extent, "write", late(extent.write))
-    store = host.HostStore() if "host" in request.param else disk.DiskStore(tmp_path)
-    yield store, FAR if "far" in request.param else CPU
-    store.close()
+    with slow_writes(), contextlib.closing(disk.DiskStore(tmp_path)) as store:
+        yield store
 
 
-def late(function):
-    def delayed(*args):
-        time.sleep(random.random() / 500)
-        return function(*args)
-
-    return delayed
-
-
-def read(stored, start, stop, device=CPU):
-    (copy,) = [tensor.clone() for (tensor,) in walk([[Access(stored, start, stop)]], device)]
-    return copy
-
-
-def write(stored, start, values, device=CPU):
-    for (tensor,) in walk([[Access(stored, start, start + len(values), read=False, write=True)]], device):
-        tensor.copy_(values)
-
-
-def test_random_windows_read_what_a_plain_tensor_holds(tier):
-    store, device = tier
-    chance = random.Random(0)
-    sizes = {torch.float32: 5001, torch.bfloat16: 4096, torch.float64: 3, torch.uint8: 9000, torch.int64: 0}
-    pairs = [(store.allocate(numel, dtype), torch.zeros(numel, dtype=dtype)) for dtype, numel in sizes.items()]
-    for _ in range(400):
-        stored, plain = chance.choice(pairs)
-        start, stop = sorted(chance.choice([0, len(plain), *chance.choices(range(len(plain) + 1), k=4)]) for _ in "ab")
-        where = chance.choice([device, device, CPU])
-        if chance.random() < 0.6:
-            plain[start:stop] = torch.randint(100, (stop - start,))
-            write(stored, start, plain[start:stop], where)
-        else:
-            assert torch.equal(read(stored, start, stop, where), plain[start:stop])
-
-
-def test_threads_that_add_to_neighbouring_ranges_of_one_block_lose_nothing(tier):
-    store, device = tier
-    stored = store.allocate(700, torch.float32)
-
-    def add(start):
-        for _ in range(15):
-            for (tensor,) in walk([[Access(stored, start, start + 100, write=True)]], device):
-                tensor += 1
-
-    with ThreadPoolExecutor(7) as threads:
-        list(threads.map(add, range(0, 700, 100)))
-    assert read(stored, 0, 700, device).tolist() == [15] * 700
-
-
-def test_more_open_windows_than_buffers_do_not_deadlock(tier):
-    store, device = tier
-    stored = store.allocate(40, torch.float32)
-    write(stored, 0, torch.arange(40.0), device)
-    windows = [stored.open(index, index + 1, device) for index in range(40)]
-    assert [window.get().item() for window in windows] == list(range(40))
-
-
-def test_staging_does_not_grow_with_the_tensor(tier):
-    store, device = tier
-    size = tile_size(device)
-    stored = store.allocate(30 * size + 1, torch.bfloat16)
-    read(stored, 0, 1, device)
-    before = store.staging
-    for index in range(30):
-        write(stored, 1 + index * size, torch.full((size,), index, dtype=torch.bfloat16), device)
-    assert read(stored, 29 * size, 29 * size + 2, device).tolist() == [28, 29]
-    assert store.staging == before
-
-
-def test_a_buffer_first_used_in_inference_mode_serves_training(tier):
-    store, device = tier
-    stored = store.allocate(4, torch.float32)
-    with torch.inference_mode():
-        read(stored, 0, 4, device)
-    write(stored, 0, torch.ones(4), device)
-    assert read(stored, 0, 4, device).tolist() == [1] * 4
-
-
-@pytest.mark.parametrize("tier", ["host, far"], indirect=True)
-def test_the_view_of_a_host_tensor_waits_for_the_writes_behind(tier):
-    store, device = tier
-    stored = store.allocate(10, torch.float32)
-    assert stored.view(device) is None
-    for value in range(1, 20):
-        write(stored, 0, torch.full((10,), value), device)
-        assert stored.view(CPU).tolist() == [value] * 10
+@pytest.mark.parametrize("claim", CLAIMS)
+def test_a_disk_store_holds_to(store, claim):
+    claim(store, CPU)
 
 
 def test_cpu_is_no_tier_of_its_own_when_the_cpu_computes():
     assert isinstance(open_store("cpu", CPU, None), Arena)
-    assert isinstance(open_store("cpu", torch.device("cuda", 0), None), host.HostStore)
 
 
 def test_two_stores_share_a_folder_and_leave_no_name_in_it(tmp_path):
@@ -196,4 +103,18 @@ def test_a_file_that_ends_early_is_an_error_and_not_zeros(tmp_path):
     store._file.truncate(4096)
     with pytest.raises(naught.NaughtError, match=r"Could not read .* ends early"):
         read(stored, 0, 4096)
+    store.close()
+
+
+def test_an_announced_range_is_read_once_and_unclaimed_ones_do_not_stop_later_announcements(tmp_path):
+    store = disk.DiskStore(tmp_path)
+    stored = store.allocate(100 * 1024, torch.float32)
+    for index in range(100):
+        stored.read_ahead(index * 1024, index * 1024 + 1, CPU)
+    for _ in range(100):
+        read(stored, 1, 2)
+    stored.read_ahead(2050, 4096, CPU)
+    wait([slot.transfer for pool in store._staging._pools.values() for slot in pool._ahead])
+    store._file.truncate(0)
+    assert not read(stored, 2050, 4096).any()
     store.close()

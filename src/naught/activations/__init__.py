@@ -1,1 +1,1 @@
-"""Less memory for activations: recomputed units, their checkpoints, and a loss without the whole logits."""
+"""Less memory for activations: activation checkpointing, its offload, and a chunked cross-entropy loss."""

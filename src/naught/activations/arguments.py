@@ -1,4 +1,4 @@
-"""Copies the structure around a call's tensors, so that a replay neither sees nor makes later changes to it."""
+"""Copies the structure around a call's tensors, so that recomputation neither sees nor makes changes to it."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Runs units again in backward instead of keeping their activations.
+"""Activation checkpointing: recomputes units in backward instead of keeping their activations.
 
 torch's checkpoint drops what autograd saves and restores the random state and autocast. This module adds the rest of
-what makes a replay equal the first run and leave no trace: the inputs, the arguments' state, buffers and modes.
+what makes the replay equal the first run, with no side effect: the inputs, the arguments' state, buffers and modes.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from naught.activations.arguments import copied
-from naught.activations.store import ActivationStore, Checkpoint, span, version
+from naught.activations.store import ActivationStore, SavedActivation, span, version
 from naught.errors import UsageError
 
 SMALL_BUFFER = 2**16  # elements
@@ -30,14 +30,14 @@ CACHE_KEYWORDS = ("use_cache", "cache", "past_key_values", "cache_params", "posi
 Scope = Callable[[nn.Module], AbstractContextManager[Any]]
 
 
-class Partition(Protocol):
-    """Ranks that all have a unit's first input, and each keep a piece of it."""
+class Partitioner(Protocol):
+    """Splits a unit's first input among the tensor-parallel ranks, which all have it, so that each saves a shard."""
 
     def suits(self, unit: nn.Module, numel: int) -> bool: ...
 
     def cut(self, flat: Tensor) -> Tensor: ...
 
-    def join(self, piece: Tensor, numel: int) -> Tensor: ...
+    def join(self, shard: Tensor, numel: int) -> Tensor: ...
 
 
 def chosen(units: Sequence[nn.Module], fraction: float) -> list[nn.Module]:
@@ -58,7 +58,7 @@ class Recompute:
         checkpoints: ActivationStore,
         device: torch.device,
         scope: Scope = contextlib.nullcontext,
-        partition: Partition | None = None,
+        partition: Partitioner | None = None,
     ) -> None:
         self.checkpoints = checkpoints
         self._scope, self._partition = scope, partition
@@ -113,18 +113,18 @@ class Recompute:
 
 @dataclass(eq=False)
 class _Input:
-    """A tensor among a call's arguments. `tensor` is let go after the first run if there is a checkpoint."""
+    """A tensor among a call's arguments. `tensor` is released after the first run if there is a checkpoint."""
 
     tensor: Tensor | None
-    checkpoint: Checkpoint | None
+    checkpoint: SavedActivation | None
     version: int
     requires_grad: bool
     overwritten: bool = False
-    whole: Tensor | None = None  # on the meta device, if the checkpoint is this rank's piece of it
+    whole: Tensor | None = None  # on the meta device, if the checkpoint is this rank's shard of it
 
 
 class _Call:
-    """What one call of a unit saw. Autograd's graph owns it, so it goes when the graph does."""
+    """The inputs and state of one call of a unit. Autograd's graph owns it, so it is freed with the graph."""
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class _Call:
         arguments: Any,
         checkpoints: ActivationStore,
         previous: Callable[[], _Call | None],
-        partition: Partition | None,
+        partition: Partitioner | None,
     ) -> None:
         self._partition = partition
         self._unit, self._checkpoints, self._previous = unit, checkpoints, previous
@@ -160,7 +160,7 @@ class _Call:
         return each
 
     def finish(self) -> None:
-        """Learn what the first run changed, and let go of the rest."""
+        """Record what the first run changed in place, and release the rest."""
         for each in self._inputs:
             if each.checkpoint is not None:
                 each.overwritten = _changed(each)
@@ -172,19 +172,20 @@ class _Call:
         self._buffers = []
 
     @property
-    def kept(self) -> list[Checkpoint]:
+    def kept(self) -> list[SavedActivation]:
         return [each.checkpoint for each in self._inputs if each.checkpoint is not None]
 
     @contextlib.contextmanager
     def replay(self) -> Iterator[Any]:
-        """Put the unit back as it was before the first run, and yield that run's arguments."""
+        """Restore the unit's state from before the first run, and yield that run's arguments."""
         for name in (name for name, weight, then in self._weights if version(weight) != then):
             raise UsageError(
                 f"recompute needs {name} of a {type(self._unit).__name__} as it was in the forward pass, but a step or "
                 "a write has changed it since. Call backward before optimizer.step(), or run the forward pass again."
             )
         previous = self._previous()
-        tensors = self._checkpoints.fetch(self.kept, [] if previous is None else previous.kept)
+        earlier = None if previous is None else previous._previous()
+        tensors = self._checkpoints.fetch(self.kept, previous.kept if previous else [], earlier.kept if earlier else [])
         fetched = dict(zip(self.kept, tensors, strict=True))
         with contextlib.ExitStack() as undo:
             for module, training in self._modes:
@@ -196,7 +197,7 @@ class _Call:
                     setattr(module, name, before.detach().clone().requires_grad_(buffer.requires_grad))
             yield copied(self._arguments, lambda each: self._restored(each, fetched), _Input)
 
-    def _restored(self, each: _Input, fetched: dict[Checkpoint, Tensor]) -> Tensor:
+    def _restored(self, each: _Input, fetched: dict[SavedActivation, Tensor]) -> Tensor:
         if each.checkpoint is not None:
             tensor = fetched[each.checkpoint]
             if (whole := each.whole) is not None and self._partition is not None:

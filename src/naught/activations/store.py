@@ -1,4 +1,4 @@
-"""Keeps the inputs of recomputed units from forward to backward, in one reused arena of any tier."""
+"""Keeps the inputs of checkpointed units from forward to backward, in one reused arena of any tier."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from naught import private, streams
 from naught.errors import NaughtError
+from naught.layout import Span
 from naught.memory.staging import ceil_block
-from naught.memory.store import Access, Store, Stored, tile_size, walk
+from naught.memory.store import Access, Store, Stored, read_into, walk, windows_of
 from naught.streams import DONE, Pending, Stream
 
 
@@ -31,7 +32,7 @@ def span(tensor: torch.Tensor) -> int:
 
 
 class _Segment:
-    """A stored tensor of bytes, lent out in ranges. First fit, since pipelines free in another order than a stack."""
+    """A stored tensor of bytes, allocated in ranges. First fit, since pipelines free in another order than a stack."""
 
     def __init__(self, stored: Stored) -> None:
         self.stored = stored
@@ -48,8 +49,8 @@ class _Segment:
 
 
 @dataclass(eq=False)
-class Checkpoint:
-    """A copy of a tensor, strides included: a replay must take the same kernels. Its room is freed with it."""
+class SavedActivation:
+    """A copy of a tensor, strides included: recomputation must run the same kernels. Its range is freed with it."""
 
     stored: Stored
     start: int
@@ -59,7 +60,7 @@ class Checkpoint:
 
 
 class ActivationStore:
-    """The arena grows by segments while a first step finds its size, and is then made anew in one piece."""
+    """The arena grows by segments while a first step finds its size, and is then reallocated as one."""
 
     def __init__(
         self,
@@ -67,8 +68,8 @@ class ActivationStore:
         device: torch.device,
         abort: Callable[[Exception], None] = lambda _: None,
     ) -> None:
-        """`abort` hears of a store that has failed, so that other ranks need not wait for this one."""
-        self._open_store, self._device, self._give_up = open_store, device, abort
+        """`abort` is called when the store fails, so that other ranks need not wait for this one."""
+        self._open_store, self._device, self._abort = open_store, device, abort
         self.store = open_store()
         self._segments: list[_Segment] = []
         self._freed: collections.deque[tuple[_Segment, tuple[int, int]]] = collections.deque()
@@ -94,7 +95,7 @@ class ActivationStore:
             and 0 < span(tensor) <= 2 * tensor.numel()
         )
 
-    def keep(self, tensor: torch.Tensor) -> Checkpoint:
+    def keep(self, tensor: torch.Tensor) -> SavedActivation:
         """Copy `tensor` into the arena, once however many units take it, as they all take a mask."""
         self._drop_ahead()
         then, known = self._known.get(tensor, (None, lambda: None))
@@ -105,16 +106,26 @@ class ActivationStore:
         with self._watched():
             segment, room = self._take(ceil_block(len(source)))  # so that a disk need not read the neighbours
         like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        checkpoint = Checkpoint(segment.stored, *room, like)
+        checkpoint = SavedActivation(segment.stored, *room, like)
         # Queued, since the collector may run this in the middle of `take`.
         weakref.finalize(checkpoint, self._freed.append, (segment, room))
         self._known[tensor] = version(tensor), weakref.ref(checkpoint)
-        for part, window in self._parts(checkpoint, source, write=True):
-            window.copy_(part)
+        # Through windows, which write behind: a direct copy would hold up the stream that computes.
+        tiles = windows_of(Span(*room), torch.uint8, self._device)
+        accesses = ([Access(segment.stored, *tile, read=False, write=True)] for tile in tiles)
+        with self._watched():
+            for (window,), tile in zip(walk(accesses, self._device), tiles, strict=True):
+                part = source[tile.within(Span(*room))]
+                window[: len(part)].copy_(part)
         return checkpoint
 
-    def fetch(self, checkpoints: Sequence[Checkpoint], upcoming: Sequence[Checkpoint]) -> list[torch.Tensor]:
-        """Return the tensors of `checkpoints`, to be read only, and start to bring those of `upcoming`."""
+    def fetch(
+        self,
+        checkpoints: Sequence[SavedActivation],
+        upcoming: Sequence[SavedActivation],
+        later: Sequence[SavedActivation] = (),
+    ) -> list[torch.Tensor]:
+        """Return the tensors of `checkpoints`, to be read only. Prefetch `upcoming`, and announce `later`."""
         self._ahead[0].wait()
         tensors, missing = self._targets(checkpoints)
         self._read(missing)
@@ -122,11 +133,16 @@ class ActivationStore:
         if self._stream is not None:
             ahead, missing = self._targets(upcoming)
             self._ahead = self._stream.submit(lambda: self._read(missing), [target for _, target in missing]), ahead
+        # A CPU prefetches on a thread. A GPU's prefetch is launched from this one, and must find the bytes in memory.
+        with self._watched():
+            for each in later if self._device.type != "cpu" else ():
+                if each.fetched() is None:
+                    each.stored.read_ahead(each.start, each.stop, self._device)
         return tensors
 
     def _targets(
-        self, checkpoints: Sequence[Checkpoint]
-    ) -> tuple[list[torch.Tensor], list[tuple[Checkpoint, torch.Tensor]]]:
+        self, checkpoints: Sequence[SavedActivation]
+    ) -> tuple[list[torch.Tensor], list[tuple[SavedActivation, torch.Tensor]]]:
         tensors, missing = [], []
         for checkpoint in checkpoints:
             tensor, like = checkpoint.fetched(), checkpoint.like
@@ -137,30 +153,17 @@ class ActivationStore:
             tensors.append(tensor)
         return tensors, missing
 
-    def _read(self, targets: list[tuple[Checkpoint, torch.Tensor]]) -> None:
-        for checkpoint, target in targets:
-            for part, window in self._parts(checkpoint, target, write=False):
-                part.copy_(window)
-
-    def _parts(
-        self, checkpoint: Checkpoint, data: torch.Tensor, write: bool
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        size = 4 * tile_size(self._device)
-        stops = (
-            [Access(checkpoint.stored, start, min(start + size, checkpoint.stop), read=not write, write=write)]
-            for start in range(checkpoint.start, checkpoint.stop, size)
-        )
+    def _read(self, targets: list[tuple[SavedActivation, torch.Tensor]]) -> None:
         with self._watched():
-            for index, (window,) in enumerate(walk(stops, self._device)):
-                part = data[index * size : (index + 1) * size]
-                yield part, window[: len(part)]
+            for checkpoint, target in targets:
+                read_into(target, checkpoint.stored, checkpoint.start)
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
         try:
             yield
         except NaughtError as error:
-            self._give_up(error)
+            self._abort(error)
             raise
 
     def _drop_ahead(self) -> None:

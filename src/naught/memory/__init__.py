@@ -1,1 +1,1 @@
-"""Where long-lived bytes lie: arenas, pools of reused buffers, and the stores of each tier."""
+"""Memory for model states and offload: arenas, pools of reused buffers, and the stores of each tier."""

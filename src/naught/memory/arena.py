@@ -15,22 +15,32 @@ ALIGNMENT = 64
 
 
 def aligned(nbytes: int) -> int:
-    """The room that an allocation of `nbytes` takes in an arena."""
+    """The bytes that an allocation of `nbytes` takes in an arena."""
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def zeroed(nbytes: int, device: torch.device) -> torch.Tensor:
-    """Return zero bytes. On a CPU they cost nothing until touched, and go back to the system when dropped."""
-    with torch.inference_mode(False):
-        if device.type != "cpu" or nbytes < mmap.PAGESIZE or not hasattr(mmap, "MAP_PRIVATE"):
-            return torch.zeros(nbytes, dtype=torch.uint8, device=device)
-        try:
-            pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except OSError as error:
-            raise torch.OutOfMemoryError(f"The CPU is out of memory for {in_bytes(nbytes)} more.") from error
+def mapped(nbytes: int, inherited: bool = True) -> torch.Tensor:
+    """Return zero bytes in pages of their own, which cost nothing until touched and are unmapped when dropped.
+
+    Pages that will be pinned must not be `inherited`: Linux would copy them into every forked data loader.
+    """
+    try:
+        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise torch.OutOfMemoryError(f"The CPU is out of memory for {in_bytes(nbytes)} more.") from error
+    for advice in ("MADV_HUGEPAGE",) if inherited else ("MADV_HUGEPAGE", "MADV_DONTFORK"):
         with contextlib.suppress(AttributeError, OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
+            pages.madvise(getattr(mmap, advice))
+    with torch.inference_mode(False):
         return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def zeroed(nbytes: int, device: torch.device) -> torch.Tensor:
+    """Return zero bytes, which on a CPU are `mapped` unless they are few."""
+    if device.type == "cpu" and nbytes >= mmap.PAGESIZE and hasattr(mmap, "MAP_PRIVATE"):
+        return mapped(nbytes)
+    with torch.inference_mode(False):
+        return torch.zeros(nbytes, dtype=torch.uint8, device=device)
 
 
 def trim_heap() -> None:
@@ -75,7 +85,7 @@ class Resident:
             return _Slice(home, home)
         if read:
             return _Slice(home, home.to(device))
-        # Pinned, so that an update on the CPU goes on while its last piece travels. torch reuses these buffers.
+        # Pinned, so that an update on the CPU goes on while its last tile is copied. torch reuses these buffers.
         return _Slice(home, torch.empty(home.shape, dtype=home.dtype, device=device, pin_memory=home.is_cuda))
 
     def read_ahead(self, start: int, stop: int, device: torch.device) -> None:
@@ -85,7 +95,7 @@ class Resident:
 class Arena:
     """Cuts tensors from blocks, one after another. Nothing is freed before `close`."""
 
-    staging = 0
+    staging = gpu_staging = 0
 
     def __init__(self, device: torch.device, tier: str = "device") -> None:
         self.device = device
@@ -93,8 +103,11 @@ class Arena:
         self.reserved = 0
         self._free = zeroed(0, device)
 
+    def fits(self, nbytes: int) -> bool:
+        return nbytes <= self._free.numel()
+
     def reserve(self, nbytes: int) -> None:
-        if self._free.numel() < nbytes:
+        if not self.fits(nbytes):
             self.adopt(zeroed(nbytes, self.device))
 
     def adopt(self, block: torch.Tensor) -> None:

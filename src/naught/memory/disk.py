@@ -1,4 +1,4 @@
-"""The store on disk: one nameless file, read and written past the page cache where the file system allows."""
+"""The store on disk: one unnamed file, with direct I/O where the file system allows."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class DiskStore:
             self._grow(self._used + ceil_block(nbytes))
 
     def _grow(self, size: int) -> None:
-        """Take real blocks, so that the disk cannot fill under a running job and other jobs see what is left."""
+        """Allocate real blocks, so that the disk cannot fill under a running job and other jobs see what is left."""
         more = size - self._size
         if more <= 0:
             return
@@ -121,7 +121,11 @@ class DiskStore:
 
     @property
     def staging(self) -> int:
-        return self._staging.nbytes
+        return self._staging.host_bytes
+
+    @property
+    def gpu_staging(self) -> int:
+        return self._staging.device_bytes
 
     def close(self) -> None:
         self._staging.close()

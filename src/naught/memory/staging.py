@@ -1,29 +1,35 @@
-"""Windows onto bytes that the computing device cannot address, through a few fixed buffers.
+"""Windows onto bytes that the computing device cannot address, through a fixed number of host buffers.
 
-Background threads read ahead and write behind. A transfer waits for the earlier writes that it overlaps. The
-threads take transfers in the order of submission, so whatever a transfer waits for is already running.
+Background threads read ahead and write behind, and launch nothing on a GPU. A transfer waits for the earlier writes
+that it overlaps, and for the last transfer of its buffer. Each pool of threads takes its transfers in the order of
+submission, so the oldest unfinished transfer is always running.
 """
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import threading
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import torch
 
 from naught.errors import NaughtError, UsageError
-from naught.memory.arena import zeroed
-from naught.memory.store import Stored, Window, tile_size
+from naught.layout import Span
+from naught.memory.arena import Resident, mapped
+from naught.memory.pinned import DEVICE_BUFFERS, HostLink, Pinned
+from naught.memory.store import CLOSED, DirectCopy, Stored, Window, tile_size, windows_of
 
 BLOCK = 4096  # direct I/O wants its offsets, lengths and addresses to be multiples of this
 CPU = torch.device("cpu")
 HUGE_PAGE = 2**21
-THREADS = 8
-SLOTS = {"cpu": 24, "cuda": 4}
+THREADS = 8  # for reads, and as many for writes
+SLOTS = {"cpu": 24, "cuda": DEVICE_BUFFERS}  # the buffers that a store takes on the device that opens windows
+PINNED_SLOTS = 16  # of each size. They bound how far the host runs ahead of a GPU
+_SMALLEST_PINNED = 2**20
 
 
 def floor_block(offset: int) -> int:
@@ -35,8 +41,8 @@ def ceil_block(offset: int) -> int:
 
 
 def on_page(nbytes: int) -> torch.Tensor:
-    """Return bytes that start on a page."""
-    return zeroed(max(nbytes, mmap.PAGESIZE), CPU)[:nbytes]
+    """Return zero bytes that start on a page."""
+    return mapped(max(nbytes, mmap.PAGESIZE))[:nbytes]
 
 
 class Extent(Protocol):
@@ -47,138 +53,143 @@ class Extent(Protocol):
     def write(self, start: int, stop: int, buffer: torch.Tensor) -> None: ...
 
 
+class _Range(NamedTuple):
+    """Bytes of the stored tensor with the number `owner`."""
+
+    owner: int
+    start: int
+    stop: int
+
+    @property
+    def in_slot(self) -> Span:
+        return Span(self.start % BLOCK, self.start % BLOCK + self.stop - self.start)
+
+
+@dataclass(eq=False)
 class _Slot:
-    """A buffer for windows on the CPU."""
+    """One host buffer."""
 
-    def __init__(self, host: torch.Tensor) -> None:
-        self.host = self.exposed = host
-        self.nbytes = len(host)
+    memory: Resident | Pinned
+    transfer: Future[None] | None = None  # the last one that was started on it
+    filling: bool = False  # whether that is a read
+    holds: _Range | None = None  # what a later read may take from here instead of the extent
 
-    def take(self) -> None:
-        """Called by the window's user before the first use."""
-
-    def give(self) -> None:
-        """Called by the window's user after the last use."""
-
-    def upload(self, span: slice) -> None:
-        """Called by a background thread once `host` is filled."""
-
-    def download(self, span: slice) -> None:
-        """Called by a background thread before `host` is stored."""
+    def wait(self) -> None:
+        if self.transfer is not None and not self.transfer.done():
+            self.transfer.result()
 
 
-class _TwinSlot(_Slot):
-    """A pinned buffer and its twin on a GPU. Only a background thread ever waits for the copies between them."""
+class _SlotPool:
+    """The slots of one size and device. It never blocks: whoever takes a slot waits for its `transfer`."""
 
-    def __init__(self, host: torch.Tensor, device: torch.device) -> None:
-        super().__init__(host)
-        nbytes = len(host)
-        self._backend = torch.get_device_module(device)
-        self._device = device
-        with torch.inference_mode(False):  # a slot made during generation serves training too
-            self.exposed = torch.empty(nbytes, dtype=torch.uint8, device=device)
-        self.nbytes += nbytes
-        self._given, self._copied = self._backend.Event(), self._backend.Event()
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else self._backend.Stream()
-        if device.type == "cuda":
-            # Registered in place: torch's pinned allocator would round the size up to twice as much.
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.host.data_ptr(), nbytes, 0))
-            weakref.finalize(self, _unpin, self.host, self.exposed, self._given)
-        self.give()  # the allocator may hand out memory that this stream's queued work still uses
-
-    def take(self) -> None:
-        self._backend.current_stream(self._device).wait_event(self._given)
-
-    def give(self) -> None:
-        self._given.record(self._backend.current_stream(self._device))
-
-    def upload(self, span: slice) -> None:
-        self._copy(self.exposed[span], self.host[span])
-
-    def download(self, span: slice) -> None:
-        self._copy(self.host[span], self.exposed[span])
-
-    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        self._backend.set_device(self._device)  # a new thread starts on GPU 0, and would take memory there
-        with self._backend.stream(self._stream):
-            self._stream.wait_event(self._given)
-            target.copy_(source, non_blocking=True)
-            self._copied.record(self._stream)
-        self._copied.synchronize()
-
-
-def _unpin(host: torch.Tensor, twin: torch.Tensor, given: torch.cuda.Event) -> None:
-    given.synchronize()  # `twin` is held until its last user has finished
-    torch.cuda.cudart().cudaHostUnregister(host.data_ptr())
-
-
-def _new_slot(host: torch.Tensor, device: torch.device) -> _Slot:
-    return _Slot(host) if device.type == "cpu" else _TwinSlot(host, device)
-
-
-class _Lane:
-    """The slots of one size and device."""
-
-    def __init__(self, nbytes: int, device: torch.device) -> None:
-        self._size, self._device = nbytes + max(BLOCK, mmap.PAGESIZE), device
-        self._changed = threading.Condition()
-        self.nbytes = 0
-        self._free = self._new(SLOTS[device.type])
-        self._returning = 0
+    def __init__(self, nbytes: int, link: HostLink | None) -> None:
+        self._size, self._link = nbytes + max(BLOCK, mmap.PAGESIZE), link
+        self._count = SLOTS["cpu"] if link is None else PINNED_SLOTS
+        self.nbytes = self._taken = 0
+        self._idle = self._new(self._count)  # in the order of release
+        self._ahead: dict[_Slot, int] = {}  # kept for an announced read, since `_taken` had that value
 
     def _new(self, count: int) -> list[_Slot]:
         # One mapping of whole huge pages: a transfer is then a few segments for the disk, not a thousand.
-        nbytes = count * self._size
+        nbytes, link = count * self._size, self._link
+        block = mapped(nbytes + -nbytes % HUGE_PAGE, inherited=link is None)
+        if link is not None:
+            link.pin(block)  # if this fails too, the copies are still right, but block the host
+        self.nbytes += nbytes
         with torch.inference_mode(False):
-            hosts = on_page(nbytes + -nbytes % HUGE_PAGE)[:nbytes].split(self._size)
-        slots = [_new_slot(host, self._device) for host in hosts]
-        self.nbytes += sum(slot.nbytes for slot in slots)
-        return slots
+            buffers = block[:nbytes].split(self._size)
+        return [_Slot(Resident(buffer) if link is None else Pinned(buffer, link)) for buffer in buffers]
 
-    def acquire(self) -> _Slot:
-        """Wait only for a slot that a background thread will return: to wait for an open window could deadlock."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._free or not self._returning)
-            return (self._free or self._new(1)).pop()
+    def find(self, wanted: _Range) -> _Slot | None:
+        slots = itertools.chain(self._ahead, self._idle)
+        return next((s for s in slots if s.holds and s.holds[:2] == wanted[:2] and s.holds.stop >= wanted.stop), None)
 
-    def release(self, slot: _Slot, after: Future[None] | None) -> None:
-        def returned(_: object) -> None:
-            with self._changed:
-                self._returning -= 1
-                self._free.append(slot)
-                self._changed.notify_all()
+    def _spare(self) -> _Slot:
+        # A CPU reuses the latest slot, so that the others' pages stay untouched. On a GPU, copies may still be
+        # queued for any but the oldest.
+        ready = (slot for slot in reversed(self._idle) if slot.transfer is None or slot.transfer.done())
+        return next(ready, self._idle[0]) if self._link is None else self._idle[0]
 
-        with self._changed:
-            self._returning += 1
-        if after is None:
-            returned(None)
-        else:
-            after.add_done_callback(returned)
+    def take(self, slot: _Slot | None) -> _Slot:
+        """Remove `slot`, or else any slot, from the pool. To wait for an open window's slot could deadlock."""
+        self._taken += 1
+        if slot is None and not self._idle and not self._ahead:
+            self._idle = self._new(1)
+        slot = slot or (self._spare() if self._idle else next(reversed(self._ahead)))
+        if self._ahead.pop(slot, None) is None:
+            self._idle.remove(slot)
+        slot.holds = None
+        return slot
+
+    def release(self, slot: _Slot) -> None:
+        self._idle.append(slot)
+
+    def reserve(self, slot: _Slot | None) -> _Slot | None:
+        """Set `slot`, or else any slot, aside for an announced read, unless half of the pool is set aside."""
+        if slot in self._ahead:
+            return slot
+        for unclaimed in [each for each, since in self._ahead.items() if self._taken - since > 4 * self._count]:
+            del self._ahead[unclaimed]
+            self._idle.insert(0, unclaimed)
+        if len(self._ahead) >= self._count // 2 or not self._idle:
+            return None
+        slot = slot or self._spare()
+        self._idle.remove(slot)
+        self._ahead[slot] = self._taken
+        return slot
+
+    def invalidate(self, written: _Range) -> None:
+        for slot in [*self._ahead, *self._idle]:
+            held = slot.holds
+            if held and held.owner == written.owner and held.start < written.stop and written.start < held.stop:
+                slot.holds = None
+                if self._ahead.pop(slot, None) is not None:
+                    self._idle.insert(0, slot)
 
 
 class Staging:
     """The buffers and threads of one store. After a transfer has failed, every later use raises its error."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(THREADS, "naught-staging")
-        self._lanes: dict[tuple[int, torch.device], _Lane] = {}
+        self._readers, self._writers = (ThreadPoolExecutor(THREADS, "naught-staging") for _ in range(2))
+        self._pools: dict[tuple[int, torch.device], _SlotPool] = {}
+        self._links: dict[torch.device, HostLink] = {}
         self._error: Exception | None = None
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # guards the pools, and each stored tensor's list of writes
+        self.numbers = itertools.count()
 
     @property
-    def nbytes(self) -> int:
+    def host_bytes(self) -> int:
         with self.lock:
-            return sum(lane.nbytes for lane in self._lanes.values())
+            return sum(pool.nbytes for pool in self._pools.values())
 
-    def lane(self, nbytes: int, device: torch.device) -> _Lane:
+    @property
+    def device_bytes(self) -> int:
+        with self.lock:
+            return sum(link.device_bytes for link in self._links.values())
+
+    def link(self, device: torch.device) -> HostLink:
+        with self.lock:
+            if device not in self._links:
+                self._links[device] = HostLink(device)
+            return self._links[device]
+
+    def pool(self, nbytes: int, device: torch.device) -> _SlotPool:
+        """The slots for a window of `nbytes`. Pinned pages cost memory even unused, so those come in several sizes."""
         self.check()
-        key = max(4 * tile_size(device), 1 << (nbytes - 1).bit_length(), BLOCK), device
+        size = max(4 * tile_size(device), 1 << (nbytes - 1).bit_length(), BLOCK)
+        while device.type != "cpu" and size // 4 >= max(nbytes, _SMALLEST_PINNED):
+            size //= 4
         with self.lock:
-            if key not in self._lanes:
-                self._lanes[key] = _Lane(*key)
-            return self._lanes[key]
+            if (size, device) not in self._pools:
+                self._pools[size, device] = _SlotPool(size, None if device.type == "cpu" else self.link(device))
+            return self._pools[size, device]
 
-    def submit(self, work: Callable[[], None], after: list[Future[None]]) -> Future[None]:
+    def invalidate(self, written: _Range) -> None:
+        for pool in self._pools.values():
+            pool.invalidate(written)
+
+    def submit(self, work: Callable[[], None], after: list[Future[None]], write: bool) -> Future[None]:
         def run() -> None:
             wait(after)
             try:
@@ -188,7 +199,7 @@ class Staging:
                 self._error = self._error or error
 
         self.check()
-        return self._threads.submit(run)
+        return (self._writers if write else self._readers).submit(run)
 
     def check(self) -> None:
         if isinstance(self._error, NaughtError):
@@ -197,96 +208,162 @@ class Staging:
             raise self._error
 
     def close(self) -> None:
-        self._error = UsageError("The offloaded states are gone, because the model was closed. Shard a new model.")
-        self._threads.shutdown()
-        self._lanes = {}
+        self._error = UsageError(CLOSED)
+        self._readers.shutdown()
+        self._writers.shutdown()
+        for link in self._links.values():
+            link.close()
+        self._pools, self._links = {}, {}
 
 
-class Staged:
-    """A flat tensor whose windows pass through staging. `resident` is the same bytes, where they lie in memory."""
+class Staged(DirectCopy):
+    """A flat tensor whose windows pass through staging. `resident` is the same bytes, where they lie in memory.
+
+    The CPU writes to `resident` unseen, so no slot may keep a copy of such a tensor.
+    """
 
     def __init__(
         self, staging: Staging, extent: Extent, numel: int, dtype: torch.dtype, resident: Stored | None = None
     ) -> None:
         self.numel, self.dtype = numel, dtype
         self._staging, self._extent, self._resident = staging, extent, resident
+        self._number = next(staging.numbers)
         self._writes: list[tuple[int, int, Future[None]]] = []
 
     def view(self, device: torch.device) -> torch.Tensor | None:
         tensor = None if self._resident is None else self._resident.view(device)
         if tensor is not None:
-            self._settle(0, self.numel * self.dtype.itemsize)
+            self._wait_for_writes(self._range(0, self.numel))
         return tensor
 
     def open(self, start: int, stop: int, device: torch.device, read: bool = True) -> Window:
-        if not 0 <= start <= stop <= self.numel:
-            raise IndexError(f"The window {start}:{stop} is not inside a stored tensor of {self.numel} elements.")
-        first, last = start * self.dtype.itemsize, stop * self.dtype.itemsize
+        wanted = self._range(start, stop)
         if self._resident is not None and self._resident.view(device) is not None:
-            self._settle(first, last)
+            self._wait_for_writes(wanted)
             return self._resident.open(start, stop, device, read)
-        return _StagedWindow(self, self._staging, first, last, device, read)
+        return _StagedWindow(self, wanted, device, read)
 
     def read_ahead(self, start: int, stop: int, device: torch.device) -> None:
-        pass
+        if self._resident is not None:
+            return
+        with self._staging.lock:
+            for window in windows_of(Span(start, stop), self.dtype, device):
+                wanted = self._range(*window)
+                pool = self._staging.pool(wanted.stop - wanted.start, device)
+                found = pool.find(wanted)
+                if (slot := pool.reserve(found)) is None:
+                    return
+                if found is None:
+                    slot.holds = None
+                    self._transfer(wanted, slot, write=False)
+                    slot.holds = wanted
 
-    def transfer(self, start: int, stop: int, slot: _Slot, write: bool) -> Future[None]:
-        """Start to move bytes between the extent and a slot."""
-        span = _span(start, stop)
+    def copies_directly(self, tensor: torch.Tensor) -> bool:
+        return self._resident is None and tensor.is_cuda and tensor.dtype == self.dtype and tensor.is_contiguous()
+
+    def copy_to(self, out: torch.Tensor, start: int) -> None:
+        span = Span(start, start + out.numel())
+        for window in windows_of(span, self.dtype, out.device):
+            self.read_ahead(window.start, span.stop, out.device)
+            wanted = self._range(*window)
+            pool, slot = self.acquire(wanted, out.device, read=True)
+            try:
+                self.wait_for(slot, to_write=False)
+                assert isinstance(slot.memory, Pinned)
+                slot.memory.copy_to(out[window.within(span)].view(torch.uint8), wanted.in_slot.start)
+            finally:
+                self.release(pool, slot, None)
+
+    def copy_from(self, values: torch.Tensor, start: int) -> None:
+        span = Span(start, start + values.numel())
+        for window in windows_of(span, self.dtype, values.device):
+            wanted, written = self._range(*window), None
+            pool, slot = self.acquire(wanted, values.device, read=False)
+            try:
+                self.wait_for(slot, to_write=True)
+                assert isinstance(slot.memory, Pinned)
+                slot.memory.copy_from(values.detach()[window.within(span)].view(torch.uint8), wanted.in_slot.start)
+                written = wanted
+            finally:
+                self.release(pool, slot, written)
+
+    def acquire(self, wanted: _Range, device: torch.device, read: bool) -> tuple[_SlotPool, _Slot]:
+        """Take a slot for a range and, with `read`, start to fill it unless it holds that range already."""
+        with self._staging.lock:
+            pool = self._staging.pool(wanted.stop - wanted.start, device)
+            found = pool.find(wanted) if read else None
+            slot = pool.take(found)
+            if read and found is None and wanted.stop > wanted.start:
+                self._transfer(wanted, slot, write=False)
+            return pool, slot
+
+    def wait_for(self, slot: _Slot, to_write: bool) -> None:
+        """Block until the slot can be used. A slot that is only being written to the extent can be read meanwhile."""
+        if to_write or slot.filling:
+            slot.wait()
+        self._staging.check()
+
+    def release(self, pool: _SlotPool, slot: _Slot, written: _Range | None) -> None:
+        """Return a slot to its pool, and start to store the range that was `written` into it."""
+        with self._staging.lock:
+            pool.release(slot)
+            if written is not None and written.stop > written.start:
+                self._staging.invalidate(written)
+                self._transfer(written, slot, write=True)
+                # Backward begins with the activations that were stored last. To get them from the extent, the host
+                # would have to wait until the GPU has caught up with it.
+                slot.holds = written if self._resident is None and isinstance(slot.memory, Pinned) else None
+
+    def _range(self, start: int, stop: int) -> _Range:
+        if not 0 <= start <= stop <= self.numel:
+            raise IndexError(f"The window {start}:{stop} is not inside a stored tensor of {self.numel} elements.")
+        return _Range(self._number, start * self.dtype.itemsize, stop * self.dtype.itemsize)
+
+    def _transfer(self, moved: _Range, slot: _Slot, write: bool) -> None:
+        """Start to move bytes between the extent and a slot. The caller holds the lock."""
+        move, memory = self._extent.write if write else self._extent.read, slot.memory
 
         def work() -> None:
-            if write:
-                slot.download(span)
-                self._extent.write(start, stop, slot.host)
-            else:
-                self._extent.read(start, stop, slot.host)
-                slot.upload(span)
+            buffer = memory.view(CPU)  # waits for the slot's copies to and from a GPU
+            assert buffer is not None
+            move(moved.start, moved.stop, buffer)
 
-        with self._staging.lock:
-            future = self._staging.submit(work, self._overlapping(start, stop))
-            if write:  # whole blocks, since a write that ends inside one reads and rewrites the rest of it
-                self._writes.append((floor_block(start), ceil_block(stop), future))
-        return future
+        after = self._overlapping(moved) + ([] if slot.transfer is None else [slot.transfer])
+        slot.transfer, slot.filling = self._staging.submit(work, after, write), not write
+        if write:  # whole blocks, since a write that ends inside one reads and rewrites the rest of it
+            self._writes.append((floor_block(moved.start), ceil_block(moved.stop), slot.transfer))
 
-    def _overlapping(self, start: int, stop: int) -> list[Future[None]]:
+    def _overlapping(self, wanted: _Range) -> list[Future[None]]:
         self._writes = [write for write in self._writes if not write[2].done()]
-        return [future for first, last, future in self._writes if first < stop and start < last]
+        return [future for first, last, future in self._writes if first < wanted.stop and wanted.start < last]
 
-    def _settle(self, start: int, stop: int) -> None:
+    def _wait_for_writes(self, wanted: _Range) -> None:
         with self._staging.lock:
-            writes = self._overlapping(start, stop)
+            writes = self._overlapping(wanted)
         wait(writes)
         self._staging.check()
 
 
-def _span(start: int, stop: int) -> slice:
-    return slice(start % BLOCK, start % BLOCK + stop - start)
-
-
 class _StagedWindow:
-    def __init__(self, staged: Staged, staging: Staging, start: int, stop: int, device: torch.device, read: bool):
-        self._staged, self._staging, self._start, self._stop = staged, staging, start, stop
-        self._lane = staging.lane(stop - start, device)
-        self._slot = self._lane.acquire()
-        self._moving = staged.transfer(start, stop, self._slot, write=False) if read and stop > start else None
-        self._taken = self._closed = False
+    """A window of a slot's memory, opened once the slot's transfer has ended."""
+
+    def __init__(self, staged: Staged, wanted: _Range, device: torch.device, read: bool) -> None:
+        self._staged, self._range, self._device, self._read = staged, wanted, device, read
+        self._pool, self._slot = staged.acquire(wanted, device, read)
+        self._inner: Window | None = None
+        self._closed = False
 
     def get(self) -> torch.Tensor:
-        if self._moving is not None:
-            self._moving.result()
-        self._staging.check()
-        self._slot.take()
-        self._taken = True
-        return self._slot.exposed[_span(self._start, self._stop)].view(self._staged.dtype)
+        if self._inner is None:
+            self._staged.wait_for(self._slot, to_write=True)
+            self._inner = self._slot.memory.open(*self._range.in_slot, self._device, self._read)
+        data = self._inner.get()
+        return data.view(self._staged.dtype) if len(data) else data.new_empty(0, dtype=self._staged.dtype)
 
     def close(self, write: bool) -> None:
         if self._closed:
             return
         self._closed = True
-        try:
-            if self._taken:
-                self._slot.give()
-                if write and self._stop > self._start:
-                    self._moving = self._staged.transfer(self._start, self._stop, self._slot, write=True)
-        finally:
-            self._lane.release(self._slot, self._moving)
+        if self._inner is not None:
+            self._inner.close(write)
+        self._staged.release(self._pool, self._slot, self._range if write and self._inner is not None else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,6 +10,8 @@ from typing import Protocol
 import torch
 
 from naught.layout import Span
+
+CLOSED = "The offloaded states are gone, because the model was closed. Shard a new model."
 
 
 class Window(Protocol):
@@ -18,7 +21,7 @@ class Window(Protocol):
         """Wait for the range, and return it as a flat tensor that is valid until `close`."""
 
     def close(self, write: bool) -> None:
-        """Give the tensor back. With `write` its contents are stored, perhaps later, but before any later read."""
+        """Release the tensor. With `write` its contents are stored, perhaps later, but before any later read."""
 
 
 class Stored(Protocol):
@@ -34,19 +37,32 @@ class Stored(Protocol):
         """Return the tensor itself if it lies in the memory of `device`."""
 
     def open(self, start: int, stop: int, device: torch.device, read: bool = True) -> Window:
-        """Start to bring a range of at most `piece` elements to `device`. Without `read` it holds anything."""
+        """Start to bring a range of at most a tile to `device`. Without `read` its contents are undefined."""
 
     def read_ahead(self, start: int, stop: int, device: torch.device) -> None:
-        """Hint that `read_into` will soon want this range on `device`. Never waits, and changes no result."""
+        """Announce that this range will soon be read on `device`, whole or tile by tile. It never waits."""
+
+
+class DirectCopy(ABC):
+    """A stored tensor that can copy to and from some tensors on the current stream, with no window between them."""
+
+    @abstractmethod
+    def copies_directly(self, tensor: torch.Tensor) -> bool: ...
+
+    @abstractmethod
+    def copy_to(self, out: torch.Tensor, start: int) -> None: ...
+
+    @abstractmethod
+    def copy_from(self, values: torch.Tensor, start: int) -> None: ...
 
 
 class Store(Protocol):
-    """Hands out the flat tensors of one tier."""
+    """Allocates the flat tensors of one tier."""
 
     tier: str  # "device", "cpu" or "disk"
 
     def reserve(self, nbytes: int) -> None:
-        """Make room in one piece for allocations of `nbytes` in all, or fail now."""
+        """Take one block for allocations of `nbytes` in all, or fail now."""
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Stored: ...
 
@@ -56,7 +72,11 @@ class Store(Protocol):
 
     @property
     def staging(self) -> int:
-        """The bytes of the buffers that windows pass through."""
+        """The bytes of the buffers in host memory that windows pass through."""
+
+    @property
+    def gpu_staging(self) -> int:
+        """The bytes of such buffers in a GPU's memory."""
 
     def close(self) -> None: ...
 
@@ -72,17 +92,17 @@ class Access:
     write: bool = False
 
 
-def walk(stops: Iterable[Sequence[Access]], device: torch.device) -> Iterator[list[torch.Tensor]]:
-    """Yield the tensors of each stop in turn, reading one stop ahead and writing behind.
+def walk(groups: Iterable[Sequence[Access]], device: torch.device) -> Iterator[list[torch.Tensor]]:
+    """Yield the tensors of each group of accesses in turn, reading one group ahead and writing behind.
 
-    Two stops in a row must not overlap where the first one writes.
+    Two groups in a row must not overlap where the first one writes.
     """
     opened: list[list[tuple[Access, Window]]] = []
-    remaining = iter(stops)
+    remaining = iter(groups)
     try:
         while True:
-            while len(opened) < 2 and (stop := next(remaining, None)) is not None:
-                opened.append([(a, a.stored.open(a.start, a.stop, device, a.read)) for a in stop])
+            while len(opened) < 2 and (group := next(remaining, None)) is not None:
+                opened.append([(a, a.stored.open(a.start, a.stop, device, a.read)) for a in group])
             if not opened:
                 return
             yield [window.get() for _, window in opened[0]]
@@ -99,21 +119,32 @@ def tile_size(device: torch.device) -> int:
     return 2**24 if device.type == "cuda" else 2**20
 
 
+def windows_of(span: Span, dtype: torch.dtype, device: torch.device) -> list[Span]:
+    """Cut a range into tiles. Tiles of raw bytes are as large as those of fp32."""
+    return list(span.tiles(tile_size(device) * (4 if dtype is torch.uint8 else 1)))
+
+
 def read_into(out: torch.Tensor, stored: Stored, start: int = 0) -> None:
     """Fill `out` from `stored`, beginning at its element `start`."""
     if (view := stored.view(out.device)) is not None:
         out.copy_(view[start : start + out.numel()])
         return
+    if isinstance(stored, DirectCopy) and stored.copies_directly(out):
+        stored.copy_to(out, start)
+        return
     span = Span(start, start + out.numel())
-    pieces = list(span.tiles(tile_size(out.device)))
-    for (values,), each in zip(walk(([Access(stored, *each)] for each in pieces), out.device), pieces, strict=True):
+    tiles = windows_of(span, stored.dtype, out.device)
+    for (values,), each in zip(walk(([Access(stored, *each)] for each in tiles), out.device), tiles, strict=True):
         out[each.within(span)].copy_(values)
 
 
 def write_from(values: torch.Tensor, stored: Stored, start: int = 0) -> None:
     """Store `values`, beginning at the element `start` of `stored`."""
+    if isinstance(stored, DirectCopy) and stored.copies_directly(values):
+        stored.copy_from(values, start)
+        return
     span = Span(start, start + values.numel())
-    for each in span.tiles(tile_size(values.device)):
+    for each in windows_of(span, stored.dtype, values.device):
         window = stored.open(*each, values.device, read=False)
         window.get().copy_(values[each.within(span)])
         window.close(True)

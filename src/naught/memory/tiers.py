@@ -17,4 +17,4 @@ def open_store(tier: str | None, device: torch.device, folder: str | os.PathLike
     if tier == "disk":
         assert folder is not None
         return DiskStore(folder)
-    return HostStore() if tier == "cpu" and device.type != "cpu" else Arena(device)
+    return HostStore(device) if tier == "cpu" and device.type != "cpu" else Arena(device)

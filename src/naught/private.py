@@ -28,6 +28,11 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Fail with `message` unless a one-element tensor is true. Reading it would make the host wait for a GPU."""
+    torch._assert_async(condition, message)
+
+
 def saved_tensor_hooks() -> tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None:
     """The innermost pack and unpack hooks. Autograd calls only those, so new ones must pass work on to them."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)

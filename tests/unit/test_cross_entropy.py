@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import naught
-from naught.activations.cross_entropy import chunked_cross_entropy
+from naught.activations.cross_entropy import Chunking, chunked_cross_entropy
 
 
 def plain(hidden, head, labels):
@@ -83,8 +83,9 @@ def test_a_retained_graph_adds_the_gradient_twice():
 
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1.0), (torch.float16, 2.0**14)])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_sixteen_bits_are_as_near_the_truth_as_the_plain_loss_in_sixteen_bits(dtype, scale, autocast):
-    hidden, head, labels = problem((600,), vocabulary=3000)
+@pytest.mark.parametrize("width", [8, 256], ids=["summed in fp32", "one product"])
+def test_sixteen_bits_are_as_near_the_truth_as_the_plain_loss_in_sixteen_bits(dtype, scale, autocast, width):
+    hidden, head, labels = problem((600,), width, vocabulary=3000 if width == 8 else 100)
     truth = results(plain, hidden, head, labels, scale)
     case = (hidden, head, labels) if autocast else (hidden.to(dtype), head.to(dtype), labels)
 
@@ -95,6 +96,12 @@ def test_sixteen_bits_are_as_near_the_truth_as_the_plain_loss_in_sixteen_bits(dt
 
     for ours, theirs in zip(errors(chunked_cross_entropy), errors(plain), strict=True):
         assert ours <= 1.5 * theirs + 1e-6
+
+
+@pytest.mark.parametrize("sizes", [Chunking(4, 12, 5), Chunking(4, 4, 99), Chunking(7, 25, 1)])
+def test_the_result_does_not_depend_on_the_chunking(sizes, monkeypatch):
+    monkeypatch.setattr("naught.activations.cross_entropy.chunking", lambda *_: sizes)
+    torch.testing.assert_close(results(chunked_cross_entropy, *problem()), results(plain, *problem()))
 
 
 class Watch(TorchDispatchMode):

@@ -119,3 +119,9 @@ def test_a_fake_tensor_has_a_size_and_a_device_but_no_memory():
         huge = torch.empty(2**20, 2**20)
     product = huge @ torch.ones(2**20)
     assert (huge.untyped_storage().nbytes(), product.shape, product.device.type) == (2**42, (2**20,), "cpu")
+
+
+def test_an_assertion_on_the_device_fails_with_its_message():
+    private.assert_on_device(torch.tensor(True), "unseen")
+    with pytest.raises(RuntimeError, match="the reason"):
+        private.assert_on_device(torch.tensor(False), "the reason")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from naught.activations.cross_entropy import _rows as chunk_rows
+from naught.activations.cross_entropy import chunking
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,19 @@ class Logits:
             working = max((8 if tensor == 1 else 12) * tokens * classes, matrix * size * learns)
             memory = {"kept": 4 * tokens * classes, "working": working, "moved": 12 * tokens * classes}
             return {**costs, **memory, "matmul": product, "matmul_backward": product * (1 + learns)}
-        chunk = chunk_rows(tokens, classes, device)
-        # In 16 bits there is a copy in fp32, and the head's gradient is added up through a temporary in each dtype.
-        buffers = chunk * classes * size + (size < 4) * (4 * chunk * classes + learns * 6 * min(matrix, 2**22))
+        widens = learns and size < 4
+        chunk, group, tile = chunking(tokens, classes, width, widens, device)
+        logits, in_fp32 = group * classes * size, (size < 4) * 4 * chunk * classes
+        if group >= tokens:  # one product makes the head's gradient, once the fp32 buffer is freed
+            gradient = matrix * size * learns
+            working = logits + max(0, in_fp32 - gradient)
+        else:  # it is summed in fp32, through a temporary in each dtype, and cast in backward
+            gradient = max(4, size) * matrix * learns
+            working = max(logits + in_fp32 + widens * 6 * min(matrix, tile * width), widens * matrix * size)
         return {
             **costs,
-            "kept": tokens * width * size + 4 * matrix * learns,
-            "working": max(buffers, matrix * size * learns * (size < 4)),
+            "kept": tokens * width * size + gradient,
+            "working": working,
             "moved": 12 * tokens * classes,
             "matmul": product * (2 + learns),
         }

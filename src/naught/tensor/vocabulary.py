@@ -1,4 +1,4 @@
-"""The cross-entropy of logits that stay split by vocabulary: only two numbers for each token travel."""
+"""The cross-entropy of logits that stay split by vocabulary: ranks exchange two numbers for each token."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from naught.errors import UsageError
+from naught.memory.pinned import to_device
 from naught.tensor.layers import Linear
 from naught.tensor.operations import summed
 
 
 class Vocabulary:
-    """This rank's share of a head's classes."""
+    """This rank's shard of a head's classes."""
 
     def __init__(self, head: Linear) -> None:
         self._head = head
@@ -46,7 +47,7 @@ class _NoAttribute(UsageError, AttributeError):
 
 
 class _NoLogits:
-    """Stands in a model's output for logits that were never put together."""
+    """Replaces, in a model's output, logits that were never all-gathered."""
 
     def _refuse(*_: Any, **__: Any) -> NoReturn:
         raise _NoAttribute(
@@ -58,7 +59,7 @@ class _NoLogits:
 
 
 class CausalLoss:
-    """Has a transformers language model take its own loss from split logits, while it trains."""
+    """Makes a transformers language model compute its loss from vocabulary-parallel logits in training."""
 
     def __init__(self, model: Any, head: Linear) -> None:
         self._model, self._head, self._vocabulary = model, head, Vocabulary(head)
@@ -76,7 +77,7 @@ class CausalLoss:
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes the place of the model's own. Hooks would not do, since peft calls it without them."""
+        """Replaces the model's forward. Hooks would not do, since peft calls it without them."""
         model = self._model
         named = model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]
         if not (model.training and kwargs.get("labels") is not None and named and model.loss_function is self):
@@ -95,6 +96,7 @@ class CausalLoss:
         ignored, count = kwargs.get("ignore_index", -100), kwargs.get("num_items_in_batch")
         if (shifted := kwargs.get("shift_labels")) is None:
             shifted = functional.pad(labels, (0, 1), value=ignored)[..., 1:]
-        shifted = shifted.to(logits.device).reshape(logits.shape[:-1])
+        shifted = to_device(shifted, logits.device).reshape(logits.shape[:-1])
         total = self._vocabulary.losses(logits.float(), shifted, ignored).sum()
-        return total / ((shifted != ignored).sum() if count is None else torch.as_tensor(count).to(total.device))
+        count = (shifted != ignored).sum() if count is None else count
+        return total / (to_device(count, total.device) if isinstance(count, Tensor) else count)

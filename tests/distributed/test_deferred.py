@@ -23,7 +23,7 @@ from naught.weights import fingerprint, recipe, settle, source_of
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Makes tiny tensors span many pieces."""
-    monkeypatch.setattr(recipe, "PIECE", 64)
+    monkeypatch.setattr(recipe, "TILE", 64)
 
 
 def read_in_ranges(tensor, cuts):
@@ -166,7 +166,7 @@ def test_draws_are_exact_at_every_length_around_a_piece(small_pieces, dtype):
 
 
 def test_draws_are_exact_with_pieces_of_the_real_size():
-    assert_built_alike(lambda: holding(torch.randn(2 * recipe.PIECE + 5) * 0.02, torch.rand(recipe.PIECE + 100)))
+    assert_built_alike(lambda: holding(torch.randn(2 * recipe.TILE + 5) * 0.02, torch.rand(recipe.TILE + 100)))
 
 
 @pytest.mark.parametrize("seed", range(25))

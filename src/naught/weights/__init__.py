@@ -1,4 +1,4 @@
-"""Initial weights that come into being piece by piece: from a recorded initialization, or from files."""
+"""Deferred initialization: weights are materialized tile by tile, from recorded operators or from files."""
 
 from naught.weights.deferral import deferred, made_real, settle
 from naught.weights.pretrained import from_pretrained

@@ -15,7 +15,7 @@ from torch import nn
 from naught import private
 from naught.errors import ConfigError, UsageError
 from naught.weights.cell import NO_VALUE, Cell, attach, cell_of, refuse_to_save, view_of
-from naught.weights.recipe import whole
+from naught.weights.recipe import materialize
 from naught.weights.recording import Operation
 
 
@@ -71,7 +71,7 @@ class Deferred(torch.Tensor):
         return format(self.item(), spec) if self.dim() == 0 else repr(self)
 
     def detach(self) -> torch.Tensor:
-        # Parameter.__new__ would hand back this result in place of an instance of the subclass, without a word.
+        # Parameter.__new__ would hand back this result in place of an instance of the subclass, silently.
         if (kind := _running("__new__", type, "cls")) is not None and nn.Parameter in kind.__mro__[1:]:
             raise ConfigError(
                 f"{kind.__name__} is a subclass of nn.Parameter, which cannot be deferred. Use nn.Parameter and set "
@@ -79,7 +79,7 @@ class Deferred(torch.Tensor):
             )
         return super().detach()
 
-    # These two derive a device from the dispatch keys, and stumble over the spare one.
+    # These two derive a device from the dispatch keys, and fail on the spare one.
     def new(self, *args: Any, **kwargs: Any) -> Any:
         return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)
 
@@ -153,7 +153,7 @@ def _settle_all_but_parameters(tensors: list[Deferred]) -> None:
         if cell is None or cell in of_parameters:
             continue
         if cell not in storages:
-            (data,) = whole([cell.recipe])
+            (data,) = materialize([cell.recipe])
             if cell.recipe.suspect:
                 data.masked_fill_(data.isnan(), 0)  # Scratch space from torch.empty, which may hold anything.
             storages[cell] = data.to(tensor.device)
@@ -181,7 +181,7 @@ for _name in ("copy_", "clone", "_to_copy", "empty_like", "zeros_like", "full_li
 
 def _value(tensor: torch.Tensor) -> torch.Tensor:
     view = view_of(tensor)
-    return view.of(whole([view.recipe])[0])
+    return view.of(materialize([view.recipe])[0])
 
 
 def _running(method: str, kind: type, argument: str = "self") -> Any:

@@ -18,11 +18,11 @@ from torch import nn
 from naught.errors import CheckpointError, ConfigError, NaughtError, NaughtWarning, require
 from naught.weights.cell import Cell
 from naught.weights.deferral import deferred, wrap
-from naught.weights.recipe import CPU, Stored
+from naught.weights.recipe import CPU, FromFile
 from naught.weights.safetensors_file import SafetensorsFile
 
 _HUB_OPTIONS = ("revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download")
-_MODEL_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping")
+_MODEL_OPTIONS = ("attn_implementation", "experts_implementation", "key_mapping", "kernel_config")
 
 
 def from_pretrained(
@@ -32,19 +32,26 @@ def from_pretrained(
     dtype: torch.dtype | str = "auto",
     ignore_mismatched_sizes: bool = False,
     trust_remote_code: bool = False,
+    use_kernels: bool | None = False,
     **options: Any,
 ) -> Any:
     """Return the model that transformers would load, with deferred parameters: `shard` reads each rank's share.
 
     `model_class` is a class of transformers, an Auto class too, or its name; by default the config's architecture.
-    `options` are fields of the config to override, transformers' `attn_implementation`, `experts_implementation` and
-    `key_mapping`, and the hub's `revision`, `subfolder`, `cache_dir`, `token`, `local_files_only`, `force_download`.
+    `options` are fields of the config to override, transformers' `attn_implementation`, `experts_implementation`,
+    `key_mapping` and `kernel_config`, and the hub's `revision`, `subfolder`, `cache_dir`, `token`, `local_files_only`
+    and `force_download`.
+
+    `use_kernels` is transformers' switch for kernels from the hub, and None leaves the choice to it. It is off by
+    default, since transformers downloads them at the first `train()` or `eval()` on a GPU, in the middle of a run.
     """
     transformers = require("transformers", "transformers", "naught.from_pretrained")
     name = os.fspath(name_or_folder)
     dtype = _dtype(options.pop("torch_dtype", dtype))
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     loading = {key: options.pop(key) for key in _MODEL_OPTIONS if key in options}
+    if use_kernels is not None:
+        loading["use_kernels"] = use_kernels
     config = _config(name, hub, trust_remote_code, options)
     chosen, config = _model_class(name, config, model_class, hub, trust_remote_code)
     stored = _stored_tensors(name, config, hub)
@@ -155,7 +162,7 @@ def _stored_tensors(name: str, config: Any, hub: dict[str, Any]) -> dict[str, to
     for file in _weight_files(name, config, hub):
         for key, entry in file.entries.items():
             like = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
-            tensors[key] = wrap(Cell(Stored(file, key)), like, CPU)
+            tensors[key] = wrap(Cell(FromFile(file, key)), like, CPU)
     return tensors
 
 

@@ -1,6 +1,6 @@
-"""How to make the contents of a tensor's storage later: a graph of immutable recipes.
+"""How to materialize a tensor's storage later: a graph of immutable recipes.
 
-A recipe that *streams* gives any range of its elements for about the cost of that range. The others are made whole.
+A recipe that *streams* gives any range of its elements for about the cost of that range. Others are made in full.
 """
 
 import hashlib
@@ -16,9 +16,9 @@ import torch
 
 from naught.weights.safetensors_file import SafetensorsFile
 
-PIECE = 1 << 20
+TILE = 1 << 20
 SKIP = 1 << 14  # How many random numbers are drawn at a time when they are only to be dropped.
-# Streaming recurses, and holds a piece for each level.
+# Streaming recurses, and holds a tile for each level.
 MAX_STREAM_DEPTH = 48
 CPU = torch.device("cpu")
 
@@ -29,7 +29,7 @@ def as_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 class Memo:
-    """What a walk over ascending ranges may need again: whatever this read or the one before it used."""
+    """A cache for reads of ascending ranges. It keeps what this read or the one before it used."""
 
     def __init__(self) -> None:
         self._earlier: dict[Hashable, torch.Tensor] = {}
@@ -131,16 +131,16 @@ class View:
 
         return memo.get(rows, make)[start - first * row : stop - first * row]
 
-    def pieces(self, start: int, stop: int, memo: Memo) -> Iterator[torch.Tensor]:
-        """`read` in steps, which are the smaller the more levels hold one."""
-        step = 2 * PIECE // max(1, self.recipe.depth)
+    def tiles(self, start: int, stop: int, memo: Memo) -> Iterator[torch.Tensor]:
+        """`read` in tiles, which shrink with the depth of the graph, since each level holds one."""
+        step = 2 * TILE // max(1, self.recipe.depth)
         for begin in range(start, stop, step):
             memo.next_read()
             yield self.read(begin, min(begin + step, stop), memo)
 
 
-def whole(wanted: Sequence[Recipe]) -> list[torch.Tensor]:
-    """Make whole storages, which the caller owns, and drop each intermediate one after its last use.
+def materialize(wanted: Sequence[Recipe]) -> list[torch.Tensor]:
+    """Compute full storages, which the caller owns, and free each intermediate one after its last use.
 
     It does not recurse, because a loop over a matrix's rows makes a chain as long as the matrix.
     """
@@ -177,9 +177,9 @@ def _needs(recipe: Recipe) -> list[Recipe]:
 
 def _streamed(recipe: Recipe) -> torch.Tensor:
     storage, start = torch.empty(recipe.numel, dtype=recipe.dtype, device=CPU), 0
-    for piece in recipe.view().pieces(0, recipe.numel, Memo()):
-        storage[start : start + len(piece)] = piece
-        start += len(piece)
+    for tile in recipe.view().tiles(0, recipe.numel, Memo()):
+        storage[start : start + len(tile)] = tile
+        start += len(tile)
     return storage
 
 
@@ -199,19 +199,19 @@ class Reader:
         if start == stop:
             return torch.empty(0, dtype=view.dtype, device=CPU)
         if view.streams:
-            pieces = list(view.pieces(start, stop, self._memo))
-            found = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+            tiles = list(view.tiles(start, stop, self._memo))
+            found = tiles[0] if len(tiles) == 1 else torch.cat(tiles)
         else:
             if self._whole is None:
-                self._whole = view.of(whole([view.recipe])[0]).contiguous().view(-1)
+                self._whole = view.of(materialize([view.recipe])[0]).contiguous().view(-1)
             found = self._whole[start:stop]
         if stop == view.numel:
             self.forget()
         return found
 
-    def pieces(self) -> Iterator[torch.Tensor]:
-        for start in range(0, self.view.numel, PIECE):
-            yield self.read(start, min(start + PIECE, self.view.numel))
+    def tiles(self) -> Iterator[torch.Tensor]:
+        for start in range(0, self.view.numel, TILE):
+            yield self.read(start, min(start + TILE, self.view.numel))
 
 
 class Filled(Recipe):
@@ -226,7 +226,7 @@ class Filled(Recipe):
 
 
 class Uninitialized(Filled):
-    """What `torch.empty` gives. NaN stands in for it, and so marks whatever is computed from it."""
+    """What `torch.empty` gives. It reads as NaN, which marks whatever is computed from it."""
 
     def __init__(self, numel: int, dtype: torch.dtype) -> None:
         super().__init__(numel, dtype, math.nan if dtype.is_floating_point or dtype.is_complex else 0)
@@ -245,7 +245,7 @@ class Given(Recipe):
         return self._data[start:stop]
 
 
-class Stored(Recipe):
+class FromFile(Recipe):
     """A tensor of a safetensors file."""
 
     def __init__(self, file: SafetensorsFile, name: str) -> None:
@@ -258,9 +258,9 @@ class Stored(Recipe):
 
 
 class Drawn(Recipe):
-    """Random numbers from `normal_` or `uniform_`, and the generator's state at the start of each piece.
+    """Random numbers from `normal_` or `uniform_`, and the generator's state at the start of each tile.
 
-    Making one draws them all and drops them: nothing else moves the generator as the ordinary call does. Pieces give
+    Making one draws them all and drops them: nothing else moves the generator as the ordinary call does. Tiles give
     the numbers of one call if they are cut at multiples of 16, the block size of `normal_`, and none is shorter.
     """
 
@@ -268,7 +268,7 @@ class Drawn(Recipe):
         self, numel: int, dtype: torch.dtype, method: str, args: Sequence[float], generator: torch.Generator
     ) -> None:
         self._method, self._args = method, tuple(args)
-        self._bounds = _cuts(numel, PIECE)
+        self._bounds = _cuts(numel, TILE)
         self._states = []
         # Small, because what outlives a large buffer on the heap keeps the next one from reusing its place.
         scratch = torch.empty(min(numel, SKIP + 15), dtype=dtype, device=CPU)
@@ -279,18 +279,18 @@ class Drawn(Recipe):
         super().__init__(numel, dtype, (method, self._args, hashlib.sha256(as_bytes(self._states[0])).digest()))
 
     def read(self, start: int, stop: int, memo: Memo) -> torch.Tensor:
-        first, last = (min(position // PIECE, len(self._states) - 1) for position in (start, stop - 1))
+        first, last = (min(position // TILE, len(self._states) - 1) for position in (start, stop - 1))
         parts = []
         for index in range(first, last + 1):
             begin = self._bounds[index]
-            piece = memo.get((self, index), partial(self._draw, index))
-            parts.append(piece[max(0, start - begin) : stop - begin])
+            tile = memo.get((self, index), partial(self._draw, index))
+            parts.append(tile[max(0, start - begin) : stop - begin])
         return _joined(parts)
 
     def _draw(self, index: int) -> torch.Tensor:
         generator = torch.Generator(CPU).set_state(self._states[index])
-        piece = torch.empty(self._bounds[index + 1] - self._bounds[index], dtype=self.dtype, device=CPU)
-        return getattr(piece, self._method)(*self._args, generator=generator)
+        tile = torch.empty(self._bounds[index + 1] - self._bounds[index], dtype=self.dtype, device=CPU)
+        return getattr(tile, self._method)(*self._args, generator=generator)
 
 
 def _cuts(numel: int, step: int) -> list[int]:

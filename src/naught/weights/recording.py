@@ -19,7 +19,7 @@ from naught.weights.recipe import (
     Recipe,
     Uninitialized,
     View,
-    whole,
+    materialize,
 )
 from naught.weights.replay import Call, Elementwise, Replayed, default_generator, leaves, mapped
 
@@ -33,7 +33,7 @@ _FULL = {"full", "full_like", "new_full"}
 _DRAWS = {"randn": "normal_", "randn_like": "normal_", "rand": "uniform_", "rand_like": "uniform_"}
 _FACTORIES = _EMPTY | _ZEROS | _ONES | _FULL | _DRAWS.keys()
 
-# Operators that round alike in vector and scalar code, so that where the pieces are cut cannot change a bit.
+# Operators that round alike in vector and scalar code, so that where the tiles are cut cannot change a bit.
 _EXACT = {
     *("add", "sub", "mul", "div", "neg", "abs", "clamp", "where", "masked_fill"),
     *("lt", "le", "gt", "ge", "eq", "ne", "bitwise_or", "bitwise_and", "bitwise_not"),
@@ -218,7 +218,7 @@ class Operation:
         written = [cell for tensor in self.written if (cell := cell_of(tensor))]
         storages = {
             cell: (data.clone() if cell in written and len(cells) > 1 else data).to(device)
-            for (cell, device), data in zip(cells.items(), whole([cell.recipe for cell in cells]), strict=True)
+            for (cell, device), data in zip(cells.items(), materialize([cell.recipe for cell in cells]), strict=True)
         }
 
         def real(tensor: torch.Tensor) -> torch.Tensor:
@@ -250,10 +250,10 @@ def _meta_twin(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _streamed_equal(left: torch.Tensor, right: torch.Tensor) -> bool | None:
-    """Compare by pieces, if both stream: transformers compares tied embeddings that a checkpoint holds twice."""
+    """Compare by tiles, if both stream: transformers compares tied embeddings that a checkpoint holds twice."""
     if left.shape != right.shape or not (cell_of(left) and cell_of(right)):
         return None
     readers = [Reader(view_of(left)), Reader(view_of(right))]
     if not all(reader.view.streams for reader in readers):
         return None
-    return all(torch.equal(*pair) for pair in zip(*(reader.pieces() for reader in readers), strict=True))
+    return all(torch.equal(*pair) for pair in zip(*(reader.tiles() for reader in readers), strict=True))

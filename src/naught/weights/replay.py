@@ -142,6 +142,6 @@ class Elementwise(Recipe):
     def _run(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         if self._in_place:
             tensors[0] = tensors[0].clone(memory_format=torch.contiguous_format)
-        # The format is the whole tensor's, which is contiguous, and a flat piece may not have it.
+        # The format is the whole tensor's, which is contiguous, and a flat tile may not have it.
         changes = {"memory_format": torch.contiguous_format} if "memory_format" in self._call.kwargs else {}
         return self._call.run(tensors, **changes).contiguous().view(-1)

@@ -1,4 +1,4 @@
-"""What the engine sees of a tensor whose value does not exist yet."""
+"""The engine's interface to a deferred tensor's initial value."""
 
 import hashlib
 from typing import Protocol
@@ -35,7 +35,7 @@ def source_of(tensor: torch.Tensor) -> Source | None:
     if view in cell.readers:
         return cell.readers[view]
     reader = Reader(view)
-    count = sum(int(piece.isnan().sum()) for piece in reader.pieces()) if view.recipe.suspect else 0
+    count = sum(int(tile.isnan().sum()) for tile in reader.tiles()) if view.recipe.suspect else 0
     if count:
         raise ConfigError(
             f"{count} of its {view.numel} elements are uninitialized memory: they come from torch.empty, and "

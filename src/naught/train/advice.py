@@ -95,7 +95,7 @@ def advise_on(job: Job, host: bool) -> str:
         memory = min(memory, per_process * int(os.environ.get("LOCAL_WORLD_SIZE", job.ranks)))
     try:
         from naught.train.auto import space_of
-        from naught.train.models.language import open_model
+        from naught.train.models.selection import open_model
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They were shown when the job was prepared.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from naught.deepspeed_config import Optimizer, Scheduler
 from naught.train.data.tokens import Tokens
-from naught.train.models.language import Shape
+from naught.train.models.language import ModelShape
 from naught.train.options import FINAL_LR, Options
 
 
@@ -18,7 +18,7 @@ class Job:
     """What `prepare` has resolved from the options, the model, the data and the hardware."""
 
     options: Options
-    shape: Shape
+    shape: ModelShape
     tokens: Tokens
     output: str
     ranks: int
@@ -55,7 +55,7 @@ class Job:
     @classmethod
     def loads(cls, text: str | bytes) -> Job:
         fields = json.loads(text)
-        for name, kind in (("options", Options), ("shape", Shape), ("tokens", Tokens)):
+        for name, kind in (("options", Options), ("shape", ModelShape), ("tokens", Tokens)):
             fields[name] = kind(**fields[name])
         for name, part in (("optimizer", Optimizer), ("scheduler", Scheduler)):
             if found := fields[name]:

@@ -22,12 +22,14 @@ from naught import hardware
 from naught.console.progress import Meter, Progress, duration, printable
 from naught.engine.lookup import engine_of
 from naught.errors import CheckpointError
+from naught.memory.pinned import HostCopy, to_device
 from naught.sizes import in_bytes
 from naught.train.data.batches import IGNORED, SampleOrder, Sequences, TokenBatch
 from naught.train.data.chat import Chats
 from naught.train.job import Job
 from naught.train.metrics import Metrics
-from naught.train.models.language import open_model, sampled
+from naught.train.models.language import sampled
+from naught.train.models.selection import open_model
 from naught.train.output import COMPANIONS, Output, bytes_under
 from naught.train.updates import Updates
 
@@ -79,7 +81,7 @@ class Run:
         while self.step < job.steps and not stop:
             metrics, stop = self._take_step(stop_signal)
             last, done = self.step == job.steps, self.step - job.resumed
-            # The first step pays for warming up, so it leaves the average at once.
+            # The first step includes warm-up, so the second replaces it in the average.
             weight = 1 / min(max(done - 1, 1), 50)
             seconds += (metrics["seconds"] - seconds) * weight
             positions += (self._positions - positions) * weight
@@ -108,11 +110,12 @@ class Run:
         self._seed(self.step, naught.data_rank(self.model))
         self._positions = int(batch.lengths.sum())
         rate = self.updates.set_rate(self.step)
-        loss = self._share_of_loss(batch, batch.tokens)
+        # The norm is the step's one wait for a GPU, and the loss has reached the host by then.
+        loss = HostCopy(self._share_of_loss(batch, batch.tokens))
         norm = naught.clip_grad_norm_(self.model, self.options.clip or math.inf)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        losses, signals, memory = self._exchange(float(loss), stop_signal(), peak_memory(self.device))
+        losses, signals, memory = self._exchange(float(loss.get()), stop_signal(), peak_memory(self.device))
         seconds = time.perf_counter() - start
         metrics = {
             "step": self.step,
@@ -135,7 +138,8 @@ class Run:
         parts = batch.split(naught.data_rank(self.model), ranks, self.job.micro_batch)
 
         def weighted(model: torch.nn.Module, part: TokenBatch) -> torch.Tensor:
-            on_device = TokenBatch(part.inputs.to(self.device), part.labels.to(self.device))
+            # The labels stay on the CPU, where the loss can check and filter them without waiting for a GPU.
+            on_device = TokenBatch(to_device(part.inputs, self.device), part.labels)
             return self.language.loss(on_device) * (ranks * len(parts) * part.tokens / tokens)
 
         mean = naught.forward_backward(self.model, weighted, parts)
@@ -243,7 +247,7 @@ class Run:
         return [*chats.opening, *tokenizer.encode([chats.question(text, self.job.tokens.continued)])[0]]
 
     def _generate_in_pipeline(self, tokens: list[int], count: int) -> list[int]:
-        """A pipeline tells all its ranks one number for each run, so that number is the next token."""
+        """A pipeline broadcasts only its loss, so the next token is returned as the loss."""
 
         def choose(model: torch.nn.Module, row: torch.Tensor) -> torch.Tensor:
             return sampled(self.language.next_logits(row)).float()

@@ -25,7 +25,8 @@ from naught.train.data.tokens import Tokens
 from naught.train.deepspeed_file import DeepSpeedFile
 from naught.train.job import Job
 from naught.train.metrics import summary_writer
-from naught.train.models.language import LanguageModel, open_model
+from naught.train.models.language import LanguageModel
+from naught.train.models.selection import open_model
 from naught.train.options import Options
 from naught.train.output import Output, unused_folder
 from naught.train.summary import print_preview, print_summary

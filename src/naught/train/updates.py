@@ -1,4 +1,4 @@
-"""A job's optimizer and the schedule of its rate: the command's own, or those of a DeepSpeed file."""
+"""A job's optimizer and learning rate schedule: the command's own, or those of a DeepSpeed file."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Updates:
 
     @contextlib.contextmanager
     def keeping_options(self) -> Iterator[None]:
-        """Undo what loading a checkpoint does to the rate and the like, so that flags count in a resumed run too."""
+        """Undo what loading a checkpoint does to the hyperparameters, so that flags count in a resumed run too."""
         kept = [{key: group[key] for key in group.keys() - {"params"}} for group in self.optimizer.param_groups]
         yield
         for group, options in zip(self.optimizer.param_groups, kept, strict=True):
@@ -39,7 +39,7 @@ class Updates:
             group.update(options)
 
     def begin(self, made: int) -> None:
-        """Join the schedule after that many updates."""
+        """Advance the schedule by `made` updates."""
         self.made = made
         if self._job.scheduler:
             self._scheduler = self._job.scheduler.build(self.optimizer)

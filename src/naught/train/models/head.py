@@ -1,7 +1,7 @@
 """Finds out what a Hugging Face model does between its last hidden state and its logits.
 
 Gemma caps its logits, Cohere and Granite scale them, BERT's head is a small network, and each names its settings
-differently. So the model is asked: its own `forward` runs around stand-ins for the trunk and the head.
+differently. So the model is probed: its own `forward` runs with stubs for the trunk and the head.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_SMALL, _HUGE = 2.0**-20, 2.0**60  # Logits that no cap bends, and that any cap flattens.
+_SMALL, _HUGE = 2.0**-20, 2.0**60  # Logits that no soft cap changes, and that saturate any.
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
-"""A Hugging Face causal language model and its tokenizer, in the trainer's terms."""
+"""A Hugging Face causal language model and its tokenizer, as a `LanguageModel`."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import hashlib
+import importlib
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,12 @@ from torch.nn import functional
 import naught
 from naught import textfile
 from naught.errors import ConfigError, NaughtWarning, require
+from naught.memory.pinned import to_device
 from naught.train.data.batches import IGNORED, TokenBatch
 from naught.train.data.records import Message
 from naught.train.data.tokenizer import Example, Marked, Template, mark_by_offsets, mark_by_parts
 from naught.train.models.head import find_head
-from naught.train.models.language import TEMPERATURE, TOP_K, Shape
+from naught.train.models.language import TEMPERATURE, TOP_K, ModelShape
 from naught.train.options import Options
 
 transformers = require("transformers", "transformers", "--model")
@@ -71,8 +74,8 @@ class PretrainedTokenizer:
     def _call(self, texts: Sequence[str], **settings: Any) -> Any:
         return self.inner(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False, **settings)
 
-    def encode(self, pieces: Sequence[str]) -> Sequence[Sequence[int]]:
-        return self._call(pieces).input_ids
+    def encode(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
+        return self._call(texts).input_ids
 
     def mark(self, examples: Sequence[Example]) -> Sequence[Marked]:
         if not self.inner.is_fast:
@@ -82,6 +85,18 @@ class PretrainedTokenizer:
 
     def decode(self, tokens: Sequence[int], specials: bool = False) -> str:
         return self.inner.decode(list(tokens), skip_special_tokens=not specials, clean_up_tokenization_spaces=False)
+
+
+@contextlib.contextmanager
+def _without_packing_check() -> Iterator[None]:
+    """Each row is one sequence. transformers would read the positions to find that out, and wait for the GPU."""
+    masking = importlib.import_module("transformers.masking_utils")
+    original = masking.find_packed_sequence_indices
+    vars(masking)["find_packed_sequence_indices"] = lambda position_ids: None
+    try:
+        yield
+    finally:
+        vars(masking)["find_packed_sequence_indices"] = original
 
 
 class Pretrained:
@@ -105,7 +120,7 @@ class Pretrained:
         self.module: Any = _with_adapters(self._model, name, options) if options.lora else self._model
         text = config.get_text_config()
         embedding = self._model.get_input_embeddings().weight
-        self.shape = Shape(
+        self.shape = ModelShape(
             parameters=sum(parameter.numel() for parameter in self.module.parameters()),
             trained=sum(p.numel() for p in self.module.parameters() if p.requires_grad) if options.lora else None,
             layers=getattr(text, "num_hidden_layers", 1),
@@ -122,11 +137,12 @@ class Pretrained:
             message = f"The loss of {name} needs all the logits of a micro-batch at once, which takes more memory."
             warnings.warn(message, NaughtWarning, stacklevel=1)
 
+    @_without_packing_check()
     def loss(self, batch: TokenBatch) -> torch.Tensor:
         if self.head is None:
             output = self.module(input_ids=batch.inputs, use_cache=False)
-            logits = output.logits.flatten(0, 1).float()
-            loss = functional.cross_entropy(logits, batch.labels.flatten(), ignore_index=IGNORED)
+            logits, labels = output.logits.flatten(0, 1).float(), to_device(batch.labels.flatten(), batch.inputs.device)
+            loss = functional.cross_entropy(logits, labels, ignore_index=IGNORED)
             return loss + self._balance * output.aux_loss if self._balance and self.module.training else loss
         hidden = self._model.get_submodule(self.head.trunk)(input_ids=batch.inputs, use_cache=False)[0]
         return naught.chunked_cross_entropy(hidden, self.head.around(self._model.get_output_embeddings()), batch.labels)

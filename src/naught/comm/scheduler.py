@@ -34,6 +34,7 @@ from naught.errors import RankError
 from naught.trace import Trace
 
 _LOOKAHEAD = 8  # operations of the plan in which to look for an all-gather to prefetch
+_READ_AHEAD = 3  # operations that have not started, and may already read what they need from a disk
 
 Summand = Callable[[], torch.Tensor]
 
@@ -71,6 +72,8 @@ class Reducible(Protocol):
     name: str
 
     def start_reduce_scatter(self, accumulated: bool) -> None: ...
+
+    def read_ahead(self) -> None: ...
 
 
 Schedulable = Gatherable | Reducible
@@ -342,18 +345,22 @@ class CollectiveScheduler:
         if entry.op is not Op.ALL_GATHER_IN_TURN and entry.target is not None:
             self._prefetch()
         entry.start()
+        self._read_ahead()
         return self._plan.popleft()
 
     def _prefetch(self) -> None:
-        """Start the next all-gather of this pass, and let the one after it read its offloaded shard."""
+        """Start the next all-gather of this pass."""
         near = itertools.takewhile(lambda each: each.target is not None, itertools.islice(self._plan, 1, _LOOKAHEAD))
-        hidden = False
         for entry in (each for each in near if each.op is Op.ALL_GATHER):
-            unit = cast(Gatherable, entry.target)
-            if hidden:
-                return None if entry.started else unit.read_ahead()
             entry.start()
-            hidden = not unit.tiny
+            if not cast(Gatherable, entry.target).tiny:
+                return
+
+    def _read_ahead(self) -> None:
+        """Announce the coming reads of offloaded shards. That takes no device memory, so it may cross passes."""
+        coming = (each.target for each in self._plan if each.target is not None and not each.started)
+        for target in itertools.islice(coming, _READ_AHEAD):
+            target.read_ahead()
 
     def _mismatch(self, messages: list[_Message]) -> RankError:
         by_call: dict[str, list[int]] = {}

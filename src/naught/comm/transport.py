@@ -134,7 +134,7 @@ class Transport:
 
     def all_gather(self, full: torch.Tensor, quantized: bool = False) -> None:
         """Fill in the other ranks' shards of `full`, in place."""
-        if self._group is None:
+        if self.size == 1:
             return
         if not quantized:
             rows = as_bytes(full).view(self.size, -1)

@@ -67,6 +67,7 @@ def _allocations(engine: Engine) -> Iterator[Allocation]:
         yield Allocation("activations", engine.recompute.checkpoints.store.tier, engine.recompute.checkpoints.most)
     for store in _stores(engine):
         yield Allocation("buffers", "device" if policy.device.type == "cpu" else "cpu", store.staging)
+        yield Allocation("buffers", "device", store.gpu_staging)
 
 
 def report_on(engines: Iterable[Engine]) -> Report:

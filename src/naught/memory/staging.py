@@ -128,10 +128,13 @@ class _SlotPool:
         """Set `slot`, or else any slot, aside for an announced read, unless half of the pool is set aside."""
         if slot in self._ahead:
             return slot
-        for unclaimed in [each for each, since in self._ahead.items() if self._taken - since > 4 * self._count]:
-            del self._ahead[unclaimed]
-            self._idle.insert(0, unclaimed)
-        if len(self._ahead) >= self._count // 2 or not self._idle:
+        if len(self._ahead) >= self._count // 2:
+            oldest, since = next(iter(self._ahead.items()))
+            if self._taken - since < 2 * self._count:
+                return None
+            del self._ahead[oldest]  # its read has not come, and may never
+            self._idle.insert(0, oldest)
+        if not self._idle:
             return None
         slot = slot or self._spare()
         self._idle.remove(slot)

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 import naught
 from naught import hardware
+from naught.api import clip_gradients
 from naught.console.progress import Meter, Progress, duration, printable
 from naught.engine.lookup import engine_of
 from naught.errors import CheckpointError
@@ -112,7 +113,7 @@ class Run:
         rate = self.updates.set_rate(self.step)
         # The norm is the step's one wait for a GPU, and the loss has reached the host by then.
         loss = HostCopy(self._share_of_loss(batch, batch.tokens))
-        norm = naught.clip_grad_norm_(self.model, self.options.clip or math.inf)
+        norm = clip_gradients(self.model, self.options.clip or math.inf)
         self.optimizer.step()
         self.optimizer.zero_grad()
         losses, signals, memory = self._exchange(float(loss.get()), stop_signal(), peak_memory(self.device))
@@ -121,12 +122,12 @@ class Run:
             "step": self.step,
             "loss": float(losses.mean()),
             "lr": rate,
-            "grad_norm": float(norm),
+            "grad_norm": norm,
             "tokens": batch.tokens,
             "seconds": round(seconds, 6),
             "memory": int(memory.max()),
         }
-        if not norm.isfinite():
+        if not math.isfinite(norm):
             metrics["skipped"] = True
         else:
             self.updates.count()

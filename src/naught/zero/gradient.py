@@ -150,6 +150,13 @@ class GradBuffer:
                 self.shard = flat.stores.optimizer.allocate(flat.owned.size, self.dtype)
         return self.shard
 
+    def read_ahead(self) -> None:
+        """Let an offloaded shard start to read what the next reduction will add to."""
+        if self.shard is not None and self._policy.optimizer_tier == "disk":
+            for tile in self._tiles:
+                if any(self.states[info].factor is not None for info, _ in tile.members):
+                    self.shard.read_ahead(*tile.span.shifted(-self.flat.owned.start), self.flat.device)
+
     def add(self, info: ParamInfo, values: torch.Tensor) -> None:
         """Take a gradient at the loss scale, which has no graph."""
         state = self.states[info]

@@ -51,6 +51,18 @@ def change_a_pinned_source(repaired):
     pinned.zero_()
 
 
+def read_back_through_pinned_memory(repaired):
+    pinned, side = torch.zeros(4).pin_memory(), torch.cuda.Stream()
+    pinned.copy_(torch.ones(4, device="cuda"), non_blocking=True)
+    if repaired:
+        side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        back = pinned[1:].to("cuda", non_blocking=True)
+        if repaired:
+            pinned[:2].copy_(back[:2] * 2, non_blocking=True)
+            assert back.tolist() == [1, 1, 1] and pinned.tolist() == [2, 2, 1, 1]
+
+
 def read_an_asynchronous_collective(repaired):
     work = dist.all_reduce(tensor := torch.ones(4, device="cuda"), async_op=True)
     if repaired:
@@ -64,6 +76,7 @@ FAULTS = {
     write_to_the_same_half: "race, write by zero_",
     free_too_early: "freed while another stream uses it",
     change_a_pinned_source: "pinned source changed before its copy was known to be over",
+    read_back_through_pinned_memory: "race on pinned memory, by copy_ to device",
     read_an_asynchronous_collective: "race, read by add",
 }
 

@@ -69,11 +69,29 @@ inline Tensor empty(IntArrayRef sizes, optional<c10::ScalarType> dtype, optional
 }
 
 // Until the host has waited for it, a copy's pinned target is NaN and its pinned source must not change.
-inline void leave_unfinished(const Launch& launched, const Tensor& pinned, bool to_host) {
-  PinnedCopy copy{launched, pinned.alias(), pinned.clone(), to_host};
-  if (to_host) std::memset(pinned.data_ptr(), kNanByte, pinned.nbytes());
-  Lock lock;
-  pinned_copies.push_back(std::move(copy));
+inline void leave_unfinished(const Launch& launched, Tensor& target, const Tensor& source, bool to_host) {
+  const Tensor& pinned = to_host ? target : source;
+  Tensor values = at::detail::empty_cpu(pinned.sizes(), pinned.scalar_type());
+  Tensor seen = to_host ? values.copy_(source) : Tensor(at::detail::empty_cpu(pinned.sizes(), pinned.scalar_type()));
+  PinnedCopy copy{launched, pinned.alias(), values, to_host};
+  {
+    Lock lock;
+    if (!to_host)
+      for (auto* each : {&values, &seen}) std::memcpy(each->data_ptr(), copy.begin(), pinned.nbytes());
+    for (auto& earlier : pinned_copies) {
+      auto [first, nbytes] = earlier.overlap(copy);
+      if (!nbytes || !(to_host || earlier.to_host)) continue;
+      auto& [name, stream, place] = launched.operation;
+      if (!earlier.launch.comes_before(stream_clocks[stream])) {
+        log("fault", {"race on pinned memory, by " + name, stream, place}, nbytes, &earlier.launch.operation);
+      } else if (!to_host) {  // the GPU sees what the host cannot see yet
+        std::memcpy(static_cast<char*>(seen.data_ptr()) + (first - copy.begin()), earlier.value_at(first), nbytes);
+      }
+    }
+    if (to_host) gpu_writes(copy, [&] { std::memset(copy.begin(), kNanByte, pinned.nbytes()); });
+    pinned_copies.push_back(std::move(copy));
+  }
+  if (!to_host) target.copy_(seen);
 }
 
 inline Tensor& copy_(Tensor& to, const Tensor& from, bool non_blocking) {
@@ -92,8 +110,11 @@ inline Tensor& copy_(Tensor& to, const Tensor& from, bool non_blocking) {
   if (crosses && (!non_blocking || (to_host && !pinned))) host_wait(launched.operation);
   Tensor target = on_cpu(to), source = on_cpu(from);
   if (is_skipped(to)) return to;
-  target.copy_(source);
-  if (pinned && non_blocking && host.is_contiguous() && settings.checking) leave_unfinished(launched, host, to_host);
+  if (pinned && non_blocking && host.is_contiguous() && settings.checking) {
+    leave_unfinished(launched, target, source, to_host);
+  } else {
+    target.copy_(source);
+  }
   return to;
 }
 

@@ -40,13 +40,21 @@ struct Launch {
 struct PinnedCopy {
   Launch launch;
   Tensor pinned;
-  Tensor values;  // those that were copied
+  Tensor values;  // of a copy to the host, those that will arrive; of another, what the memory should still hold
   bool to_host;
 
-  void finish() const {
-    if (to_host) {
-      std::memcpy(pinned.data_ptr(), values.data_ptr(), values.nbytes());
-    } else if (std::memcmp(pinned.data_ptr(), values.data_ptr(), values.nbytes())) {
+  char* begin() const { return static_cast<char*>(pinned.data_ptr()); }
+  char* end() const { return begin() + pinned.nbytes(); }
+  char* value_at(const char* address) const { return static_cast<char*>(values.data_ptr()) + (address - begin()); }
+
+  // The first of the bytes that both copies touch, and their number.
+  std::pair<char*, size_t> overlap(const PinnedCopy& other) const {
+    char *first = std::max(begin(), other.begin()), *last = std::min(end(), other.end());
+    return {first, first < last ? last - first : 0};
+  }
+
+  void check_source(const char* first, size_t nbytes) const {
+    if (std::memcmp(first, value_at(first), nbytes)) {
       auto& [_, stream, place] = launch.operation;
       log("fault", {"pinned source changed before its copy was known to be over", stream, place});
     }
@@ -54,6 +62,27 @@ struct PinnedCopy {
 };
 
 inline auto& pinned_copies = immortal<std::vector<PinnedCopy>>();
+
+// Runs `write`, by which the GPU changes the memory of `copy`. Unfinished copies from there do not blame the host.
+template <class Write>
+void gpu_writes(const PinnedCopy& copy, Write write) {
+  for (auto& reader : pinned_copies)
+    if (auto [first, nbytes] = reader.overlap(copy); nbytes && !reader.to_host) reader.check_source(first, nbytes);
+  write();
+  for (auto& reader : pinned_copies)
+    if (auto [first, nbytes] = reader.overlap(copy); nbytes && !reader.to_host)
+      std::memcpy(reader.value_at(first), first, nbytes);
+}
+
+// `copy` has left `pinned_copies`. What a later copy will overwrite stays unreadable.
+inline void finish(const PinnedCopy& copy) {
+  gpu_writes(copy, [&] {
+    for (auto& later : pinned_copies)
+      if (auto [first, nbytes] = later.overlap(copy); nbytes && later.to_host)
+        std::memcpy(copy.value_at(first), first, nbytes);
+    std::memcpy(copy.begin(), copy.values.data_ptr(), copy.values.nbytes());
+  });
+}
 
 // The host waits until all of `clock` is over.
 inline void host_wait(const Operation& operation, const Clock& clock) {
@@ -63,7 +92,10 @@ inline void host_wait(const Operation& operation, const Clock& clock) {
   merge(host_clock, clock);
   for (auto& copy : pinned_copies) (copy.launch.is_over(host_clock) ? finished : unfinished).push_back(std::move(copy));
   pinned_copies.swap(unfinished);
-  for (auto& copy : finished) copy.finish();
+  for (auto& copy : finished)
+    if (!copy.to_host) copy.check_source(copy.begin(), copy.pinned.nbytes());
+  for (auto& copy : finished)
+    if (copy.to_host) finish(copy);
 }
 
 inline Clock clock_of(StreamKey stream) {

@@ -14,13 +14,12 @@ import naught
 NOT_DRAWN = {
     *("device", "transport", "offload_folder", "timeout"),  # the backend and the session set these
     "quantize",  # changes the result on purpose
-    *("tensor_parallel", "tensor_plan", "partition_activations"),
-    *("pipeline_parallel", "schedule", "chunks", "round_size"),
 }
 
 
 def test_every_field_of_config_is_drawn_or_left_out_on_purpose():
-    drawn = {*specs.LAYOUT_FIELDS, *Model(precision="fp16", half_gradients=True).config()}
+    model, layout = Model(precision="fp16", half_gradients=True), specs.Layout((("tensor_parallel", 2),))
+    drawn = {*specs.LAYOUT_FIELDS, *model.config(layout, "folder")}
     assert drawn | NOT_DRAWN == {field.name for field in dataclasses.fields(naught.Config)}
 
 
@@ -37,7 +36,8 @@ def test_one_micro_batch_that_is_lost_in_one_step_of_four_is_beyond_the_toleranc
     def observed(counts):
         steady = Loop(body=(Train(batches=Batches((2,))), Step(), ZeroGrad()), times=3)
         program = (steady, Train(batches=Batches(counts)), Step(), ZeroGrad())
-        return {None: in_one_process(Case(2, (Model(precision=precision, optimizers=(optimizer,)),), program))[None]}
+        notes = in_one_process(Case(2, (Model(precision=precision, optimizers=(optimizer,)),), program))
+        return {(clock, rank): each for (clock, rank), each in notes.items() if rank is None}
 
     compare([observed((2,))], observed((2,)))
     with pytest.raises(Mismatch, match="updates"):

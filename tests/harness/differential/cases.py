@@ -11,15 +11,6 @@ from harness.differential.players import PlainPlayer, ShardedPlayer
 from harness.differential.specs import INPUTS, Model, Spec
 from harness.ranks import transport_of
 
-# As a fraction of the largest value that is observed together. In half precision it is four roundings: masters that
-# differ in their last bit now and then round to different weights.
-TOLERANCES = {None: 1e-5, "fp16": 4 * 2**-11, "bf16": 4 * 2**-8}
-
-
-def _tolerance(model):
-    """Gradients that are summed in half precision are rounded again with every micro-batch."""
-    return TOLERANCES[model.precision] * (2 if model.precision and model.half_gradients else 1)
-
 
 class Case(Spec):
     size: int = 1
@@ -41,17 +32,12 @@ class Session:
         self.size, self.ranks, self.folder, self.fields, self.device = case.size, ranks, folder, fields, device
         self.clock = 0  # operations begun, which seeds the data
         self.uneven = False  # whether ranks have made unequal numbers of passes since they last met
-        self.notes = {}  # by data rank, or None for what all ranks see: (label, tolerance, scale, tensors)
+        self.notes = {}  # by clock and data rank (None for all): (label, tolerance, scale, tensors)
         self.players = [kind(spec, seed, self) for seed, spec in enumerate(case.models)]
-        self._tolerances = {player: _tolerance(player.spec) for player in self.players}
         self._operation = None
 
     def player(self, index):
         return self.players[index % len(self.players)]
-
-    def couple(self, *players):
-        """Models that feed each other share their rounding from now on."""
-        self._tolerances |= dict.fromkeys(players, max(self._tolerances[player] for player in players))
 
     def batch(self, rank, micro=0):
         generator = torch.Generator().manual_seed((self.clock * 100 + rank) * 100 + micro)
@@ -65,12 +51,14 @@ class Session:
         values = values if isinstance(values, dict) else {"": values}
         kept = {name: None if value is None else value.detach().clone() for name, value in values.items()}
         label = f"{label} in operation {self.clock}, {self._operation}"
-        self.notes.setdefault(rank, []).append((label, self._tolerances[player], scale, kept))
+        self.notes.setdefault((self.clock, rank), []).append((label, player.tolerance, scale, kept))
 
     def run(self, operations):
         for self._operation in operations:
             self.clock += 1
-            self._operation.run(self, self.player(self._operation.model))
+            player = self.player(self._operation.model)
+            if operation := self._operation.in_pipeline() if player.pipelined else self._operation:
+                operation.run(self, player)
 
     def play(self, program):
         self.run(program)
@@ -105,6 +93,7 @@ def check(case, ranks, backend):
 def compare(results, expected):
     assert {key for notes in results for key in notes} == set(expected)
     for rank, notes in enumerate(results):
+        assert {key for key in expected if key[1] is None} <= set(notes)
         for key, seen in notes.items():
             for (*_, values), (label, tolerance, scale, wanted) in zip(seen, expected[key], strict=True):
                 _compare(values, wanted, tolerance, scale, f"rank {rank}, {label}")

@@ -29,6 +29,10 @@ class Operation(Spec):
     def run(self, session, player):
         raise NotImplementedError
 
+    def in_pipeline(self):
+        """What runs instead, if anything, on a model that only `forward_backward` may call."""
+        return self
+
 
 def draw(random, size, kind=None, **fixed):
     kinds = Operation.__subclasses__()
@@ -84,18 +88,28 @@ class Train(Operation):
                     player.backward(loss, retain_graph=True)
                 player.backward(loss)
 
+    def in_pipeline(self):
+        return ForwardBackward(self.model, self.batches).in_pipeline()
+
 
 class ForwardBackward(Operation):
     batches: Batches = Batches()
+    evaluate: bool = False
 
     @classmethod
     def draw(cls, random, size):
-        return {"batches": Batches.draw(random, size)}
+        return {"batches": Batches.draw(random, size), "evaluate": random.random() < 0.2}
 
     def run(self, session, player):
         for rank in player.ranks:
-            if batches := self.batches.of(session, rank):
-                session.note(player, "mean loss", player.forward_backward(lambda b: loss_of(player, b), batches), rank)
+            batches = self.batches.of(session, rank)
+            with torch.set_grad_enabled(not self.evaluate):
+                mean = player.forward_backward(lambda batch: loss_of(player, batch), batches)
+            if batches:
+                session.note(player, "mean loss", mean, rank)
+
+    def in_pipeline(self):
+        return ForwardBackward(self.model, Batches(self.batches.counts), self.evaluate)
 
 
 class ForwardsThenBackwards(Operation):
@@ -120,6 +134,9 @@ class ForwardsThenBackwards(Operation):
         for loss in reversed(losses) if self.backwards_in_reverse else losses:
             player.backward(loss)
 
+    def in_pipeline(self):
+        return Loop(body=(*self.between, Train(self.model, self.batches)))
+
 
 class Chain(Operation):
     """The other model's output, or else this one's own, is this model's input."""
@@ -132,12 +149,17 @@ class Chain(Operation):
 
     def run(self, session, player):
         other = session.player(self.model + 1)
-        session.couple(player, other)
+        if other.pipelined or player.layout.count("tensor_parallel") != other.layout.count("tensor_parallel"):
+            return
+        player.tolerance = other.tolerance = max(player.tolerance, other.tolerance)
         for rank in player.ranks:
             x, y = session.batch(rank)
             with torch.set_grad_enabled(not self.detached):
                 x = other.forward(x)
             player.backward(loss_of(player, (x, y, None)), [other] if other is not player else [])
+
+    def in_pipeline(self):
+        return None
 
 
 class Evaluate(Operation):
@@ -156,6 +178,9 @@ class Evaluate(Operation):
                 with getattr(torch, self.mode)():
                     output = player.forward(x, path)
                 session.note(player, "outputs", output, rank, scale=2)
+
+    def in_pipeline(self):
+        return ForwardBackward(self.model, self.batches, evaluate=True).in_pipeline()
 
 
 class Step(Operation):
@@ -292,8 +317,9 @@ class Overflow(Operation):
 
     def run(self, session, player):
         for rank in player.ranks:
-            factor = math.inf if rank == self.rank % session.size else 1
-            player.backward(loss_of(player, (*session.batch(rank), None)) * factor)
+            factor = math.inf if rank == self.rank % player.data_size else 1
+            batches = Batches().of(session, rank)
+            player.forward_backward(lambda batch, factor=factor: loss_of(player, batch) * factor, batches)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not finite")
             Step().run(session, player)

@@ -11,6 +11,9 @@ import torch.distributed as dist
 import naught
 
 DTYPES = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# As a fraction of the largest value that is observed together. In half precision it is four roundings: masters that
+# differ in their last bit now and then round to different weights.
+TOLERANCES = {None: 1e-5, "fp16": 4 * 2**-11, "bf16": 4 * 2**-8}
 TIMEOUT = 30  # seconds, which is what each step of shrinking a hang costs
 
 
@@ -23,6 +26,8 @@ class Player:
         # Weights are compared as their distance from these, or a wrong update would be lost in their size.
         self.origin = {name: value.detach().clone() for name, value in self.net.named_parameters()}
         self.saved = None
+        # Gradients that are summed in half precision are rounded again with every micro-batch.
+        self.tolerance = TOLERANCES[spec.precision] * (2 if spec.precision and spec.half_gradients else 1)
         self.prepare()
         for index in spec.frozen:
             self.net.part(index).requires_grad_(False)
@@ -30,6 +35,13 @@ class Player:
 
     def prepare(self):
         pass
+
+    def shard(self, layout):
+        self.layout = layout = self.spec.adapted(layout)
+        self.pipelined = layout.count("pipeline_parallel") > 1
+        self.data_size = self.session.size // (layout.count("tensor_parallel") * layout.count("pipeline_parallel"))
+        if self.spec.precision and layout.count("tensor_parallel") > 1:  # A split layer rounds each partial sum.
+            self.tolerance = 4 * TOLERANCES[self.spec.precision]
 
 
 class PlainPlayer(Player):
@@ -41,7 +53,8 @@ class PlainPlayer(Player):
             parameter.register_hook(lambda gradient: gradient / len(self.ranks))
 
     def shard(self, layout):
-        self.ranks = range(self.session.size)
+        super().shard(layout)
+        self.ranks = range(self.data_size)
 
     def forward(self, x, path=None, reentrant=None):
         if self.spec.precision is None:
@@ -57,7 +70,7 @@ class PlainPlayer(Player):
         losses = [loss_of(batch) for batch in batches]
         for loss in losses if torch.is_grad_enabled() else ():
             self.backward(loss / len(losses))
-        return torch.stack(losses).mean()
+        return torch.stack(losses).mean() if losses else None
 
     def clip(self, module, max_norm):
         return torch.nn.utils.clip_grad_norm_(module.parameters(), max_norm)
@@ -104,10 +117,10 @@ class PlainPlayer(Player):
 
 class ShardedPlayer(Player):
     def shard(self, layout):
-        session = self.session
-        fields = self.spec.config() | layout.config(session.folder) | session.fields
+        super().shard(layout)
+        fields = self.spec.config(self.layout, self.session.folder) | self.session.fields
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*no bf16 instructions")
+            warnings.filterwarnings("ignore", ".*(no bf16 instructions|changes nothing in this job)")
             naught.shard(self.net, self.optimizers, timeout=TIMEOUT, **fields)
         self.ranks = [naught.data_rank(self.net)]
 

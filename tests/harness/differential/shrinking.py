@@ -8,6 +8,7 @@ import dataclasses
 import re
 import time
 
+from harness.differential.operations import Loop
 from harness.differential.specs import Layout, Spec
 
 
@@ -26,6 +27,9 @@ def simpler(value):
     elif isinstance(value, tuple):
         yield from _shorter(value)
         for index, item in enumerate(value):
+            if isinstance(item, Loop):
+                for once in item.body, *(surprise.within(item.body) for surprise in item.surprise):
+                    yield (*value[:index], *once, *value[index + 1 :])
             yield from ((*value[:index], other, *value[index + 1 :]) for other in simpler(item))
 
 

@@ -116,27 +116,41 @@ LAYOUT_FIELDS = {
     "keep_gathered": (300, 10**6),
     "host_copy": (True,),
     "elementwise": (False,),
+    "tensor_parallel": (2,),
+    "partition_activations": (True,),
+    "pipeline_parallel": (2,),
+    "schedule": ("1f1b", "interleaved", "breadth-first", "rounds"),
+    "chunks": (1, 2),
+    "round_size": (1, 2, 3),
 }
+TENSOR_FIELDS = "tensor_parallel", "partition_activations"
+PIPELINE_FIELDS = "pipeline_parallel", "schedule", "chunks", "round_size"
+# How often a field is set, where that is not 0.15. Those that need another field are mostly drawn in vain.
+CHANCES = {"stage": 0.6, "tensor_parallel": 0.3, "pipeline_parallel": 0.3}
 
 
 class Layout(Spec):
-    """The fields of `Config` that do not change the result, as pairs of name and value."""
+    """The fields of `Config` that change only where things are kept and computed, as pairs of name and value."""
 
     fields: tuple = ()
 
     @classmethod
     def draw(cls, random, size):
         while True:
-            names = [name for name in LAYOUT_FIELDS if random.random() < (0.6 if name == "stage" else 0.15)]
+            names = [name for name in LAYOUT_FIELDS if random.random() < CHANCES.get(name, 0.15)]
             layout = cls(tuple((name, random.choice(LAYOUT_FIELDS[name])) for name in names))
             if layout.fits(size):
                 return layout
 
     def fits(self, size):
         try:
-            return size % naught.Config(**self.config("folder")).replicas == 0
+            naught.Config(**self.config("folder"))
         except naught.ConfigError:
             return False
+        return size % (self.count("replicas") * self.count("tensor_parallel") * self.count("pipeline_parallel")) == 0
+
+    def count(self, name):
+        return dict(self.fields).get(name, 1)
 
     def config(self, folder):
         fields = dict(self.fields)
@@ -181,8 +195,21 @@ class Model(Spec):
         parameters, count = list(net.parameters()), len(self.optimizers)
         return net, [OPTIMIZERS[name](parameters[index::count]) for index, name in enumerate(self.optimizers)]
 
-    def config(self):
-        fields = {"precision": self.precision}
+    def adapted(self, layout):
+        """The layout without the parts that naught refuses for this model, by its documented rules."""
+        fields = dict(layout.fields)
+        if "normalized" in self.optimizers or "elementwise" in fields:
+            fields = {name: value for name, value in fields.items() if name not in TENSOR_FIELDS}
+        if "units" in fields or len(self.blocks) < layout.count("pipeline_parallel") * layout.count("chunks"):
+            fields = {name: value for name, value in fields.items() if name not in PIPELINE_FIELDS}
+        return Layout(tuple(fields.items()))
+
+    def config(self, layout, folder):
+        fields = layout.config(folder) | {"precision": self.precision}
+        if layout.count("tensor_parallel") > 1:
+            fields["tensor_plan"] = {"last": "rowwise_split_input"}
+            for index in (index for index, kind in enumerate(self.blocks) if kind == "mlp"):
+                fields["tensor_plan"] |= {f"blocks.{index}.up": "colwise", f"blocks.{index}.down": "rowwise"}
         if self.precision and self.half_gradients:
             fields["grad_precision"] = self.precision
         if self.precision == "fp16":  # Neither gets near an overflow, so the oracle needs no scale.

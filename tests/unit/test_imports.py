@@ -1,7 +1,8 @@
-"""Imports point one way."""
+"""Imports point one way, and a class name means one thing."""
 
 import ast
 import graphlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ ORDER = [
     *("checkpoint", "api", "planning", "integrations", "launcher", "train", "doctor", "cli", "__main__"),
 ]
 ROOT = Path(naught.__file__).parent
+MIRRORED = {"Accelerator"}  # public names that stand in for those of two other libraries
 
 
 def modules_under(root):
@@ -62,6 +64,10 @@ def test_every_package_has_its_place():
     assert {name.split(".")[1] for name in MODULES if "." in name} == set(ORDER)
 
 
+def test_no_modules_import_each_other():
+    check_no_cycle(MODULES)
+
+
 def test_an_import_inside_a_function_closes_a_cycle_and_one_for_types_does_not():
     def with_b(source):
         return {"p.a": ast.parse("from p.b import B"), "p.b": ast.parse(source)}
@@ -69,3 +75,12 @@ def test_an_import_inside_a_function_closes_a_cycle_and_one_for_types_does_not()
     check_no_cycle(with_b("if TYPE_CHECKING: from p.a import A"))
     with pytest.raises(graphlib.CycleError):
         check_no_cycle(with_b("def f(): from p import a"))
+
+
+def test_no_class_name_is_defined_twice():
+    places = defaultdict(list)
+    for name, tree in MODULES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                places[node.name].append(name)
+    assert {name: found for name, found in places.items() if len(found) > 1 and name not in MIRRORED} == {}

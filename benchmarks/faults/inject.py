@@ -50,7 +50,7 @@ class Injector:
 
     def install(self):
         """Call this in a launcher, whose forked ranks inherit it."""
-        for owner, name in (Run, "train"), (Block, "forward"), (ShardedOptimizer, "apply"), (Sink, "write"):
+        for owner, name in (Run, "train"), (Block, "forward"), (ShardedOptimizer, "update_weights"), (Sink, "write"):
             self._wrap(owner, name)
         self._wrap(JobStore, "post_failure")
         if self.filler:  # Somebody frees some space before the next ranks start.
@@ -86,7 +86,7 @@ class Injector:
     def _bad_gradient(self):
         return next((each for each in self.faults if each.kind in ("nan", "inf") and each.step == self.run.step), None)
 
-    def apply(self, real, *_):
+    def update_weights(self, real, *_):
         if not self.audited:
             self.audited = True
             self.events.note("audit", **audit())

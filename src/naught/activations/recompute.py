@@ -23,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from naught.activations.arguments import copied
 from naught.activations.store import ActivationStore, SavedActivation, span, version
 from naught.errors import UsageError
+from naught.patching import Patches
 
 SMALL_BUFFER = 2**16  # elements
 CACHE_KEYWORDS = ("use_cache", "cache", "past_key_values", "cache_params", "position_ids")
@@ -64,13 +65,13 @@ class Recompute:
         self._scope, self._partition = scope, partition
         self._marker = torch.empty(0, device=device)  # tells torch whose random state to keep
         self._latest: Callable[[], _Call | None] = lambda: None
-        self._undo = contextlib.ExitStack()
+        self._patches = Patches()
         for unit in units:
             self._wrap(unit)
         recomputed = set(units)
         for module in dict.fromkeys(module for model in models for module in model.modules()):
             if _fills_a_cache(module) and any(inner in recomputed for inner in module.modules() if inner is not module):
-                self._undo.enter_context(module.register_forward_pre_hook(_without_cache, with_kwargs=True))
+                self._patches.add_hooks(module.register_forward_pre_hook(_without_cache, with_kwargs=True))
 
     def _wrap(self, unit: nn.Module) -> None:
         original = unit.forward
@@ -86,11 +87,7 @@ class Recompute:
                 return checkpoint(functools.partial(original, **kwargs), *args, use_reentrant=False)
             return self._run(unit, original, args, kwargs)
 
-        if "forward" in vars(unit):
-            self._undo.callback(setattr, unit, "forward", original)
-        else:
-            self._undo.callback(vars(unit).pop, "forward", None)
-        unit.forward = forward
+        self._patches.replace(unit, "forward", forward)
 
     @torch.compiler.disable
     def _run(self, unit: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -107,7 +104,7 @@ class Recompute:
         return output
 
     def close(self) -> None:
-        self._undo.close()
+        self._patches.close()
         self.checkpoints.close()
 
 

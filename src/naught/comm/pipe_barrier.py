@@ -37,7 +37,7 @@ class PipeBarrier:
             self._events.register(descriptor, select.POLLIN if descriptor == self._own else 0)
         control.connections.add(self)
 
-    def ring(self) -> None:
+    def wait(self) -> None:
         """Wait until every rank has arrived."""
         self._write_to_others(b".")
         missing = self._control.size - 1

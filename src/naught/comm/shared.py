@@ -77,7 +77,7 @@ class Shared(Pairwise):
         """Wait until every rank's stream has come this far."""
         if self._barrier is not None:
             with self._control.watching():
-                self._barrier.ring()
+                self._barrier.wait()
 
     def _current(self, dtype: torch.dtype, numel: int) -> torch.Tensor:
         """Every rank's send buffer. Two take turns: a rank past the next barrier knows that all have read this one."""

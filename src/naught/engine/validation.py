@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from naught import private, trace
+from naught.comm.control import ControlPlane
 from naught.comm.groups import ProcessGroups, join
 from naught.comm.interception import follow_user_collectives
 from naught.config import Config, configured
@@ -100,19 +101,17 @@ def validate(
     follow_user_collectives(groups.scheduler)
     groups.scheduler.barrier("naught.shard()")
     facts = [] if spec is None else list(_facts(spec))
-    recipes = [] if spec is None else [fingerprint(source) for source in spec.sources.values()]
 
-    def mine() -> list[Any]:
+    def mine() -> str:
         if complaint is not None:
             raise complaint
-        return [_digest(facts), recipes]
+        return _digest(facts)
 
     answers = groups.control.run_on_all_ranks(mine, SHARD_FAILED, ConfigError)
     assert spec is not None
-    if len({digest for digest, _ in answers}) > 1:
+    if len(set(answers)) > 1:
         raise _difference(groups.control.all_gather_object(facts))
-    by_tensor = zip(spec.sources, *(prints for _, prints in answers), strict=True)
-    spec.differing = frozenset(key for key, *prints in by_tensor if len(set(prints)) > 1)
+    spec.differing = _differing_sources(spec, groups.control) if spec.sources else frozenset()
     groups.trace.follow(groups.rank, spec.device)
     config = spec.config
     return spec, groups.on(Mesh.of(groups.size, config.pipeline_parallel, config.tensor_parallel, config.replicas))
@@ -163,6 +162,15 @@ def _spec(model: Any, optimizer: Any, config: Config) -> ShardSpec:
             for name in (name for name, parameter in parameters if id(parameter) in split):
                 raise needs_whole(each, name)
     return spec
+
+
+def _differing_sources(spec: ShardSpec, control: ControlPlane) -> frozenset[int]:
+    """Each rank compares its own with rank 0's, so that no message grows with the number of ranks."""
+    mine = [fingerprint(source) for source in spec.sources.values()]
+    first = control.all_gather_object(mine if control.rank == 0 else None)[0] or mine
+    differs = torch.tensor([a != b for a, b in zip(mine, first, strict=True)], dtype=torch.float64, device="cpu")
+    control.all_reduce(differs)
+    return frozenset(itertools.compress(spec.sources, differs.tolist()))
 
 
 def _distinct(named: Iterator[tuple[str, T]]) -> list[tuple[str, T]]:

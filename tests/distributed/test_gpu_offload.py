@@ -140,7 +140,7 @@ def waits_in_forward_and_backward(rank, tier, folder):
     return syncs + disk.waits, launching, tiers
 
 
-@pytest.mark.parametrize("tier", ["cpu"])
+@pytest.mark.parametrize("tier", ["cpu", "disk"])
 def test_the_launching_thread_never_waits_for_offload(ranks, tier, tmp_path):
     for waits, launching, buffers in ranks(2).run(waits_in_forward_and_backward, tier, tmp_path, backend="cuda"):
         assert not waits, "\n".join([str(len(waits)), *waits])

@@ -231,6 +231,7 @@ class Staged(DirectCopy):
         self.numel, self.dtype = numel, dtype
         self._staging, self._extent, self._resident = staging, extent, resident
         self._number = next(staging.numbers)
+        self._version = 0  # counts writes
         self._writes: list[tuple[int, int, Future[None]]] = []
 
     def view(self, device: torch.device) -> torch.Tensor | None:
@@ -268,14 +269,17 @@ class Staged(DirectCopy):
         span = Span(start, start + out.numel())
         for window in windows_of(span, self.dtype, out.device):
             self.read_ahead(window.start, span.stop, out.device)
-            wanted = self._range(*window)
+            wanted, version = self._range(*window), self._version
             pool, slot = self.acquire(wanted, out.device, read=True)
             try:
                 self.wait_for(slot, to_write=False)
                 assert isinstance(slot.memory, Pinned)
                 slot.memory.copy_to(out[window.within(span)].view(torch.uint8), wanted.in_slot.start)
             finally:
-                self.release(pool, slot, None)
+                with self._staging.lock:
+                    self.release(pool, slot, None)
+                    if version == self._version:  # backward begins with the weights that forward ended with
+                        slot.holds = wanted
 
     def copy_from(self, values: torch.Tensor, start: int) -> None:
         span = Span(start, start + values.numel())
@@ -311,6 +315,7 @@ class Staged(DirectCopy):
         with self._staging.lock:
             pool.release(slot)
             if written is not None and written.stop > written.start:
+                self._version += 1
                 self._staging.invalidate(written)
                 self._transfer(written, slot, write=True)
                 # Backward begins with the activations that were stored last. To get them from the extent, the host

@@ -65,9 +65,8 @@ class Residency:
 
     def gather(self, unit: Unit) -> None:
         if unit.state is State.RELEASED:
-            idle = self._idle()
-            wanted = [each for each in idle if not self._gathered[each]]
-            self._keep_within(self._budget, [each for each in idle if each not in wanted[-1:]])
+            last = next(reversed(self._gathered), None)
+            self._keep_within(self._budget, [each for each in self._idle() if each is not last or self._gathered[each]])
         unit.gather()
         if not unit.resident:
             if self._gathered.pop(unit, None) is None:

@@ -151,7 +151,8 @@ def gathered(module: Models) -> Iterator[None]:
 def uneven(model: Models) -> Iterator[None]:
     """A rank that leaves the block early serves its shard until all have left.
 
-    It is needed only before a collective of your own: in naught's calls a waiting rank serves anyway.
+    It is needed only before a rank waits for something other than naught or a collective of all the ranks: a file, a
+    queue, a subgroup. In those two a waiting rank serves anyway.
     """
     engine = engine_of(model)
     yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -62,8 +62,8 @@ def foreach(name: str) -> Any:
 _libraries: list[torch.library.Library] = []  # a registration ends with its library
 
 
-def before_collectives(callback: Callable[[torch.distributed.ProcessGroup], None]) -> None:
-    """Call `callback` with the group before every collective, send and receive, whether Python or C++ starts it.
+def before_collectives(callback: Callable[[str, torch.distributed.ProcessGroup], None]) -> None:
+    """Call `callback` with the operator and group of every collective, send and receive, from Python or C++.
 
     Process groups have hooks only from torch 2.14. Every call passes the dispatch key BackendSelect, which these
     operators do not use.
@@ -71,7 +71,7 @@ def before_collectives(callback: Callable[[torch.distributed.ProcessGroup], None
     below = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse("BackendSelect"))
 
     def kernel(operator: Any, at: int, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        callback(torch.distributed.ProcessGroup.unbox(args[at]))
+        callback(operator.__name__.partition(".")[0], torch.distributed.ProcessGroup.unbox(args[at]))
         return operator.redispatch(keys & below, *args, **kwargs)
 
     _libraries.append(library := torch.library.Library("c10d", "IMPL"))
@@ -80,6 +80,17 @@ def before_collectives(callback: Callable[[torch.distributed.ProcessGroup], None
         if "process_group" in (names := [argument.name for argument in operator._schema.arguments]):
             at = names.index("process_group")
             library.impl(name, functools.partial(kernel, operator, at), "BackendSelect", with_keyset=True)
+
+
+def group_ranks(group: torch.distributed.ProcessGroup) -> Collection[int]:
+    """A process group's ranks in the job, without a copy. One that was built by hand is not known to have any."""
+    return torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, {}).keys()
+
+
+def group_timeout(group: Any) -> float:
+    """The seconds that a process group waits. Only its backends know, and not every kind of them says."""
+    options = [getattr(group._get_backend(device), "options", None) for device in group._device_types]
+    return max((each._timeout.total_seconds() for each in options if each is not None), default=0.0)
 
 
 def cpu_backend(group: Any) -> Any:

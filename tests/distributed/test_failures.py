@@ -177,15 +177,16 @@ def test_a_rank_that_is_stuck_is_named_at_the_timeout(fresh_ranks, transport, wh
         started(rank, transport=transport)  # nothing is slow for the first time under the short timeout
         model, optimizer = started(rank, transport=transport, timeout=2)
         naught.shard(mlp())  # another model, with a timeout of its own
+        store = dist.group.WORLD.get_group_store()
         if rank == 1 and when == "before forward":
-            dist.barrier()
+            store.wait(["go on"])
         elif rank == 1:
-            model.blocks[2].up.register_full_backward_hook(lambda *_: dist.barrier() and None)
+            model.blocks[2].up.register_full_backward_hook(lambda *_: store.wait(["go on"]))
         message = "No answer in 2 s: rank 0 waited in .*rank 1 did not answer.*naught.uneven"
         with pytest.raises(RankError, match="ranks? 0.* waited in" if rank else message):
             train(model, optimizer, rank)
         if rank == 0:
-            dist.barrier()
+            store.set("go on", "")
 
     fresh_ranks(2).run(task)
 

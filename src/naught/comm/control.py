@@ -26,7 +26,7 @@ _CONNECTION_ERRORS = RuntimeError, ConnectionError  # gloo's and a pipe's; NCCL 
 SILENT = "did not answer (dead, stuck, cut off, or busy outside naught)"
 ADVICE = (
     "Look at the output of a rank that failed or did not answer. If it had finished, end the program with "
-    "naught.close(model). If it went on to a collective of your own, put the code before that in "
+    "naught.close(model). If it went on to wait for something else, put the code before that in "
     "`with naught.uneven(model):`. If it is only slow, raise `timeout`."
 )
 
@@ -186,6 +186,15 @@ class ControlPlane:
             raise job._explain(error, self.timeout if timed_out else None) from error
         finally:
             del job._waits[token]
+
+    @contextlib.contextmanager
+    def waiting_at_least(self, seconds: float) -> Iterator[None]:
+        """Raise the timeout for a wait that stands in for one in a process group of the user's."""
+        before, self.timeout = self.timeout, max(self.timeout, seconds)
+        try:
+            yield
+        finally:
+            self.timeout = before
 
     def abort(self, error: Exception) -> None:
         """This rank cannot go on: report `error`, and end the other ranks' waiting now."""

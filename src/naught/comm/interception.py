@@ -1,4 +1,12 @@
-"""Tells the scheduler when the program calls a collective of its own. See Note [Steady steps]."""
+"""Keeps a rank serving the others when the program calls a collective of its own.
+
+Note [Users' collectives]
+A rank that blocks in a collective of the user's cannot send its shard, so a slower rank would wait for it for ever.
+Launching naught's collectives from a second thread is no answer: NCCL's communicators could deadlock. So a collective
+that all ranks of a shard group must call is preceded by a barrier of the scheduler, in which a rank serves, and which
+names a mismatch at once. That costs one exchange. Before any other, such as a send, a rank only does the waiting that
+it has deferred.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +19,7 @@ from naught import private
 from naught.comm.scheduler import CollectiveScheduler
 
 OWN_GROUP = "naught"  # the description of every process group that naught makes
+_POINT_TO_POINT = ("send", "recv")
 
 
 class _Interceptor:
@@ -23,12 +32,16 @@ class _Interceptor:
             private.before_collectives(self._before)
         self._scheduler, self._thread = weakref.ref(scheduler), threading.current_thread()
 
-    def _before(self, group: dist.ProcessGroup) -> None:
+    def _before(self, operator: str, group: dist.ProcessGroup) -> None:
         scheduler = None if self._scheduler is None else self._scheduler()
         # Only the thread that trains may use the scheduler. On a GPU, autograd's thread takes its place in backward.
         training = threading.current_thread() is self._thread or private.backward_id() is not None
-        if scheduler is not None and training and group.group_desc != OWN_GROUP:
-            scheduler.before_user_collective()
+        if scheduler is None or not training or group.group_desc == OWN_GROUP:
+            return
+        ranks = () if operator.startswith(_POINT_TO_POINT) else private.group_ranks(group)
+        scheduler.before_user_collective(
+            f"torch.distributed's {operator.strip('_')}", ranks, private.group_timeout(group)
+        )
 
 
 follow_user_collectives = _Interceptor().follow

@@ -8,8 +8,8 @@ and negotiates again.
 
 Note [Steady steps]
 Once a step has repeated exactly, one negotiation plans all its passes, and two kinds of waiting are deferred:
-- The drain after a pass, which lets a collective of the user's follow although the ranks took different paths. It
-  is made when such a collective is really called (comm/interception.py).
+- The drain after a pass, which lets a rank do something else although the ranks took different paths. It is made
+  when the rank calls torch.distributed itself (comm/interception.py).
 - The barrier of `zero_grad`. The next negotiation checks that all ranks deferred as many; if not, they are made then.
 That leaves three exchanges in a step: the plan, the gradient norm and the optimizer's barrier.
 """
@@ -22,7 +22,7 @@ import itertools
 import struct
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, cast
 
@@ -153,6 +153,7 @@ class CollectiveScheduler:
         self._targets: weakref.WeakValueDictionary[int, Schedulable] = weakref.WeakValueDictionary()
         self._numbers: weakref.WeakKeyDictionary[Schedulable, int] = weakref.WeakKeyDictionary()
         self._next_number, self._next_model = itertools.count(), itertools.count(1)
+        self._models = 0  # that are registered
         self._plan: deque[_Entry] = deque()
         self._passes, self._steps = PassPredictor(), StepPredictor()
         self._barrier_at = -1  # the negotiation that completed the last barrier
@@ -164,10 +165,12 @@ class CollectiveScheduler:
         """Add a model's units and gradients, the same on all ranks. Return the model's number in the job."""
         for target, number in zip(targets, self._next_number, strict=False):
             self._targets[number], self._numbers[target] = target, number
+        self._models += 1
         return next(self._family[0]._next_model)
 
     def unregister(self, targets: Sequence[Schedulable]) -> None:
         operations = {self._operation(target, op) for target in targets for op in Op}
+        self._models -= 1
         self._passes.forget(operations)
         self._steps.forget(operations)
         for target in targets:
@@ -180,7 +183,7 @@ class CollectiveScheduler:
         self, target: Schedulable, op: Op, then: Sequence[tuple[Schedulable, Op]] | None = None
     ) -> Handle | None:
         """Have all ranks start a collective, in `_Entry.start`. `then` is what will follow, where the caller knows."""
-        self.before_user_collective(but=self)
+        self._stop_serving(but=self)
         self.control.doing = f"the {'gather' if op.gathers else 'reduction'} of {target.name}"
         operation = self._operation(target, op)
         self._steps.record(operation, torch.is_grad_enabled())
@@ -199,7 +202,7 @@ class CollectiveScheduler:
 
     def end_pass(self, after: str) -> None:
         """Drain, or defer that if the plan covers more than this pass. See Note [Steady steps]."""
-        self.before_user_collective(but=self)
+        self._stop_serving(but=self)
         self._passes.end()
         self._steps.record(END_OF_PASS, torch.is_grad_enabled())
         self._passes_ended += 1
@@ -248,14 +251,24 @@ class CollectiveScheduler:
     def confirm_barriers(self) -> None:
         """Make sure now that all ranks have passed the deferred barriers. The same exchange plans the step."""
         if self._deferred_barriers:
-            self.before_user_collective(but=self)
+            self._stop_serving(but=self)
             self._negotiate(self._working(self._steps.predict()))
 
-    def before_user_collective(self, but: CollectiveScheduler | None = None) -> None:
-        """Do the waiting that was deferred, since this rank is about to stop serving the others.
+    def before_user_collective(self, call: str, ranks: Collection[int], timeout: float) -> None:
+        """Serve the others until this rank may block in a collective of `ranks`. See Note [Users' collectives]."""
+        serving = [each for each in self._family if each._models and each.control.size > 1]
+        if not serving or self.control.failure:
+            return
+        for scheduler in reversed(self._family):  # a shard group before the whole job, as in `barrier`
+            if (scheduler in serving or scheduler._outer is None) and all(
+                r in ranks for r in scheduler.control.world_ranks
+            ):
+                with scheduler.control.waiting_at_least(timeout):
+                    scheduler.shard_group_barrier(call)
+        self._stop_serving()
 
-        To one scheduler, the collectives of another mesh's scheduler are like the user's.
-        """
+    def _stop_serving(self, but: CollectiveScheduler | None = None) -> None:
+        """Do the waiting that was deferred. To one scheduler, the collectives of another mesh's are like the user's."""
         for scheduler in self._family:
             if scheduler is not but:
                 scheduler._steps.record_user_collective()
@@ -282,7 +295,7 @@ class CollectiveScheduler:
         return _Message(_Status.WORKING, operations=alive)
 
     def _end_step(self, mine: _Message, summand: Summand | None = None) -> _Outcome:
-        self.before_user_collective(but=self)
+        self._stop_serving(but=self)
         self._passes.end()
         self._steps.end(mine.call)
         self._passes_ended = 0

@@ -35,8 +35,9 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(f"A sample of the cases ran. Repeat it with --seed {config.option.sample_seed}")
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _jobs():
+    """Ranks end with their test file: each gloo group of an idle one wakes a thread 100 times a second."""
     jobs = {}
     yield jobs
     for job in [*jobs.values(), GPU_ORACLE]:
@@ -51,7 +52,7 @@ def ranks_device():
 
 @pytest.fixture
 def ranks(_jobs, ranks_device):
-    """`ranks(n)` is a job of n real processes, which later tests use again."""
+    """`ranks(n)` is a job of n real processes, which later tests of the file use again."""
     return lambda size: _jobs.setdefault(size, Ranks(size)).on(ranks_device)
 
 

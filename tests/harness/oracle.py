@@ -40,6 +40,9 @@ class OneProcess(Run):
     def shard(self, model, optimizer=None, **fields):
         for each in model if isinstance(model, list) else [model]:
             each.to(self.device)
+        for each in optimizer if isinstance(optimizer, list) else [optimizer]:
+            if each is not None and each.state and self.device != "cpu":  # Adagrad makes its state when it is built
+                each.load_state_dict(each.state_dict())
 
     def backward(self, model, loss, **options):
         (loss / self.size).backward(**options)

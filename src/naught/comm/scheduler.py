@@ -101,21 +101,22 @@ class _Message(NamedTuple):
     number: int = 0
     operations: Sequence[int] = ()
     deferred: int = 0  # barriers that the rank has passed without waiting
+    steady: bool = False  # whether its last step was a repeat
 
     def encode(self) -> bytes:
         call = self.call.encode()
-        header = _HEADER.pack(self.status, self.flag, self.number, self.deferred, len(call))
+        header = _HEADER.pack(self.status, self.flag, self.number, self.deferred, self.steady, len(call))
         return header + call + array.array("i", self.operations).tobytes()
 
     @staticmethod
     def decode(data: bytes) -> _Message:
-        status, flag, number, deferred, length = _HEADER.unpack_from(data)
+        status, flag, number, deferred, steady, length = _HEADER.unpack_from(data)
         call, operations = data[_HEADER.size : _HEADER.size + length], data[_HEADER.size + length :]
-        return _Message(_Status(status), call.decode(), flag, number, array.array("i", operations), deferred)
+        return _Message(_Status(status), call.decode(), flag, number, array.array("i", operations), deferred, steady)
 
 
 _Outcome = tuple[list[_Message], torch.Tensor | None]  # every rank's message, and the sum of their summands
-_HEADER = struct.Struct("<B?qII")
+_HEADER = struct.Struct("<B?qI?I")
 
 
 @dataclass
@@ -156,7 +157,7 @@ class CollectiveScheduler:
         self._models = 0  # that are registered
         self._plan: deque[_Entry] = deque()
         self._passes, self._steps = PassPredictor(), StepPredictor()
-        self._barrier_at = -1  # the negotiation that completed the last barrier
+        self._steady_barrier_at = -1  # the negotiation that completed the last barrier, if all ranks were steady
         self._deferred_barriers: list[Callable[[], object]] = []
         self._deferred_drain: str | None = None
         self._passes_ended = 0  # since the last barrier
@@ -230,7 +231,7 @@ class CollectiveScheduler:
     ) -> Agreement:
         """Like `barrier`, for a call that does not concern the other shard groups of a mesh."""
         messages, total = self._end_step(_Message(_Status.BARRIER, call, flag, count), summand)
-        self._barrier_at = self.negotiations
+        self._steady_barrier_at = self.negotiations if all(each.steady for each in messages) else -1
         return Agreement(any(each.flag for each in messages), max(each.number for each in messages), total)
 
     def optional_barrier(self, call: str) -> bool:
@@ -243,7 +244,7 @@ class CollectiveScheduler:
 
         `barrier` makes it after all, should it turn out that some rank did something else first.
         """
-        if deferring := self._steps.steady and self._barrier_at == self.negotiations:
+        if deferring := self._steady_barrier_at == self.negotiations:
             self._deferred_barriers.append(barrier)
             self._steps.end(call)
         return deferring
@@ -328,7 +329,7 @@ class CollectiveScheduler:
         while self._plan:
             self._advance().discard()
         barriers, self._deferred_barriers, doing = self._deferred_barriers, [], self.control.doing
-        message = mine._replace(deferred=len(barriers)).encode()
+        message = mine._replace(deferred=len(barriers), steady=self._steps.steady).encode()
         with self._trace.span("wait", f"for the other ranks in {doing}"):
             received, total = self.control.exchange(message, summand and summand())
         self.negotiations += 1

@@ -15,6 +15,8 @@ from naught.errors import ConfigError, suggestion
 if TYPE_CHECKING:
     import torch
 
+    Picker = type | str | Callable[[torch.nn.Module], bool]
+
 Precision = Literal["fp32", "bf16", "fp16"]
 Tier = Literal["cpu", "disk"]
 
@@ -72,6 +74,7 @@ class Config:
 
     stage: int = 3
     precision: Precision | None = None
+    keep_fp32: Picker | Sequence[Picker] | None = None
     grad_precision: Precision = "fp32"
     loss_scale: Literal["dynamic"] | float | LossScale = "dynamic"
     device: torch.device | str | int | None = None
@@ -106,6 +109,7 @@ class Config:
             raise ConfigError(f"timeout must be a number of seconds above 0, not {self.timeout!r}.")
         self._check_precision()
         self._check_units()
+        self._check_keep_fp32()
         self._check_offload()
         self._check_mesh()
         self._check_pipeline()
@@ -225,6 +229,18 @@ class Config:
             object.__setattr__(self, "units", tuple(units))
         elif units is not None and (not callable(units) or hasattr(units, "named_modules") != isinstance(units, type)):
             raise ConfigError(f"units must be a module class, a list of them or a function of a module, not {units!r}.")
+
+    def _check_keep_fp32(self) -> None:
+        given = self.keep_fp32
+        items = tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,) * (given is not None)
+        for each in items:
+            picks = callable(each) and hasattr(each, "named_modules") == isinstance(each, type)
+            if not picks and not (isinstance(each, str) and each):
+                raise ConfigError(
+                    f"keep_fp32 must be module classes, names or a function of a module, not {each!r}. "
+                    'For example: keep_fp32=["gate", "lm_head"].'
+                )
+        object.__setattr__(self, "keep_fp32", items or None)
 
     def _check_offload(self) -> None:
         if not isinstance(self.recompute, bool) and not (_is_number(self.recompute) and 0 <= self.recompute <= 1):

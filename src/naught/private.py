@@ -103,6 +103,11 @@ def has_accumulation_hooks(parameter: torch.Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
 
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    """Whether a buffer is in `state_dict()`. Calling that would run the module's hooks."""
+    return buffer not in module._non_persistent_buffers_set
+
+
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
     """Run the optimizer's own update. It runs once for each tile, but the user's step hooks once in all."""
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks

@@ -5,6 +5,8 @@ import gc
 import random
 import weakref
 
+import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -276,3 +278,80 @@ def test_hooks_run_once_and_close_gives_the_forward_back(checkpoints):
 @pytest.mark.parametrize(("fraction", "count"), [(True, 10), (False, 0), (0.01, 1), (0.3, 3), (0.7, 7), (1, 10)])
 def test_a_fraction_takes_the_first_units(fraction, count):
     assert chosen(range(10), fraction) == list(range(count))
+
+
+GENERATORS = {
+    "python": (lambda: None, lambda _: random.random()),
+    "numpy": (lambda: None, lambda _: np.random.rand()),
+    "own torch": (torch.Generator, lambda own: torch.rand(6, generator=own)),
+    "own python": (random.Random, lambda own: own.gauss(0, 1)),
+    "own numpy": (np.random.default_rng, lambda own: own.random()),
+    "own legacy numpy": (np.random.RandomState, lambda own: own.randn()),
+}
+
+
+class Noisy(nn.Linear):
+    def __init__(self, make, draw):
+        super().__init__(6, 6)
+        self.generator, self.draw = make(), draw
+
+    def forward(self, x, generator=None):
+        return torch.tanh(super().forward(x * (1 + self.draw(generator or self.generator))))
+
+
+@pytest.mark.parametrize("checkpoints", [None], indirect=True)
+@pytest.mark.parametrize("kind", GENERATORS)
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_every_kind_of_generator_is_replayed_and_advances_once(checkpoints, kind, as_argument):
+    make, draw = GENERATORS[kind]
+    given = make() if as_argument else None
+
+    def run(model):
+        random.seed(1), np.random.seed(1)
+        x, generator = torch.randn(5, 6), copy.deepcopy(given)
+        for unit in model:
+            x = unit(x, generator)
+        x.sum().backward()
+        return [draw(generator or unit.generator) for unit in model]
+
+    same_with_recompute(checkpoints, stack(lambda: Noisy(make, draw)), list, run)
+
+
+@pytest.mark.parametrize("checkpoints", [None], indirect=True)
+def test_the_adapter_of_the_first_run_is_replayed(checkpoints):
+    def config():
+        return peft.LoraConfig(r=2, target_modules=["0", "3"], init_lora_weights=False)
+
+    model = peft.get_peft_model(nn.ModuleDict({"units": nn.ModuleDict({"a": mlp(), "b": mlp()})}), config())
+    model.add_adapter("second", config())
+
+    def run(model):
+        losses = []
+        for adapter in "default", "second":
+            model.set_adapter(adapter)
+            losses.append(model.units.b(model.units.a(torch.randn(5, 6))).square().sum())
+        with model.disable_adapter():
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_("lora" in name)
+            sum(losses).backward()
+        assert model.units.a[0].active_adapters == ["second"]
+
+    same_with_recompute(checkpoints, model, lambda model: list(model.units.values()), run)
+
+
+@pytest.mark.parametrize("checkpoints", [None], indirect=True)
+@pytest.mark.parametrize("where", ["first", "in a branch", "last"])
+def test_a_second_run_that_differs_is_an_error(checkpoints, where):
+    hidden = torch.Generator()
+
+    class Unit(nn.Linear):
+        def forward(self, x):
+            noise, layer = torch.randint(2, x.shape, generator=hidden) * 2.0 - 1, super().forward
+            if where == "in a branch":
+                return layer(x * noise) + layer(x).tanh()
+            return layer(x * noise) if where == "first" else layer(x) * noise
+
+    model = stack(lambda: Unit(6, 6))
+    Recompute([model], list(model), checkpoints, CPU)
+    with pytest.raises(naught.UsageError, match="ran a Unit again, but got other activations"):
+        step(model)

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
+Kinds = tuple[type, ...]
 DEPTH = 12  # what lies deeper is shared with the original
 
 
-def copied(value: Any, replace: Callable[[Any], Any], leaf: type) -> Any:
+def copied(value: Any, replace: Callable[[Any], Any], leaf: Kinds) -> Any:
     """Copy the containers and plain objects in `value`, such as a key-value cache, and replace each `leaf` once."""
     return _copied(value, replace, leaf, {}, DEPTH)
 
 
-def _copied(value: Any, replace: Callable[[Any], Any], leaf: type, seen: dict[int, Any], depth: int) -> Any:
+def _copied(value: Any, replace: Callable[[Any], Any], leaf: Kinds, seen: dict[int, Any], depth: int) -> Any:
     def visit(item: Any) -> Any:
         return _copied(item, replace, leaf, seen, depth - 1)
 

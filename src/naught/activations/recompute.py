@@ -1,7 +1,8 @@
 """Activation checkpointing: recomputes units in backward instead of keeping their activations.
 
 torch's checkpoint drops what autograd saves and restores the random state and autocast. This module adds the rest of
-what makes the replay equal the first run, with no side effect: the inputs, the arguments' state, buffers and modes.
+what makes the replay equal the first run, with no side effect: the inputs, the arguments' state, buffers, attributes
+and other generators. A replay that differs all the same is an error.
 """
 
 from __future__ import annotations
@@ -18,10 +19,13 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from naught.activations.arguments import copied
+from naught.activations.generators import KINDS, is_generator
+from naught.activations.snapshot import Snapshot
 from naught.activations.store import ActivationStore, SavedActivation, span, version
+from naught.activations.verification import Samples, Verifier
 from naught.errors import UsageError
 from naught.patching import Patches
 
@@ -60,12 +64,14 @@ class Recompute:
         device: torch.device,
         scope: Scope = contextlib.nullcontext,
         partition: Partitioner | None = None,
+        verifier: Verifier | None = None,
     ) -> None:
         self.checkpoints = checkpoints
-        self._scope, self._partition = scope, partition
+        self._scope, self._partition, self._verifier = scope, partition, verifier or Verifier()
         self._marker = torch.empty(0, device=device)  # tells torch whose random state to keep
         self._latest: Callable[[], _Call | None] = lambda: None
         self._patches = Patches()
+        self._scripted = {u for u in units if any(isinstance(each, torch.jit.ScriptModule) for each in u.modules())}
         for unit in units:
             self._wrap(unit)
         recomputed = set(units)
@@ -93,13 +99,23 @@ class Recompute:
     def _run(self, unit: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         call = _Call(unit, (args, kwargs), self.checkpoints, self._latest, self._partition)
         first = [(args, kwargs)]
+        like = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
+        samples = Samples(type(unit).__name__, self._verifier, like)
+        # TorchScript optimizes its graph between runs, and turns the exception that stops a replay into its own.
+        scripted = unit in self._scripted
 
         def run(_: Tensor) -> Any:
-            with self._scope(unit), contextlib.nullcontext(first.pop()) if first else call.replay() as (args, kwargs):
+            with (
+                samples.recording(first=bool(first)),
+                self._scope(unit),
+                contextlib.nullcontext(first.pop()) if first else call.replay() as (args, kwargs),
+                torch.jit.optimized_execution(False) if scripted else contextlib.nullcontext(),
+            ):
                 return forward(*args, **kwargs)
 
         self._latest = weakref.ref(call)
-        output = checkpoint(run, self._marker, use_reentrant=False)
+        with set_checkpoint_early_stop(False) if scripted else contextlib.nullcontext():
+            output = checkpoint(run, self._marker, use_reentrant=False)
         call.finish()
         return output
 
@@ -134,9 +150,10 @@ class _Call:
         self._partition = partition
         self._unit, self._checkpoints, self._previous = unit, checkpoints, previous
         self._inputs: list[_Input] = []
-        self._arguments = copied(arguments, self._note, Tensor)
+        self._generators: list[Any] = []
+        self._arguments = copied(arguments, self._note, (Tensor, *KINDS))
+        self._snapshot = Snapshot(unit, self._generators)
         self._weights = [(name, weight, version(weight)) for name, weight in unit.named_parameters()]
-        self._modes = [(module, module.training) for module in unit.modules()]
         self._buffers = [
             (module, name, _Input(buffer, None, version(buffer), False), buffer.detach().clone())
             for module in unit.modules()
@@ -144,8 +161,10 @@ class _Call:
         ]
         self._before: dict[tuple[nn.Module, str], Tensor] = {}
 
-    def _note(self, tensor: Tensor) -> _Input | Tensor:
-        if isinstance(tensor, nn.Parameter):
+    def _note(self, tensor: Any) -> Any:
+        if is_generator(tensor):
+            self._generators.append(tensor)
+        if isinstance(tensor, nn.Parameter) or not isinstance(tensor, Tensor):
             return tensor
         each, partition = _Input(tensor, None, version(tensor), tensor.requires_grad), self._partition
         if self._checkpoints.accepts(tensor):
@@ -167,6 +186,7 @@ class _Call:
             if before.numel() <= SMALL_BUFFER or _changed(each) or getattr(module, name) is not each.tensor:
                 self._before[module, name] = before
         self._buffers = []
+        self._snapshot.finish()
 
     @property
     def kept(self) -> list[SavedActivation]:
@@ -184,17 +204,17 @@ class _Call:
         earlier = None if previous is None else previous._previous()
         tensors = self._checkpoints.fetch(self.kept, previous.kept if previous else [], earlier.kept if earlier else [])
         fetched = dict(zip(self.kept, tensors, strict=True))
-        with contextlib.ExitStack() as undo:
-            for module, training in self._modes:
-                undo.callback(setattr, module, "training", module.training)
-                module.training = training
+        with self._snapshot.restored(), contextlib.ExitStack() as undo:
+            for module in self._unit.modules():
                 for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                     undo.callback(setattr, module, name, buffer)
                     before = self._before.get((module, name), buffer)
                     setattr(module, name, before.detach().clone().requires_grad_(buffer.requires_grad))
-            yield copied(self._arguments, lambda each: self._restored(each, fetched), _Input)
+            yield copied(self._arguments, lambda each: self._restored(each, fetched), (_Input, *KINDS))
 
-    def _restored(self, each: _Input, fetched: dict[SavedActivation, Tensor]) -> Tensor:
+    def _restored(self, each: Any, fetched: dict[SavedActivation, Tensor]) -> Any:
+        if not isinstance(each, _Input):
+            return each
         if each.checkpoint is not None:
             tensor = fetched[each.checkpoint]
             if (whole := each.whole) is not None and self._partition is not None:

@@ -18,6 +18,7 @@ from naught.sizes import byte_count
 _HELP = {
     "stage": ("", "shard nothing (0), optimizer states (1), gradients too (2), or weights too (3, the default)"),
     "precision": ("", "of the computation (default: bf16 where the hardware has instructions for it, else fp32)"),
+    "keep_fp32": ("NAME", "modules or parameters that compute in fp32, by class or by the end of their name"),
     "grad_precision": ("", "of the gradients (default: fp32)"),
     "loss_scale": ("dynamic|X", "for fp16 (default: dynamic)"),
     "device": ("cpu|cuda|cuda:N", "where to compute (default: a GPU per rank if there are any)"),
@@ -79,7 +80,7 @@ def config_flag(field: dataclasses.Field[Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {"type": _value, "metavar": metavar, "help": help}
     if choices := CHOICES.get(field.name):
         settings.update(type=_one_of(choices), metavar="|".join(str(c).lower() for c in choices if c is not None))
-    if field.name == "units":
+    if field.name in ("units", "keep_fp32"):
         settings.update(type=str, nargs="+")
     elif metavar == "SIZE":
         settings.update(type=_size)

@@ -108,7 +108,7 @@ REFUSED: Mapping[str, tuple[Any, str]] = {
     "checkpoint.use_node_local_storage": (False, "needs a checkpoint folder that all ranks see"),
     "data_types.param_dtype": (None, "takes the weights' dtype from bf16 and fp16"),
     "data_types.buffer_dtype": (None, "leaves buffers in the dtypes that they have"),
-    "data_types.keep_in_fp32_modules": (None, "keeps only batch norm in fp32"),
+    "data_types.keep_in_fp32_modules": (None, "takes such modules as keep_fp32, and follows transformers' own lists"),
     "fp16.consecutive_hysteresis": (False, "restores the hysteresis only when the loss scale grows"),
     "fp16.fp16_master_weights_and_grads": (False, _FP32_STATE),
     "bf16.bf16_master_weights_and_grads": (False, _FP32_STATE),

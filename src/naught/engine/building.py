@@ -23,7 +23,6 @@ from naught.zero.states import ModelStates
 from naught.zero.stores import Stores
 from naught.zero.unit import Unit
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 TINY_UNIT = 1 / 256  # of the largest unit: a final norm, say
 
 
@@ -37,11 +36,9 @@ def lay_out(spec: ShardSpec, group: ShardGroup, stores: Stores) -> list[Unit]:
     for index, scope in enumerate(spec.scopes):
         for parameter in scope.parameters:
             users[id(parameter)] = (*users.get(id(parameter), ()), index)
-    norms = [m for _, root in spec.roots for m in root.modules() if isinstance(m, _BATCH_NORMS)]
-    in_batch_norm = {id(parameter) for module in norms for parameter in module.parameters()}
     by_unit: dict[tuple[tuple[int, ...], ...], dict[tuple[torch.dtype, bool], list[tuple[str, nn.Parameter]]]] = {}
     for name, parameter in spec.parameters:
-        dtype = group.policy.compute_dtype(parameter.dtype, id(parameter) in in_batch_norm)
+        dtype = spec.dtypes.of[id(parameter)]
         kinds = by_unit.setdefault((users.get(id(parameter), ()), placements[id(parameter)].homes), {})
         kinds.setdefault((dtype, parameter.requires_grad), []).append((name, parameter))
     laid_out = []

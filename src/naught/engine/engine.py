@@ -24,6 +24,7 @@ from naught.zero.communicators import Communicators, ShardGroup
 from naught.zero.flat import ParamInfo, tp_shard_of
 from naught.zero.forward import ForwardHooks
 from naught.zero.policy import Policy
+from naught.zero.precision import Casts
 from naught.zero.states import ModelStates
 from naught.zero.stores import Stores
 from naught.zero.weights import WeightAccess
@@ -56,6 +57,7 @@ class Engine:
         self.comms, stores = Communicators(shard_group), Stores(shard_group.policy)
         self.states = ModelStates(building.lay_out(spec, shard_group, stores), self.comms, stores)
         self.forward, self.backward = ForwardHooks(self.states), BackwardHooks(self.states)
+        self.casts = Casts(spec.device)
         self.weights = WeightAccess(self.states, self.backward)
         self.optimizers = Optimizers(self.states, self.forward)
         self.pipeline: Executor | None = None
@@ -86,7 +88,8 @@ class Engine:
         self.backward.attach(states.infos.values())
         self.forward.attach(roots, spec.scopes)
         self.tensor = TensorParallel(spec.plan, roots, spec.scopes, states.infos, self.comms) if spec.plan else None
-        self.recompute = offload.start_recompute(spec, self.forward, self.comms)
+        self.casts.attach(roots, spec.scopes, spec.dtypes)
+        self.recompute = offload.start_recompute(spec, self.forward, states)
         methods.install(roots, states, self._patches)
         for optimizer, kind in spec.optimizers:
             for flat in dict.fromkeys(info.flat for info in self.optimizers.add(optimizer, kind).group_of()):
@@ -147,7 +150,7 @@ class Engine:
                 self.barrier("naught.close()")
                 self.states.grad_sync.wait()
         finally:
-            parts = self.forward, self.backward, self.optimizers, self.recompute, self.tensor, self.pipeline
+            parts = self.forward, self.backward, self.optimizers, self.recompute, self.casts, self.tensor, self.pipeline
             for part in (*parts, self._patches, self.states):
                 if part is not None:
                     part.close()

@@ -20,15 +20,15 @@ from naught.zero.states import ModelStates
 def install(roots: Sequence[nn.Module], states: ModelStates, patches: Patches) -> None:
     infos = states.infos
     for root in roots:
-        own = [infos[id(parameter)] for parameter in root.parameters()]
-        patches.replace(root, private.MODULE_CONVERSION, partial(_convert, root, own))
+        if own := [infos[id(parameter)] for parameter in root.parameters()]:
+            patches.replace(root, private.MODULE_CONVERSION, partial(_convert, root, own))
     for module in dict.fromkeys(module for root in roots for module in root.modules()):
         if inside := [infos[id(parameter)] for parameter in module.parameters()]:
             patches.replace(module, "zero_grad", partial(_zero_grad, inside))
         if own := [infos[id(parameter)] for parameter in module.parameters(recurse=False)]:
             patches.add_hooks(
-                module.register_state_dict_pre_hook(partial(_before_state_dict, own)),
-                module.register_load_state_dict_pre_hook(partial(_before_load_state_dict, own)),
+                nn.Module.register_state_dict_pre_hook(module, partial(_before_state_dict, own)),
+                nn.Module.register_load_state_dict_pre_hook(module, partial(_before_load_state_dict, own)),
             )
         if isinstance(module, nn.RNNBase):  # cuDNN would move the weights into a buffer of its own
             patches.replace(module, "flatten_parameters", _nothing)

@@ -18,10 +18,11 @@ from naught.layout import Layout
 from naught.memory.disk import DiskStore
 from naught.memory.tiers import open_store
 from naught.tensor.partition import TensorPartition
-from naught.zero.communicators import Communicators, ShardGroup
+from naught.zero.communicators import ShardGroup
 from naught.zero.footprint import Allocation, footprint
 from naught.zero.forward import ForwardHooks
 from naught.zero.policy import master_dtype
+from naught.zero.states import ModelStates
 
 
 def _states(optimizer: torch.optim.Optimizer, group: Mapping[str, object]) -> int:
@@ -38,7 +39,7 @@ def disk_bytes(spec: ShardSpec, group: ShardGroup) -> int:
     sizes: Counter[tuple[torch.dtype, bool, int | None]] = Counter()
     for _, parameter in spec.parameters:
         if (placement := spec.placement(parameter, group.groups)).here:
-            dtype = policy.compute_dtype(parameter.dtype, batch_norm=False)
+            dtype = spec.dtypes.of[id(parameter)]
             size = placement.split.room if placement.split else parameter.numel()
             sizes[dtype, parameter.requires_grad, states.get(id(parameter))] += size
     total = 0
@@ -68,20 +69,20 @@ def check_disk(spec: ShardSpec, group: ShardGroup) -> None:
         on_all_ranks(lambda: opened[0].check_room(disk_bytes(spec, group), disks.count(disks[group.groups.world.rank])))
 
 
-def start_recompute(spec: ShardSpec, forward: ForwardHooks, comms: Communicators) -> Recompute | None:
+def start_recompute(spec: ShardSpec, forward: ForwardHooks, states: ModelStates) -> Recompute | None:
     """Recompute the model's blocks or, if it has no stack of them, its innermost units."""
-    config, modules = spec.config, {scope.module for scope in spec.scopes}
+    config, comms, modules = spec.config, states.comms, {scope.module for scope in spec.scopes}
     if not config.recompute:
         return None
     blocks = [scope for scope in spec.scopes if scope.is_block]
     blocks = blocks or [scope for scope in spec.scopes if len(modules.intersection(scope.module.modules())) == 1]
-    needs = {scope.module: forward.units_of(scope) for scope in blocks}
     new_store = partial(open_store, config.offload_activations, spec.device, config.offload_folder)
     return Recompute(
         [root for _, root in spec.roots],
-        chosen(list(needs), config.recompute),
+        chosen([scope.module for scope in blocks], config.recompute),
         ActivationStore(new_store, spec.device, comms.groups.control.abort),
         spec.device,
-        scope=lambda module: forward.using(needs[module]),
+        scope=lambda module: forward.using(forward.needs[module]),
         partition=TensorPartition(spec.plan, comms.tensor) if spec.plan and config.partition_activations else None,
+        verifier=states.verifier,
     )

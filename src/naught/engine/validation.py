@@ -25,6 +25,7 @@ from naught.optim.sharded import foreign, is_sharded, needs_whole
 from naught.tensor.plan import TensorPlan, make_plan
 from naught.weights import Source, address_of, fingerprint, source_of
 from naught.zero.guard import Sharded, find_info
+from naught.zero.precision import Dtypes, choose_dtypes
 from naught.zero.scopes import Scope, find_scopes
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 SHARD_FAILED = "naught.shard failed"
 # These may differ between ranks, or are compared by their effects.
-_LOCAL_FIELDS = {"device", "units", "offload_folder", "timeout", "tensor_plan"}
+_LOCAL_FIELDS = {"device", "units", "keep_fp32", "offload_folder", "timeout", "tensor_plan"}
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "DeepSpeedEngine")
 
 
@@ -54,6 +55,7 @@ class ShardSpec:
     sources: dict[int, Source]  # by id, for tensors that have no value yet
     optimizers: list[tuple[torch.optim.Optimizer, Kind]]
     scopes: list[Scope]
+    dtypes: Dtypes
     differing: frozenset[int] = frozenset()  # the ids whose source is not the same on all ranks, so rank 0 must send
     homes: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     plan: TensorPlan | None = None  # of tensor parallelism
@@ -154,7 +156,8 @@ def _spec(model: Any, optimizer: Any, config: Config) -> ShardSpec:
             raise foreign(each, parameter)
     device = compute_device(config.device, (parameter.device for _, parameter in real))
     kinds = [(each, kind_of(each, config.elementwise)) for each in optimizers]
-    spec = ShardSpec(config, device, roots, parameters, buffers, sources, kinds, find_scopes(roots, config.units))
+    scopes, dtypes = find_scopes(roots, config.units), choose_dtypes(models, config)
+    spec = ShardSpec(config, device, roots, parameters, buffers, sources, kinds, scopes, dtypes)
     if config.tensor_parallel > 1:
         spec.plan = make_plan(roots, config.tensor_plan, config.tensor_parallel)
         for each in (each for each, kind in kinds if kind is not Kind.ELEMENTWISE):
@@ -223,6 +226,7 @@ def _facts(spec: ShardSpec) -> Iterator[str]:
             traits = ["frozen"] * (kind == "parameter" and not tensor.requires_grad)
             traits += ["deferred"] * (id(tensor) in spec.sources)
             yield f"the {' '.join([*traits, kind])} {name} of shape {tuple(tensor.shape)} and {tensor.dtype}"
+    yield from (f"{name} in keep_fp32" for name, each in spec.parameters if id(each) in spec.dtypes.asked)
     for scope in spec.scopes:
         yield f"the unit {scope.name or 'at the root'}"
     names = {id(parameter): name for name, parameter in spec.parameters}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import shutil
 import tempfile
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,6 +48,7 @@ class DiskStore:
         self._staging = Staging()
         self._lock = threading.Lock()
         self._size = self._used = 0
+        self._holes: list[int] = []
 
     def check_room(self, nbytes: int, ranks: int = 1) -> None:
         """Fail unless `ranks` ranks can each take `nbytes` more."""
@@ -84,7 +87,14 @@ class DiskStore:
             offset = self._used
             self._grow(offset + ceil_block(nbytes))
             self._used += ceil_block(nbytes)
-        return Staged(self._staging, _DiskExtent(self, offset, nbytes), numel, dtype)
+        extent = _DiskExtent(self, offset, nbytes)
+        weakref.finalize(extent, _free, weakref.ref(self), offset, ceil_block(nbytes)).atexit = False
+        return Staged(self._staging, extent, numel, dtype)
+
+    def free(self, offset: int, nbytes: int) -> None:
+        """Give the file system the blocks of a tensor that is gone, such as a retired optimizer's state."""
+        if nbytes and not self._file.closed and _punch_hole(self._file.fileno(), offset, nbytes):
+            self._holes.append(nbytes)  # without the lock: the collector may run while this thread holds it
 
     def read(self, offset: int, buffer: torch.Tensor) -> None:
         with self._explained("read", len(buffer)):
@@ -117,7 +127,7 @@ class DiskStore:
 
     @property
     def reserved(self) -> int:
-        return self._size
+        return self._size and self._size - sum(self._holes)
 
     @property
     def staging(self) -> int:
@@ -156,6 +166,17 @@ class _DiskExtent:
         block = on_page(BLOCK)
         self._store.read(self._offset + start, block)
         return block
+
+
+def _free(store: weakref.ref[DiskStore], offset: int, nbytes: int) -> None:
+    if (alive := store()) is not None:
+        alive.free(offset, nbytes)
+
+
+def _punch_hole(descriptor: int, offset: int, nbytes: int) -> bool:
+    mode = 0b11  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, which `os` lacks
+    fallocate = getattr(ctypes.CDLL(None), "fallocate", None)  # Linux alone has it
+    return fallocate is not None and not fallocate(descriptor, mode, ctypes.c_int64(offset), ctypes.c_int64(nbytes))
 
 
 def _take_blocks(descriptor: int, offset: int, nbytes: int) -> None:

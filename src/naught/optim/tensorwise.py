@@ -93,7 +93,9 @@ class TensorwiseUpdate:
             yield wave
 
     def _holders(self, info: ParamInfo) -> list[tuple[int, Span]]:
-        return [(self._transport.rank, info.span)] if self._alone else list(info.flat.layout.holders(info.span))
+        if self._alone and info.span.size:
+            return [(self._transport.rank, info.span)]
+        return list(info.flat.layout.holders(info.span))
 
     def _exchange(self, sends: list[list[torch.Tensor]], receives: list[list[torch.Tensor]]) -> None:
         if self._alone:

@@ -31,6 +31,7 @@ from naught.pipeline.micro_batches import MicroBatches
 from naught.pipeline.passes import Pass
 from naught.pipeline.placeholders import Tracker
 from naught.pipeline.schedule import Action, Do, Schedule, make_schedule
+from naught.pipeline.side_effects import ChunkBuffers, SharedGenerators
 from naught.zero.gradient import GradBuffer
 from naught.zero.scopes import Scope
 from naught.zero.unit import Unit
@@ -137,6 +138,8 @@ class _Run:
         self._pipeline, self._schedule, self._micro_batches = pipeline, schedule, micro_batches
         self._engine = engine = pipeline.engine
         self._seed = seed
+        self._generators = SharedGenerators(engine.roots[0][1], pipeline.cut)
+        self._buffers = ChunkBuffers(engine.roots[0][1], pipeline.cut)
         self._actions = schedule.actions[engine.groups.pipeline.rank]
         self._passes: dict[tuple[int, int], Pass] = {}
         self._refusal: str | None = None  # from then on, passes only tell their neighbours so
@@ -204,6 +207,7 @@ class _Run:
         for link in links.values():
             link.finish()
         scheduler.drain("the end of naught.forward_backward()")
+        self._buffers.merge(engine)
         loss = self._micro_batches.mean_loss()
         return {"refusal": self._refusal, "loss": [loss.item(), str(loss.dtype).removeprefix("torch.")]}
 
@@ -247,11 +251,15 @@ class _Run:
         random.seed(hash((self._seed, micro_batch)))
         np.random.seed(hash((self._seed, micro_batch)) % 2**32)
         reseed = partial(self._reseed, micro_batch)
-        pipeline.current = one = Pass(pipeline.cut, chunk, pipeline.tracker(chunk), self._engine.device, reseed)
+        take_over = partial(self._generators.take_over, hash((self._seed, micro_batch)))
+        one = Pass(pipeline.cut, chunk, pipeline.tracker(chunk), self._engine.device, reseed, take_over)
+        pipeline.current = one
         try:
-            outgoing = one.forward(self._micro_batches.loss_fn, self._micro_batches.batches[micro_batch], incoming)
+            with self._generators.following(incoming), self._buffers.of_chunk(chunk):
+                outgoing = one.forward(self._micro_batches.loss_fn, self._micro_batches.batches[micro_batch], incoming)
         finally:
             pipeline.current = None
+        self._generators.tell(outgoing)
         if self._schedule.training:
             self._passes[chunk, micro_batch] = one
         if one.loss is not None:
@@ -264,6 +272,7 @@ class _Run:
 
     def _reseed(self, micro_batch: int, leaves: int) -> None:
         seed, device = hash((self._seed, micro_batch, leaves)) % 2**63, self._engine.device
+        self._generators.after(leaves)
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)

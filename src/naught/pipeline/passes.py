@@ -114,11 +114,19 @@ class Pass:
     """The forward and backward pass of one chunk over one micro-batch.
 
     `reseed(n)` sets the random state after the n-th leaf module, so that all chunks draw the same between modules.
+    `take_over()` comes before the first leaf module that no earlier chunk has run.
     """
 
     def __init__(
-        self, cut: Cut, chunk: int, tracker: Tracker, device: torch.device, reseed: Callable[[int], None]
+        self,
+        cut: Cut,
+        chunk: int,
+        tracker: Tracker,
+        device: torch.device,
+        reseed: Callable[[int], None],
+        take_over: Callable[[], None],
     ) -> None:
+        self._take_over = take_over
         self._cut, self._chunk, self._tracker, self._device, self._reseed = cut, chunk, tracker, device, reseed
         self._calls: list[dict[str, Any]] = []  # a record of each leaf module's call so far
         self._upstream: dict[str, Any] = {"calls": [], "arguments": []}
@@ -261,6 +269,7 @@ class Pass:
         tracker, own_chunks = self._tracker, self._cut.chunks_of[scope.module]
         if len(self._calls) == len(self._upstream["calls"]):
             self._take_arguments(scope, private.tree_leaves((args, kwargs)))
+            self._take_over()
         if tracker.given:
             args, kwargs = private.tree_map(lambda each: tracker.given.get(id(each), each), (args, kwargs))
         arguments = private.tree_leaves((args, kwargs))

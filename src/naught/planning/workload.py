@@ -23,12 +23,11 @@ from naught.planning.optimizers import StateSize, states_of
 from naught.planning.tracing import Segment, trace
 from naught.tensor.plan import TensorPlan, make_plan
 from naught.zero.guard import find_info
-from naught.zero.policy import Policy
+from naught.zero.precision import choose_dtypes
 from naught.zero.scopes import find_scopes
 
 _AMOUNTS = [each.name for each in dataclasses.fields(Segment)][1:]
 _MAPPED = 2**25  # bytes from which glibc always uses mmap
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class FlatShape(NamedTuple):
@@ -100,9 +99,7 @@ class Workload:
         modules = {scope.module for scope in self._scopes}
         leaf_modules = [scope for scope in self._scopes if len(modules.intersection(scope.module.modules())) == 1]
         self._blocks = [scope.module for scope in [each for each in self._scopes if each.is_block] or leaf_modules]
-        policy = Policy(config, 1, self.device, False)
-        norms = {id(p) for module in model.modules() if isinstance(module, _BATCH_NORMS) for p in module.parameters()}
-        self.dtypes = {id(p): policy.compute_dtype(p.dtype, id(p) in norms) for p in self.parameters}
+        self.dtypes = dict(choose_dtypes([model], config).of)
         self._states = states_of(model, optimizer, config.elementwise)
         self._cache: dict[Any, Any] = {}
         plan = self._cached(("plan", 1), lambda: self._plan(1), raises=False)

@@ -1,4 +1,4 @@
-"""The hooks around a model's forward passes: weights are bound, and inputs get the right device and precision."""
+"""The hooks around a model's forward passes: weights are bound, and inputs go to the right device."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from naught import private
 from naught.patching import Patches
 from naught.zero import tied
 from naught.zero.flat import refuse_to_copy
-from naught.zero.policy import DTYPES, is_real
 from naught.zero.scopes import Scope
 from naught.zero.states import ModelStates
 from naught.zero.unit import Unit
@@ -26,31 +25,13 @@ def _is_movable(value: Any) -> bool:
     return isinstance(value, torch.Tensor | nn.utils.rnn.PackedSequence)
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.to(dtype) if value.dtype is not dtype and is_real(value.dtype) else value
-    if isinstance(value, nn.utils.rnn.PackedSequence):
-        return value.to(dtype)
-    return tuple(_cast(each, dtype) for each in value) if type(value) is tuple else value
-
-
-def _caster(dtype: torch.dtype, everything: bool) -> Any:
-    """A pre-hook that torch.compile can trace, since it runs inside blocks."""
-
-    def cast(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        if everything:
-            return _cast(args, dtype), {name: _cast(value, dtype) for name, value in kwargs.items()}
-        return _cast(args[:1], dtype) + args[1:], kwargs
-
-    return cast
-
-
 class ForwardHooks:
     __reduce_ex__ = refuse_to_copy
 
     def __init__(self, states: ModelStates) -> None:
         self._states, self._policy, self._residency = states, states.policy, states.residency
         self._open: list[tuple[nn.Module, contextlib.ExitStack]] = []
+        self.needs: dict[nn.Module, list[Unit]] = {}  # the units that are bound while a module runs
         self._patches = Patches()
 
     def units_of(self, scope: Scope) -> list[Unit]:
@@ -59,40 +40,27 @@ class ForwardHooks:
         return [unit for unit in units if unit.here]
 
     def attach(self, roots: Sequence[nn.Module], scopes: Sequence[Scope]) -> None:
-        needs = {scope.module: self.units_of(scope) for scope in scopes}
-        self._cast_inputs(roots, scopes)
-        self._patches.add_hooks(*tied.attach(roots))
-        for module in dict.fromkeys([*needs, *roots]):
-            enter = partial(self._pre_forward, needs.get(module, []), module in roots)
-            self._patches.add_hooks(
-                module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
-                module.register_forward_hook(self._post_forward, always_call=True),
+        """Hook the modules that have no hooks yet. A module with hooks may be running, so those stay."""
+        new = [module for module in dict.fromkeys([*(s.module for s in scopes), *roots]) if module not in self.needs]
+        self.needs |= {module: [] for module in new} | {scope.module: self.units_of(scope) for scope in scopes}
+        if not set(roots).isdisjoint(new):
+            self._patches.add_hooks(*tied.attach(roots))
+        for module in new:
+            enter = partial(self._pre_forward, module in roots)
+            self._patches.add_hooks(  # a scripted module refuses these methods, but runs hooks when Python calls it
+                nn.Module.register_forward_pre_hook(module, enter, prepend=True, with_kwargs=True),
+                nn.Module.register_forward_hook(module, self._post_forward, always_call=True),
             )
 
-    def _cast_inputs(self, roots: Sequence[nn.Module], scopes: Sequence[Scope]) -> None:
-        """Cast where a tensor meets half-precision weights, not at the model's door: targets keep their precision."""
-        precision = self._policy.config.precision
-        if precision is None or precision == "fp32":
-            return
-        dtype, blocks = DTYPES[precision], {scope.module for scope in scopes if scope.is_block}
-        for module in dict.fromkeys(module for root in roots for module in root.modules()):
-            direct = any(parameter.dtype is dtype for parameter in module.parameters(recurse=False))
-            if direct or module in blocks:
-                layer = type(module).__module__.startswith("torch.nn.") or next(module.children(), None) is None
-                hook = _caster(dtype, everything=direct and layer and module not in roots)
-                self._patches.add_hooks(module.register_forward_pre_hook(hook, with_kwargs=True))
-
     @torch.compiler.disable
-    def _pre_forward(
-        self, units: list[Unit], root: bool, module: nn.Module, args: Any, kwargs: Any
-    ) -> Arguments | None:
+    def _pre_forward(self, root: bool, module: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
         self._states.track_backward()
         stack = contextlib.ExitStack()
         self._open.append((module, stack))
         if root and not self._policy.resident and not self._states.grad_sync.pipelined:
             self._residency.begin_forward(not torch.is_grad_enabled())
             stack.callback(self._end_pass)
-        stack.enter_context(self.using(units))
+        stack.enter_context(self.using(self.needs[module]))
         return self._moved(args, kwargs) if len(self._open) == 1 else None
 
     @torch.compiler.disable

@@ -88,11 +88,6 @@ class Policy:
         }
         return {name: reason for name, reason in reasons.items() if reason and getattr(self.config, name)}
 
-    def compute_dtype(self, given: torch.dtype, batch_norm: bool) -> torch.dtype:
-        if self.config.precision is None or not is_real(given):
-            return given
-        return torch.float32 if batch_norm else DTYPES[self.config.precision]
-
     def casts_from_master(self, dtype: torch.dtype) -> bool:
         """Whether trainable weights of `dtype` are stored at master precision alone, and cast as they are gathered."""
         on_device = self.weights_tier == self.optimizer_tier == "device"

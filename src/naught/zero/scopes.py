@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from naught.errors import ConfigError
@@ -72,6 +73,7 @@ def find_scopes(roots: Sequence[tuple[str, nn.Module]], units: Any = None) -> li
             whole = _stays_whole(module, in_stack, total)
         else:
             whole = not any(inner in picked and _size(inner) for inner in module.modules() if inner is not module)
+        whole |= isinstance(module, torch.jit.ScriptModule)  # it calls its submodules without their hooks
         is_block = in_stack if units is None else module in picked
         if whole:
             yield Scope(name, module, tuple(module.parameters()), is_block)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from naught import private
+from naught.activations.verification import Verifier
 from naught.comm.scheduler import Schedulable
 from naught.comm.shared import Shared
 from naught.zero.communicators import Communicators
@@ -31,6 +32,7 @@ class ModelStates:
         self.scaler = LossScaler(self.policy.config)
         self.grad_sync = GradSync(units, comms, self.scaler)
         self.residency = Residency(self.track_backward, self.policy.config.keep_gathered)
+        self.verifier = Verifier()
         self.closed = False
         self.backward_passes = 0
         self._in_backward = False
@@ -70,8 +72,10 @@ class ModelStates:
         """A barrier after which every gradient is reduced. `step` says that it ends a step's accumulation."""
         self.check_open()
         self.track_backward()
+        self.verifier.start()
         self.grad_sync.finalize(self._named(call), step)
         self._release_weights()
+        self.verifier.finish()
 
     def zero_grad(self, infos: Iterable[ParamInfo], to_none: bool, one_of_many: bool = False) -> None:
         self.check_open()

@@ -17,8 +17,9 @@ from naught.checkpoint.background import Saving
 from naught.checkpoint.background import finish as finish_saving
 from naught.checkpoint.export.writer import export as export_weights
 from naught.config import Config, Precision
+from naught.engine.changes import shard_if_added
 from naught.engine.engine import Engine
-from naught.engine.lookup import Models, engine_of, infos_of
+from naught.engine.lookup import Models, engine_of, extend, infos_of
 from naught.engine.report import Report, report_on
 from naught.engine.validation import listed, validate
 from naught.errors import UsageError
@@ -38,16 +39,18 @@ def shard(model: M, optimizer: Opt = None, config: Config | None = None, **field
     """Partition a model's states over the ranks, in place, and return `model` and `optimizer` as they were given.
 
     Either may be a list. The keywords are the fields of `Config`, and replace those of `config`.
+    A second call for a sharded model takes on a new optimizer, or the parameters of a module around the model.
     """
     with torch.inference_mode(False):
-        spec, groups = validate(model, optimizer, config, fields, entry.arrange)
-        entry.connect(Engine(spec, groups), spec)
+        if not extend(model, optimizer, config, fields):
+            spec, groups = validate(model, optimizer, config, fields, entry.arrange)
+            entry.connect(Engine(spec, groups), spec)
     return model, optimizer
 
 
 def backward(model: Models, loss: torch.Tensor, **options: Any) -> None:
     """`loss.backward(**options)` at any precision. fp16 needs it, for the loss scale."""
-    LossScaler.backward([engine.states.scaler for engine in infos_of(model)], loss, **options)
+    LossScaler.backward([engine.states.scaler for engine in infos_of(model, local=True)], loss, **options)
 
 
 def forward_backward(model: M, loss_fn: Callable[[M, Any], torch.Tensor], micro_batches: Iterable[Any]) -> torch.Tensor:
@@ -127,6 +130,7 @@ def full_state_dict(model: Models, rank: int | None = None) -> Any:
 
 def full_grad(parameter: nn.Parameter) -> torch.Tensor | None:
     """Return a parameter's whole gradient, averaged over the ranks, or None if no rank has one."""
+    shard_if_added(parameter)
     info = find_info(parameter)
     if info is None:
         raise UsageError("naught.full_grad takes a parameter of a sharded model. For any other, read parameter.grad.")
@@ -142,7 +146,7 @@ def gathered(module: Models) -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         if any(True for each in listed(module, nn.Module, "The module") for _ in each.parameters()):
-            for engine, infos in infos_of(module).items():
+            for engine, infos in infos_of(module, local=True).items():  # a new parameter is whole already
                 stack.enter_context(engine.weights.gathered(infos))
         yield
 
@@ -192,7 +196,7 @@ def export(folder: str | os.PathLike[str], model: Models, precision: Precision |
 
 def close(model: Models) -> None:
     """Free all memory, files and threads that naught holds for the model. Its weights are gone afterwards."""
-    for engine in infos_of(model):
+    for engine in infos_of(model, local=True):
         engine.close()
     finish_saving()
 
@@ -210,4 +214,4 @@ def data_size(model: Models) -> int:
 
 def report(model: Models) -> Report:
     """This rank's bytes, by kind and by tier, with its traffic and skipped steps. Local."""
-    return report_on(infos_of(model))
+    return report_on(infos_of(model, local=True))

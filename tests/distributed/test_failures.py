@@ -94,9 +94,8 @@ def test_misuse_of_the_calls_is_named():
         naught.clip_grad_norm_(model, -1)
     with pytest.raises(UsageError, match="the ranks are 0 to 0"):
         naught.full_state_dict(model, rank=1)
-    model.append(nn.Linear(1, 1))
-    with pytest.raises(UsageError, match=r"6\.weight is not sharded"):
-        naught.full_state_dict(model)
+    with pytest.raises(UsageError, match=r"1\.weight is not sharded.*Call naught.shard again"):
+        naught.full_state_dict(nn.Sequential(model, nn.Linear(1, 1)))
 
 
 @pytest.mark.parametrize(

@@ -54,13 +54,14 @@ def lay_out(spec: ShardSpec, group: ShardGroup, stores: Stores) -> list[Unit]:
     return [Unit(name, flats, is_block, size < TINY_UNIT * largest) for name, flats, is_block, size in laid_out]
 
 
-def allocate(states: ModelStates, with_gradients: bool) -> None:
-    """Reserve the long-lived memory of each tier in one block, and cut the flat buffers from it."""
-    policy, stores, flats = states.policy, states.stores, states.flats
+def allocate(states: ModelStates, units: Sequence[Unit], with_gradients: bool) -> None:
+    """Reserve the long-lived memory of each tier in one block, and cut the units' flat buffers from it."""
+    policy, stores, flats = states.policy, states.stores, [flat for unit in units if unit.here for flat in unit.flats]
     full_store = Arena(policy.device) if policy.one_copy else stores.arena
     if isinstance(near := states.comms.shard.transport.intra_node, Shared):
-        widest = max((master_dtype(flat.dtype).itemsize for flat in flats), default=4)
-        columns = min(tile_columns(policy.device, policy.ranks), max((flat.layout.width for flat in flats), default=0))
+        widest = max((master_dtype(flat.dtype).itemsize for flat in states.flats), default=4)
+        width = max((flat.layout.width for flat in states.flats), default=0)
+        columns = min(tile_columns(policy.device, policy.ranks), width)
         near.allocate_send_buffers(policy.hosts * columns * max(4, widest))
         if policy.one_copy:
             full_store.adopt(near.allocate(sum(aligned(flat.layout.full.size * flat.dtype.itemsize) for flat in flats)))

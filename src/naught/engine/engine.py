@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import torch
 
 from naught.comm.groups import ProcessGroups
-from naught.engine import building, methods, offload
+from naught.engine import building, changes, methods, offload
 from naught.engine.validation import ShardSpec
-from naught.errors import NaughtWarning
+from naught.errors import NaughtError, NaughtWarning
 from naught.hardware import has_native_bf16
 from naught.memory.arena import trim_heap
 from naught.optim.kinds import kind_of
@@ -27,6 +27,7 @@ from naught.zero.policy import Policy
 from naught.zero.precision import Casts
 from naught.zero.states import ModelStates
 from naught.zero.stores import Stores
+from naught.zero.unit import Unit
 from naught.zero.weights import WeightAccess
 
 
@@ -61,7 +62,7 @@ class Engine:
         self.weights = WeightAccess(self.states, self.backward)
         self.optimizers = Optimizers(self.states, self.forward)
         self.pipeline: Executor | None = None
-        self._patches = Patches()
+        self._patches, self._watcher = Patches(), changes.Watcher(self.follow_changes)
         for remark in _remarks(shard_group.policy):
             warnings.warn(remark, NaughtWarning, stacklevel=1)
         try:
@@ -76,29 +77,88 @@ class Engine:
     def _take_over(self, spec: ShardSpec) -> None:
         """Move the model's weights into the flat buffers, and hook the model and its optimizers."""
         states, roots = self.states, [root for _, root in spec.roots]
-        earlier = {info: grad for info in states.infos.values() if (grad := info.parameter.grad) is not None}
-        building.allocate(states, with_gradients=bool(spec.optimizers))
-        for info in states.infos.values():
-            guard.register(info, self)
-        with torch.no_grad():
-            for unit in states.all_units:
-                building.load(unit, spec, self.comms.world)
-            building.load_buffers(spec, self.comms.world)
-        trim_heap()
-        self.backward.attach(states.infos.values())
+        earlier = self._load(spec, states.all_units)
         self.forward.attach(roots, spec.scopes)
         self.tensor = TensorParallel(spec.plan, roots, spec.scopes, states.infos, self.comms) if spec.plan else None
-        self.casts.attach(roots, spec.scopes, spec.dtypes)
+        self._hook(spec)
         self.recompute = offload.start_recompute(spec, self.forward, states)
-        methods.install(roots, states, self._patches)
         for optimizer, kind in spec.optimizers:
             for flat in dict.fromkeys(info.flat for info in self.optimizers.add(optimizer, kind).group_of()):
                 if flat.trainable and flat.here:
                     states.grad_sync.buffers[flat].allocate()
+        self._add_gradients(earlier)
+        states.follow_changes = self.follow_changes
+        self.forward.before_pass = self._before_pass
+
+    def _load(self, spec: ShardSpec, units: Sequence[Unit]) -> dict[ParamInfo, torch.Tensor]:
+        """Move these units' weights into their flat buffers. Return the gradients that the parameters had."""
+        infos = [info for unit in units for info in unit.infos]
+        earlier = {info: grad for info in infos if (grad := info.parameter.grad) is not None}
+        building.allocate(self.states, units, with_gradients=bool(spec.optimizers))
+        for info in infos:
+            guard.register(info, self)
+        with torch.no_grad():
+            for unit in units:
+                building.load(unit, spec, self.comms.world)
+            building.load_buffers(spec, self.comms.world)
+        trim_heap()
+        self.backward.attach(infos)
+        return earlier
+
+    def _hook(self, spec: ShardSpec) -> None:
+        roots = [root for _, root in spec.roots]
+        self.casts.attach(roots, spec.scopes, spec.dtypes)
+        self._patches.close()
+        methods.install(roots, self.states, self._patches)
+        self._watcher.watch(roots)
+
+    def _add_gradients(self, earlier: Mapping[ParamInfo, torch.Tensor]) -> None:
         for info, grad in earlier.items():
             if info.flat.here:
                 grad = tp_shard_of(grad, info.split).to(self.device, info.flat.dtype)
-                states.grad_sync.add(info, grad, info.placement.gain)
+                self.states.grad_sync.add(info, grad, info.placement.gain)
+
+    def _before_pass(self) -> None:
+        if self._watcher.changed:
+            self.follow_changes(True, optional=not torch.is_grad_enabled())
+
+    def follow_changes(self, look: bool, optional: bool = False) -> None:
+        """Shard the parameters and hook the modules that have been added. See Note [New parameters]."""
+        if self.closed or not (look or self._watcher.changed):
+            return
+        roots = [root for _, root in self.roots]
+        new_modules = self._watcher.new_modules(roots)
+        if not new_modules and all(guard.find_info(each) is not None for root in roots for each in root.parameters()):
+            self._watcher.changed = False
+            return
+        spec = changes.addition(self.roots, new_modules, self.states)
+        if spec.parameters:
+            if optional and changes.usable_as_given(spec):
+                return
+            changes.agree(spec, self.states)
+            try:
+                with torch.inference_mode(False):
+                    self.states.add(units := building.lay_out(spec, self.comms.shard, self.states.stores))
+                    self._add_gradients(self._load(spec, units))
+            except Exception as error:
+                self.groups.control.abort(error)
+                raise
+            self.barrier("the end of the sharding of new parameters")
+        self.forward.attach(roots, spec.scopes)
+        self._hook(spec)
+
+    def extend(self, models: Sequence[torch.nn.Module], optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Shard what is new in `models`, which may lie around this engine's or beside them, and new optimizers."""
+        inside = {module for _, root in self.roots for module in root.modules()}
+        before = self.roots
+        self.roots = [*before, *(("", model) for model in models if model not in inside)]
+        try:
+            self.follow_changes(True)
+        except NaughtError:
+            self.roots = before
+            raise
+        for optimizer in optimizers:
+            self.add_optimizer(optimizer)
 
     @property
     def closed(self) -> bool:
@@ -109,6 +169,7 @@ class Engine:
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Shard an optimizer that was built after the model was. All ranks call it."""
+        self.follow_changes(False)
         self.barrier(f"the sharding of {type(optimizer).__name__}")
         self.optimizers.add(optimizer, kind_of(optimizer, self.config.elementwise))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,14 +18,17 @@ from naught.zero.states import ModelStates
 
 
 def install(roots: Sequence[nn.Module], states: ModelStates, patches: Patches) -> None:
-    infos = states.infos
+    def held(parameters: Iterable[nn.Parameter]) -> list[ParamInfo]:
+        """A submodule that was added later may be another engine's."""
+        return [info for parameter in parameters if (info := states.infos.get(id(parameter))) is not None]
+
     for root in roots:
-        if own := [infos[id(parameter)] for parameter in root.parameters()]:
+        if own := held(root.parameters()):
             patches.replace(root, private.MODULE_CONVERSION, partial(_convert, root, own))
     for module in dict.fromkeys(module for root in roots for module in root.modules()):
-        if inside := [infos[id(parameter)] for parameter in module.parameters()]:
+        if inside := held(module.parameters()):
             patches.replace(module, "zero_grad", partial(_zero_grad, inside))
-        if own := [infos[id(parameter)] for parameter in module.parameters(recurse=False)]:
+        if own := held(module.parameters(recurse=False)):
             patches.add_hooks(
                 nn.Module.register_state_dict_pre_hook(module, partial(_before_state_dict, own)),
                 nn.Module.register_load_state_dict_pre_hook(module, partial(_before_load_state_dict, own)),

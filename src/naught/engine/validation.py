@@ -102,28 +102,57 @@ def validate(
     groups = join(Config().timeout if spec is None else spec.config.timeout)
     follow_user_collectives(groups.scheduler)
     groups.scheduler.barrier("naught.shard()")
-    facts = [] if spec is None else list(_facts(spec))
 
-    def mine() -> str:
+    def mine() -> ShardSpec:
         if complaint is not None:
             raise complaint
-        return _digest(facts)
+        assert spec is not None
+        return spec
 
-    answers = groups.control.run_on_all_ranks(mine, SHARD_FAILED, ConfigError)
-    assert spec is not None
-    if len(set(answers)) > 1:
-        raise _difference(groups.control.all_gather_object(facts))
-    spec.differing = _differing_sources(spec, groups.control) if spec.sources else frozenset()
+    spec = agree_on(mine, groups.control)
     groups.trace.follow(groups.rank, spec.device)
     config = spec.config
     return spec, groups.on(Mesh.of(groups.size, config.pipeline_parallel, config.tensor_parallel, config.replicas))
 
 
+def agree_on(describe: Callable[[], ShardSpec], control: ControlPlane) -> ShardSpec:
+    """Return the spec that `describe` gives if it is the same on all ranks, or raise the same complaint on each."""
+    specs: list[ShardSpec] = []
+
+    def mine() -> str:
+        specs.append(describe())
+        return _digest(list(_facts(specs[0])))
+
+    answers = control.run_on_all_ranks(mine, SHARD_FAILED, ConfigError)
+    (spec,) = specs
+    if len(set(answers)) > 1:
+        raise _difference(control.all_gather_object(list(_facts(spec))))
+    spec.differing = _differing_sources(spec, control) if spec.sources else frozenset()
+    return spec
+
+
+def sources_of(
+    parameters: list[tuple[str, nn.Parameter]], buffers: list[tuple[str, torch.Tensor]]
+) -> dict[int, Source]:
+    """Check that the parameters can be sharded, and return the sources of the tensors that have no value yet."""
+    sources = {}
+    for name, tensor in [*parameters, *buffers]:
+        try:
+            if (source := source_of(tensor)) is not None:
+                sources[id(tensor)] = source
+        except ConfigError as error:
+            raise ConfigError(f"{name} cannot be sharded: {error}") from None
+    for name, parameter in parameters:
+        _check_parameter(name, parameter, deferred=id(parameter) in sources)
+    _check_overlap(parameters)
+    return sources
+
+
 def _spec(model: Any, optimizer: Any, config: Config) -> ShardSpec:
     models = listed(model, nn.Module, "The model")
     roots = [(str(index) if len(models) > 1 else "", each) for index, each in enumerate(models)]
-    parameters = _distinct(named for name, root in roots for named in root.named_parameters(name))
-    buffers = _distinct(named for name, root in roots for named in root.named_buffers(name))
+    parameters = distinct(named for name, root in roots for named in root.named_parameters(name))
+    buffers = distinct(named for name, root in roots for named in root.named_buffers(name))
     if not parameters:
         raise ConfigError("The model has no parameters, so there is nothing to shard.")
     for wrapper in (m for root in models for m in root.modules() if type(m).__name__ in _WRAPPERS):
@@ -136,17 +165,8 @@ def _spec(model: Any, optimizer: Any, config: Config) -> ShardSpec:
                 f"{name} is sharded already. Call naught.shard once for each model; models that share parameters "
                 "go in one call, as a list."
             )
-    sources = {}
-    for name, tensor in [*parameters, *buffers]:
-        try:
-            if (source := source_of(tensor)) is not None:
-                sources[id(tensor)] = source
-        except ConfigError as error:
-            raise ConfigError(f"{name} cannot be sharded: {error}") from None
+    sources = sources_of(parameters, buffers)
     real = [(name, parameter) for name, parameter in parameters if id(parameter) not in sources]
-    for name, parameter in parameters:
-        _check_parameter(name, parameter, deferred=id(parameter) in sources)
-    _check_overlap(parameters)
     optimizers = [] if optimizer is None else listed(optimizer, torch.optim.Optimizer, "The optimizer")
     known = {id(parameter) for _, parameter in parameters}
     for each in optimizers:
@@ -176,7 +196,7 @@ def _differing_sources(spec: ShardSpec, control: ControlPlane) -> frozenset[int]
     return frozenset(itertools.compress(spec.sources, differs.tolist()))
 
 
-def _distinct(named: Iterator[tuple[str, T]]) -> list[tuple[str, T]]:
+def distinct(named: Iterator[tuple[str, T]]) -> list[tuple[str, T]]:
     first: dict[int, tuple[str, T]] = {}
     for name, tensor in named:
         first.setdefault(id(tensor), (name, tensor))

@@ -10,7 +10,8 @@ from torch import nn
 
 from naught import api
 from naught.config import Config, Precision
-from naught.engine.lookup import engine_of
+from naught.engine.changes import shard_if_added
+from naught.engine.lookup import engine_of, extend
 from naught.errors import ConfigError
 from naught.hardware import compute_device
 from naught.optim import sharded
@@ -55,6 +56,8 @@ def handle(optimizer: Optimizer) -> nn.Module:
 def shard(models: Sequence[nn.Module], optimizers: Sequence[Optimizer], config: Config) -> None:
     """Shard whatever is not sharded yet. An optimizer may belong to these models, or to one from an earlier call."""
     new = [model for model in models if next(model.parameters(), None) is not None and not is_sharded(model)]
+    for model in (model for model in models if is_sharded(model)):
+        extend(model, None, None, {})
     waiting = [optimizer for optimizer in optimizers if not sharded.is_sharded(optimizer)]
     own = {id(parameter) for model in new for parameter in model.parameters()}
     joint = [optimizer for optimizer in waiting if own.intersection(map(id, parameters_of(optimizer)))]
@@ -76,6 +79,8 @@ def _move_stateless(module: nn.Module, config: Config) -> None:
 
 
 def _attach(optimizer: Optimizer) -> None:
+    for parameter in parameters_of(optimizer):
+        shard_if_added(parameter)
     if not is_sharded(model := handle(optimizer)):
         raise ConfigError(
             f"{type(optimizer).__name__} trains a model that is not sharded yet. Hand the model over together with "

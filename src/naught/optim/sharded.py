@@ -75,6 +75,8 @@ class ShardedOptimizer:
         group_of = {}
         for index, group in enumerate(self.optimizer.param_groups):
             for parameter in group["params"]:
+                if id(parameter) not in self._states.infos:
+                    self._states.follow_changes(True)
                 if (info := self._states.infos.get(id(parameter))) is None:
                     raise foreign(self.optimizer, parameter)
                 group_of[info] = index

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,7 @@ class ForwardHooks:
         self._states, self._policy, self._residency = states, states.policy, states.residency
         self._open: list[tuple[nn.Module, contextlib.ExitStack]] = []
         self.needs: dict[nn.Module, list[Unit]] = {}  # the units that are bound while a module runs
+        self.before_pass: Callable[[], None] = lambda: None
         self._patches = Patches()
 
     def units_of(self, scope: Scope) -> list[Unit]:
@@ -55,6 +56,8 @@ class ForwardHooks:
     @torch.compiler.disable
     def _pre_forward(self, root: bool, module: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
         self._states.track_backward()
+        if not self._open and private.backward_id() is None:
+            self.before_pass()
         stack = contextlib.ExitStack()
         self._open.append((module, stack))
         if root and not self._policy.resident and not self._states.grad_sync.pipelined:

@@ -22,16 +22,12 @@ from naught.zero.unit import Unit
 class GradSync:
     """Only speed rests on being told of passes and complete buffers: `finalize` sends whatever is left."""
 
-    def __init__(self, units: Sequence[Unit], comms: Communicators, scaler: LossScaler) -> None:
-        """`units` are those of the whole model, on other pipeline ranks too."""
+    def __init__(self, comms: Communicators, scaler: LossScaler) -> None:
         self._comms, self._group, self._scaler = comms, comms.shard, scaler
         self._in_flight = InFlight()
-        widest = max((flat.layout.width for unit in units if unit.is_block for flat in unit.flats), default=0)
-        columns = self._group.policy.reduce_columns(widest)
-        flats = [flat for unit in units for flat in unit.flats]
-        self._all = {flat: GradBuffer(flat, columns, scaler, self._in_flight) for flat in flats}
-        self.buffers: dict[FlatBuffer, GradBuffer] = {flat: self._all[flat] for flat in flats if flat.here}
-        self._infos = {info: index for index, info in enumerate(info for unit in units for info in unit.infos)}
+        self._all: dict[FlatBuffer, GradBuffer] = {}
+        self.buffers: dict[FlatBuffer, GradBuffer] = {}
+        self._infos: dict[ParamInfo, int] = {}
         self._on_complete: Callable[[GradBuffer], None] | None = None
         self.pipelined = False
         self._passes = 0  # of backward, since the last step
@@ -39,6 +35,16 @@ class GradSync:
         self.finalizations = 0
         self._must_zero_together = False  # whether a gradient has come or been finalized since the last `zero`
         self._zeroed_at = -1  # the scheduler's count of negotiations then
+
+    def add_units(self, units: Sequence[Unit]) -> None:
+        """`units` include those on other pipeline ranks."""
+        widest = max((flat.layout.width for unit in units if unit.is_block for flat in unit.flats), default=0)
+        columns = self._group.policy.reduce_columns(widest)
+        flats = [flat for unit in units for flat in unit.flats]
+        self._all |= {flat: GradBuffer(flat, columns, self._scaler, self._in_flight) for flat in flats}
+        self.buffers |= {flat: self._all[flat] for flat in flats if flat.here}
+        infos = (info for unit in units for info in unit.infos)
+        self._infos |= {info: index for index, info in enumerate(infos, len(self._infos))}
 
     def state(self, info: ParamInfo) -> GradState:
         return self._all[info.flat].states[info]

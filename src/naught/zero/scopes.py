@@ -57,10 +57,13 @@ def _chosen(units: Any) -> Callable[[nn.Module], bool]:
     return (lambda module: isinstance(module, units)) if isinstance(units, type | tuple) else units
 
 
-def find_scopes(roots: Sequence[tuple[str, nn.Module]], units: Any = None) -> list[Scope]:
-    """Cut each model into the blocks of its stacks and the modules around them, or at the modules `units` picks."""
+def find_scopes(roots: Sequence[tuple[str, nn.Module]], units: Any = None, strict: bool = True) -> list[Scope]:
+    """Cut each model into the blocks of its stacks and the modules around them, or at the modules `units` picks.
+
+    With `strict`, it must pick some.
+    """
     picked = set() if units is None else {m for _, root in roots for m in root.modules() if _chosen(units)(m)}
-    if units is not None and not any(map(_size, picked)):
+    if strict and units is not None and not any(map(_size, picked)):
         classes = sorted({type(m).__name__ for _, root in roots for m in root.modules() if _size(m)})
         raise ConfigError(f"units={units!r} picks no module with parameters. The model has: {', '.join(classes)}.")
     seen: set[nn.Module] = set()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -11,7 +11,7 @@ from naught.activations.verification import Verifier
 from naught.comm.scheduler import Schedulable
 from naught.comm.shared import Shared
 from naught.zero.communicators import Communicators
-from naught.zero.flat import ParamInfo
+from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.grad_sync import GradSync
 from naught.zero.loss_scale import LossScaler
 from naught.zero.residency import Residency
@@ -24,20 +24,36 @@ class ModelStates:
 
     def __init__(self, units: Sequence[Unit], comms: Communicators, stores: Stores) -> None:
         self.comms, self.stores, self.policy = comms, stores, comms.shard.policy
-        self.all_units = units
-        self.units = [unit for unit in units if unit.here]
-        self.flats = [flat for unit in self.units for flat in unit.flats]
-        self.infos = {id(info.parameter): info for unit in units for info in unit.infos}
-        self._units = {flat: unit for unit in units for flat in unit.flats}
+        self.all_units: list[Unit] = []
+        self.units: list[Unit] = []
+        self.flats: list[FlatBuffer] = []
+        self.infos: dict[int, ParamInfo] = {}
+        self._units: dict[FlatBuffer, Unit] = {}
+        self._scheduled: list[Schedulable] = []
+        # The engine's way to take on parameters that were added since. With True it looks even if it knows of none.
+        self.follow_changes: Callable[[bool], None] = lambda _: None
         self.scaler = LossScaler(self.policy.config)
-        self.grad_sync = GradSync(units, comms, self.scaler)
+        self.grad_sync = GradSync(comms, self.scaler)
         self.residency = Residency(self.track_backward, self.policy.config.keep_gathered)
         self.verifier = Verifier()
         self.closed = False
         self.backward_passes = 0
         self._in_backward = False
-        self._scheduled: list[Schedulable] = [*self.units, *self.grad_sync.buffers.values()]
-        self._number = comms.shard.scheduler.register(self._scheduled)
+        self._number = self.add(units)
+
+    def add(self, units: Sequence[Unit]) -> int:
+        """Take on units, the same on all ranks. Return their number in the scheduler."""
+        here = [unit for unit in units if unit.here]
+        flats = [flat for unit in here for flat in unit.flats]
+        self.all_units += units
+        self.units += here
+        self.flats += flats
+        self.infos |= {id(info.parameter): info for unit in units for info in unit.infos}
+        self._units |= {flat: unit for unit in units for flat in unit.flats}
+        self.grad_sync.add_units(units)
+        scheduled: list[Schedulable] = [*here, *(self.grad_sync.buffers[flat] for flat in flats)]
+        self._scheduled += scheduled
+        return self.comms.shard.scheduler.register(scheduled)
 
     def unit_of(self, info: ParamInfo) -> Unit:
         return self._units[info.flat]
@@ -72,6 +88,7 @@ class ModelStates:
         """A barrier after which every gradient is reduced. `step` says that it ends a step's accumulation."""
         self.check_open()
         self.track_backward()
+        self.follow_changes(False)
         self.verifier.start()
         self.grad_sync.finalize(self._named(call), step)
         self._release_weights()

@@ -83,6 +83,8 @@ class Stateful:
         self.rank, self.size = self.control.rank, self.control.size
         self.weights: dict[int, Weight] = {}
         self.models: list[Model] = []
+        for engine in self.engines:
+            engine.follow_changes(True)
         self.barrier()
         for engine in self.engines:
             engine.share_buffers()

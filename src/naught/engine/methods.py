@@ -29,10 +29,9 @@ def install(roots: Sequence[nn.Module], states: ModelStates, patches: Patches) -
         if inside := held(module.parameters()):
             patches.replace(module, "zero_grad", partial(_zero_grad, inside))
         if own := held(module.parameters(recurse=False)):
-            patches.add_hooks(
-                nn.Module.register_state_dict_pre_hook(module, partial(_before_state_dict, own)),
-                nn.Module.register_load_state_dict_pre_hook(module, partial(_before_load_state_dict, own)),
-            )
+            patches.add_hooks(nn.Module.register_state_dict_pre_hook(module, partial(_before_state_dict, own)))
+            if not isinstance(module, torch.jit.ScriptModule):  # it has no such hook, so assigns a new parameter
+                patches.add_hooks(module.register_load_state_dict_pre_hook(partial(_before_load_state_dict, own)))
         if isinstance(module, nn.RNNBase):  # cuDNN would move the weights into a buffer of its own
             patches.replace(module, "flatten_parameters", _nothing)
 

@@ -20,10 +20,12 @@ if TYPE_CHECKING:
 Precision = Literal["fp32", "bf16", "fp16"]
 Tier = Literal["cpu", "disk"]
 
+BASE_PRECISIONS = ("nf4", "fp4", "int8")  # of the flag --base-precision
 CHOICES: Mapping[str, tuple[Any, ...]] = {
     "stage": (0, 1, 2, 3),
     "precision": (None, "fp32", "bf16", "fp16"),
     "grad_precision": ("fp32", "bf16", "fp16"),
+    "state_precision": ("fp32", "bf16", "int8"),
     "transport": ("auto", "shared", "collective"),
     "elementwise": (None, True, False),
     "partition_activations": (False, True),
@@ -76,6 +78,7 @@ class Config:
     precision: Precision | None = None
     keep_fp32: Picker | Sequence[Picker] | None = None
     grad_precision: Precision = "fp32"
+    state_precision: Literal["fp32", "bf16", "int8"] = "fp32"
     loss_scale: Literal["dynamic"] | float | LossScale = "dynamic"
     device: torch.device | str | int | None = None
     transport: Literal["auto", "shared", "collective"] = "auto"

@@ -59,6 +59,7 @@ def train(rank, fields, kind, frozen):
         (3, {"stage": 2, "precision": "bf16", "grad_precision": "bf16"}, "adamw", None),
         (3, {"stage": 3, "precision": "bf16", **SENT}, "adamw", "up"),
         (2, {"stage": 3, "recompute": True, **SENT}, "sgd", "embedding"),
+        (2, {"stage": 3, "state_precision": "int8"}, "adamw", "up"),
         (2, {"stage": 1}, "adafactor", None),
         (2, {"stage": 3, "offload_optimizer": "disk", "offload_parameters": "disk"}, "adamw", None),
         (2, {"stage": 1, "offload_optimizer": "disk", **SENT}, "adamw", None),

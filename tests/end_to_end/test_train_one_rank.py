@@ -25,6 +25,7 @@ EXACT = [
 ROUNDED = [
     {"precision": "bf16", "grad_precision": "bf16"},
     {"precision": "bf16", "offload_parameters": "disk"},
+    {"state_precision": "int8"},
     {"precision": "fp16", "loss_scale": 128.0},
 ]
 NEED_MORE_RANKS = [

@@ -13,7 +13,7 @@ import naught
 
 NOT_DRAWN = {
     *("device", "transport", "offload_folder", "timeout"),  # the backend and the session set these
-    *("quantize", "keep_fp32"),  # change the result on purpose
+    *("quantize", "keep_fp32", "state_precision"),  # change the result on purpose
 }
 
 

@@ -20,6 +20,7 @@ _HELP = {
     "precision": ("", "of the computation (default: bf16 where the hardware has instructions for it, else fp32)"),
     "keep_fp32": ("NAME", "modules or parameters that compute in fp32, by class or by the end of their name"),
     "grad_precision": ("", "of the gradients (default: fp32)"),
+    "state_precision": ("", "of the optimizer's state between steps; changes the result (default: fp32)"),
     "loss_scale": ("dynamic|X", "for fp16 (default: dynamic)"),
     "device": ("cpu|cuda|cuda:N", "where to compute (default: a GPU per rank if there are any)"),
     "transport": ("", "shared memory between CPU ranks, or torch.distributed alone (default: auto)"),

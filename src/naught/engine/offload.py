@@ -19,9 +19,8 @@ from naught.memory.disk import DiskStore
 from naught.memory.tiers import open_store
 from naught.tensor.partition import TensorPartition
 from naught.zero.communicators import ShardGroup
-from naught.zero.footprint import Allocation, footprint
+from naught.zero.footprint import footprint, state_footprint
 from naught.zero.forward import ForwardHooks
-from naught.zero.policy import master_dtype
 from naught.zero.states import ModelStates
 
 
@@ -46,8 +45,7 @@ def disk_bytes(spec: ShardSpec, group: ShardGroup) -> int:
     for (dtype, trainable, kept), size in sizes.items():
         layout = Layout((size,), policy.ranks)
         weights, master, _, gradient = footprint(policy, layout, dtype, trainable)
-        values = policy.owned(layout, 0).size * trainable * (kept or 0)
-        state = Allocation("optimizer", policy.optimizer_tier, values * master_dtype(dtype).itemsize)
+        state = state_footprint(policy, policy.owned(layout, 0).size * trainable, dtype, kept or 0)
         needed = [weights, master, state, *[gradient] * (kept is not None)]
         total += sum(each.nbytes for each in needed if each.tier == "disk")
     return total

@@ -5,6 +5,7 @@ On a CPU each call of the optimizer gets a tile that fits the cache. On a GPU it
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,12 +17,17 @@ from naught import foreach, private
 from naught.errors import UsageError
 from naught.layout import Layout, Span
 from naught.memory.arena import aligned, trim_heap, zeroed
+from naught.memory.precision import Encoded, state_bytes, state_format
 from naught.memory.store import Access, Stored, walk, write_from
+from naught.optim.kinds import state_precision_of
 from naught.optim.update import ShardParam, Share, State, first_state, is_elementwise, placed_scalar, swap_params
 from naught.weights import made_real
 from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.guard import tensors_in
 from naught.zero.states import ModelStates
+
+# The optimizer's attribute that counts its updates, for Note [State precision]. A checkpoint keeps such numbers.
+_UPDATES = "naught_updates"
 
 
 @dataclass(eq=False)
@@ -73,7 +79,7 @@ class _Opened(NamedTuple):
     tile: _UpdateTile
     gradient: torch.Tensor
     master: torch.Tensor
-    state: dict[str, torch.Tensor]
+    state: dict[str, torch.Tensor]  # packed, where it is stored so, until `_decoded`
     weights: torch.Tensor | None  # where they are kept beside the master
 
 
@@ -119,13 +125,20 @@ class ElementwiseUpdate:
         if key not in buffer.stored:
             buffers = next(each for each in self._adoptions if buffer in each)
             needy = [each for each in buffers if key not in each.stored and (each.flat.trainable or each is buffer)]
-            self._store.reserve(sum(aligned(each.size * dtype.itemsize) for each in needy))
-            for each in needy:
-                each.stored[key] = self._store.allocate(each.size, dtype)
+            kept = state_format(state_precision_of(key, self._policy.config.state_precision), dtype)
+            sizes = [state_bytes(kept, each.size, dtype) for each in needy]
+            self._store.reserve(sum(map(aligned, sizes)))
+            for each, nbytes in zip(needy, sizes, strict=True):
+                if kept is None:
+                    each.stored[key] = self._store.allocate(each.size, dtype)
+                else:
+                    each.stored[key] = Encoded(self._store.allocate(nbytes, torch.uint8), kept, each.size, dtype)
         return buffer.stored[key]
 
     def step(self, group_of: Mapping[ParamInfo, int]) -> Iterator[FlatBuffer]:
         optimizer = self._optimizer
+        if self._policy.config.state_precision != "fp32":
+            vars(optimizer)[_UPDATES] = vars(optimizer).get(_UPDATES, 0) + 1
         # An optimizer may count its steps in a group or in itself. Each call must find the counts of the last step.
         counters = [optimizer.__dict__, *optimizer.param_groups]
         before, after = [dict(each) for each in counters], [dict(each) for each in counters]
@@ -138,7 +151,8 @@ class ElementwiseUpdate:
                 yield from finished  # their windows have closed by now
                 finished = [each.buffer.flat for each in tiles if each.last and last[each.buffer.flat] is each.buffer]
                 if tensors:
-                    self._update(list(_opened(tiles, tensors)), group_of)
+                    with _decoded(opened := list(_opened(tiles, tensors)), vars(optimizer).get(_UPDATES, 0)):
+                        self._update(opened, group_of)
                     for index in {0, *(1 + group_of[info] for tile in tiles for info, _ in tile.members)}:
                         after[index] = dict(counters[index])
                     _restore(counters, before)
@@ -182,7 +196,7 @@ class ElementwiseUpdate:
         return [
             Access(self._gradients[flat].allocate(), *span),
             Access(flat.precise, *span, write=True),
-            *(Access(tile.buffer.stored[key], *tile.place, write=True) for key in tile.keys),
+            *(_state_access(tile.buffer.stored[key], tile.place) for key in tile.keys),
             *([] if flat.master is None else [Access(flat.weights, *span, read=False, write=True)]),
         ]
 
@@ -266,6 +280,7 @@ class ElementwiseUpdate:
 
     def bytes_by_tier(self) -> dict[str, int]:
         stored = [each for buffers in self._adoptions for buffer in buffers for each in buffer.stored.values()]
+        stored = [each.packed if isinstance(each, Encoded) else each for each in stored]
         return {self._store.tier: sum(each.numel * each.dtype.itemsize for each in stored)}
 
     def close(self) -> None:
@@ -274,6 +289,34 @@ class ElementwiseUpdate:
         self._buffers.clear()
         self._members.clear()
         self._scratch, self.scratch = zeroed(0, self._device), 0
+
+
+def _state_access(stored: Stored, place: Span) -> Access:
+    if isinstance(stored, Encoded):
+        return Access(stored.packed, *stored.format.bytes_of(place), write=True)
+    return Access(stored, *place, write=True)
+
+
+@contextlib.contextmanager
+def _decoded(tiles: Sequence[_Opened], step: int) -> Iterator[None]:
+    """Replace the tiles' packed state by its values, and pack those again. All tiles share the launches."""
+    alike: dict[tuple[str, Any, torch.dtype], list[_Opened]] = {}
+    for each in tiles:
+        for key in each.state:
+            if isinstance(stored := each.tile.buffer.stored[key], Encoded):
+                alike.setdefault((key, stored.format, stored.dtype), []).append(each)
+    decoded = []
+    for (key, kept, dtype), holders in alike.items():
+        packed = [each.state[key] for each in holders]
+        values, views = kept.decode_together(packed, dtype)
+        decoded.append((kept, values, packed))
+        for each, view in zip(holders, views, strict=True):
+            each.state[key] = view
+    yield
+    for kept, values, packed in decoded:
+        kept.encode_together(values, packed, step)
+    for each in tiles:
+        each.state.clear()  # or the values would live on beside those of the next call
 
 
 def _opened(tiles: Sequence[_UpdateTile], tensors: Sequence[torch.Tensor]) -> Iterator[_Opened]:

@@ -14,6 +14,8 @@ _ELEMENTWISE = (
     *(_optim.Adadelta, _optim.Adamax, _optim.ASGD, _optim.NAdam, _optim.RAdam, _optim.Rprop),
 )
 _TENSORWISE = (_optim.Adafactor, _optim.Muon)
+# The keys of state under which ASGD, schedule-free optimizers, MADGRAD, Prodigy and Ranger keep weights.
+_WEIGHT_COPIES = {"ax", "z", "x0", "p0", "slow_buffer"}
 
 
 class Kind(enum.Enum):
@@ -43,6 +45,11 @@ def kind_of(optimizer: torch.optim.Optimizer, declared: bool | None) -> Kind:
     if type(optimizer) in _ELEMENTWISE:
         return Kind.TENSORWISE if declared is False else Kind.ELEMENTWISE
     return Kind.ELEMENTWISE if declared else Kind.UNKNOWN
+
+
+def state_precision_of(key: str, asked: str) -> str:
+    """State that is a copy of the weights stays in fp32: rounding it would round the model."""
+    return "fp32" if key in _WEIGHT_COPIES else asked
 
 
 def can_fuse(optimizer: torch.optim.Optimizer, group: dict[str, object]) -> bool:

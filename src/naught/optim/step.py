@@ -27,6 +27,13 @@ class Optimizers:
         self._non_finite: ParamInfo | None = None  # what that check found
 
     def add(self, optimizer: torch.optim.Optimizer, kind: Kind) -> ShardedOptimizer:
+        if kind is not Kind.ELEMENTWISE and self._states.policy.config.state_precision != "fp32":
+            warnings.warn(
+                f"state_precision changes nothing for {type(optimizer).__name__}, which is given whole tensors. "
+                "If it treats each value alone, pass elementwise=True.",
+                NaughtWarning,
+                stacklevel=1,
+            )
         self.all.append(sharded := ShardedOptimizer(optimizer, kind, self._states, self.step))
         return sharded
 

@@ -21,6 +21,7 @@ MARGIN, SLACK = 0.1, 100_000_000  # a fraction of the peak, and bytes: fragmenta
 _PROCESS = 420_000_000  # Python with torch and transformers, after a step
 _CONTEXT = 1_200_000_000  # CUDA's context, NCCL's buffers and the workspaces of cuBLAS
 _GATHERED = 2  # units: the one in use, and the one that is prefetched
+_DECODING = {"fp32": 0, "bf16": 0, "int8": 3}  # bytes for each element, while the state is decoded or encoded
 _FRAGMENTATION = {"cpu": 0.15, "cuda": 0.05}  # as a fraction of the short-lived tensors
 _RECOMPUTE_FRAGMENTATION = 0.25  # the fraction of what recomputation frees that glibc does not reuse
 
@@ -208,14 +209,16 @@ class _RankMemory:
         return total
 
     def _update_scratch(self) -> float:
-        """The unscaled gradients of one call of the optimizer, and the temporaries of one that takes full tensors."""
+        """The unscaled gradients and decoded state of one call of the optimizer, or its full tensors' temporaries."""
         policy, owners = self.policy, self.policy.ranks if self.config.stage else 1
         if policy.update_device != self.device:
             return 0
         trained = sum(sum(flat.sizes) * count for flat, count in self.flats.items() if flat.trainable) / owners
-        pairs = (pair for flat in self.flats for pair in zip(flat.sizes, flat.states, strict=True))
+        pairs = [pair for flat in self.flats for pair in zip(flat.sizes, flat.states, strict=True)]
         largest = max((size for size, state in pairs if state and state.total is not None), default=0)
-        return 4 * min(trained, policy.update_size) + 4 * 4 * largest
+        rounded = max((state.per_element - state.exact for _, state in pairs if state), default=0)
+        decoded = (4 * rounded + _DECODING[self.config.state_precision]) * (self.config.state_precision != "fp32")
+        return (4 + decoded * bool(rounded)) * min(trained, policy.update_size) + 4 * 4 * largest
 
     def _staging(self) -> tuple[int, int]:
         """The bytes of the stores' buffers on the device, and on a GPU's host."""

@@ -13,7 +13,7 @@ from torch import nn
 from naught import private
 from naught.engine.validation import listed
 from naught.errors import ConfigError
-from naught.optim.kinds import Kind, kind_of
+from naught.optim.kinds import Kind, kind_of, state_precision_of
 from naught.optim.sharded import foreign
 from naught.optim.update import first_state
 
@@ -34,6 +34,7 @@ class StateSize(NamedTuple):
 
     per_element: int = 0  # for an elementwise optimizer
     total: int | None = None  # for one that needs full tensors
+    exact: int = 0  # those of `per_element` that `state_precision` does not round
 
 
 def states_of(model: nn.Module, given: Any, elementwise: bool | None) -> dict[int, StateSize]:
@@ -51,7 +52,7 @@ def states_of(model: nn.Module, given: Any, elementwise: bool | None) -> dict[in
     found, known = {}, {id(parameter) for parameter in model.parameters()}
     for optimizer, group in members:
         sharded = kind_of(optimizer, elementwise) is Kind.ELEMENTWISE
-        sizes: dict[int, list[int]] = {}
+        sizes: dict[int, list[tuple[str, int]]] = {}
         for parameter in (each for each in group["params"] if each.requires_grad):
             if id(parameter) not in known:
                 raise foreign(optimizer, parameter)
@@ -60,16 +61,17 @@ def states_of(model: nn.Module, given: Any, elementwise: bool | None) -> dict[in
                 sizes[len(shape)] = _probe(optimizer, group, len(shape))
             values = sum(
                 math.prod(length for length, prime in zip(shape, _PRIMES, strict=False) if size % prime == 0)
-                for size in sizes[len(shape)]
+                for _, size in sizes[len(shape)]
             )
-            found[id(parameter)] = StateSize(per_element=len(sizes[1])) if sharded else StateSize(total=values)
+            exact = sum(state_precision_of(key, "int8") == "fp32" for key, _ in sizes[len(shape)])
+            found[id(parameter)] = StateSize(len(sizes[1]), exact=exact) if sharded else StateSize(total=values)
     if not found:
         raise ConfigError("No parameter is trained: all are frozen, or outside the optimizer. Unfreeze some.")
     return found
 
 
-def _probe(optimizer: torch.optim.Optimizer, group: Mapping[str, Any], dimensions: int) -> list[int]:
-    """The size of each state of a tensor whose shape is the first primes. Scalars are left out."""
+def _probe(optimizer: torch.optim.Optimizer, group: Mapping[str, Any], dimensions: int) -> list[tuple[str, int]]:
+    """The key and size of each state of a tensor whose shape is the first primes. Scalars are left out."""
     tensor = torch.ones(_PRIMES[:dimensions], device="cpu")
     tensor.grad = torch.ones_like(tensor)
     probe: Any = object.__new__(type(optimizer))
@@ -84,5 +86,5 @@ def _probe(optimizer: torch.optim.Optimizer, group: Mapping[str, Any], dimension
             f"A copy of {type(optimizer).__name__} failed to update a small tensor on the CPU ({error}), so its state "
             f"is not known. Plan with the nearest of optimizer={', '.join(map(repr, NAMED))}."
         ) from error
-    leaves = private.tree_leaves(probe.state[tensor])
-    return [leaf.numel() for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.numel() > 1]
+    leaves = [(key, leaf) for key, value in probe.state[tensor].items() for leaf in private.tree_leaves(value)]
+    return [(key, leaf.numel()) for key, leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.numel() > 1]

@@ -17,7 +17,10 @@ from naught.planning.timing import Step
 from naught.planning.workload import Workload
 
 OFFLOADS = ("offload_optimizer", "offload_parameters", "offload_activations")
-UNSEARCHED = ("precision", "keep_fp32", "grad_precision", "loss_scale", "units", "elementwise", "transport")
+UNSEARCHED = (
+    *("precision", "keep_fp32", "grad_precision", "state_precision", "loss_scale"),
+    *("units", "elementwise", "transport"),
+)
 FOLDER = "offload"  # a placeholder for the user's offload_folder
 _MOST_ROWS = 256
 _LONGEST_PIPELINE = 32

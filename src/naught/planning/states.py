@@ -7,11 +7,11 @@ from collections import Counter
 from naught.layout import Layout, balance
 from naught.planning.setting import Setting
 from naught.planning.workload import FlatShape
-from naught.zero.footprint import footprint
+from naught.zero.footprint import footprint, state_footprint
 from naught.zero.policy import master_dtype
 
 States = Counter[tuple[str, str]]  # by kind and tier, as in `naught.report`
-_DECISIVE = ("stage", "grad_precision", "host_copy", "offload_optimizer", "offload_parameters")
+_DECISIVE = ("stage", "grad_precision", "state_precision", "host_copy", "offload_optimizer", "offload_parameters")
 
 
 def model_states(setting: Setting) -> list[States]:
@@ -63,7 +63,9 @@ def _by_the_engine(setting: Setting, flats: Counter[FlatShape]) -> States:
             if state is not None and state.total is not None:
                 full_tensors += [(span.size, state.total * master)] * count
             elif state is not None:
-                states["optimizer", policy.optimizer_tier] += count * (span & owned).size * state.per_element * master
+                values = state.per_element - state.exact, state.exact
+                kind, tier, nbytes = state_footprint(policy, (span & owned).size, flat.dtype, *values)
+                states[kind, tier] += count * nbytes
     if full_tensors:
         owners = balance([size for size, _ in full_tensors], [0] * (policy.ranks if setting.config.stage else 1))
         loads: Counter[int] = Counter()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from naught.layout import Layout
+from naught.memory.precision import state_bytes, state_format
 from naught.zero.policy import Policy, master_dtype
 
 
@@ -38,3 +39,13 @@ def footprint(
         Allocation("gradients", "device", full * gradient.itemsize * policy.accumulates_locally),
         Allocation("gradients", tier, owned * gradient.itemsize * (not policy.gradient_in_place)),
     )
+
+
+def state_footprint(policy: Policy, numel: int, dtype: torch.dtype, rounded: int, exact: int = 0) -> Allocation:
+    """An elementwise optimizer's state for `numel` weights of `dtype`, with so many values for each.
+
+    The `rounded` ones are kept in `state_precision`, and the `exact` ones like the master weights.
+    """
+    master = master_dtype(dtype)
+    each = state_bytes(state_format(policy.config.state_precision, master), numel, master)
+    return Allocation("optimizer", policy.optimizer_tier, rounded * each + exact * numel * master.itemsize)

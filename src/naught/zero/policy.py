@@ -128,7 +128,9 @@ class Policy:
     def update_size(self) -> int:
         """The most elements in one call of an elementwise optimizer."""
         on_gpu = self.device.type != "cpu" and self.weights_tier == self.optimizer_tier == "device"
-        return _GPU_UPDATE if on_gpu else tile_size(self.update_device)
+        if not on_gpu:
+            return tile_size(self.update_device)
+        return _GPU_UPDATE if self.config.state_precision == "fp32" else _GPU_UPDATE // 2  # its state is decoded too
 
     def gradient_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return master_dtype(dtype) if self.config.grad_precision == "fp32" else DTYPES[self.config.grad_precision]

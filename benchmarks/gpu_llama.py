@@ -1,6 +1,6 @@
 """Trains a Llama with random weights on one GPU, and prints its step time and memory as JSON.
 
-    python benchmarks/gpu_llama.py {plain,fsdp2,naught} {tiny,small,1b,3b,8b} [--offload] [FIELD=VALUE ...]
+    python benchmarks/gpu_llama.py {plain,fsdp2,naught} {tiny,small,1b,3b,8b,70b} [--offload] [FIELD=VALUE ...]
 
 All systems compute in bf16, clip the gradients and run AdamW. FSDP2 and naught keep fp32 masters and reduce in fp32;
 `plain` is the model alone, with bf16 weights. For naught, the planner's prediction stands beside the measurement.
@@ -29,6 +29,7 @@ MODELS = {
     "1b": (128256, 2048, 8192, 16, 32),
     "3b": (128256, 3072, 8192, 28, 24),
     "8b": (128256, 4096, 14336, 32, 32),
+    "70b": (128256, 8192, 28672, 80, 64),
 }
 TIED = "tiny", "1b", "3b"  # whose head is their embedding
 OFFLOAD = {"offload_optimizer": "cpu", "offload_parameters": "cpu"}  # what FSDP2's CPUOffloadPolicy does

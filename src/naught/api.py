@@ -24,6 +24,7 @@ from naught.engine.report import Report, report_on
 from naught.engine.validation import listed, validate
 from naught.errors import UsageError
 from naught.pipeline import entry
+from naught.quantized import packing
 from naught.weights import deferred as deferred
 from naught.weights import from_pretrained as from_pretrained
 from naught.zero import full
@@ -43,7 +44,8 @@ def shard(model: M, optimizer: Opt = None, config: Config | None = None, **field
     """
     with torch.inference_mode(False):
         if not extend(model, optimizer, config, fields):
-            spec, groups = validate(model, optimizer, config, fields, entry.arrange)
+            with packing(model):
+                spec, groups = validate(model, optimizer, config, fields, entry.arrange)
             entry.connect(Engine(spec, groups), spec)
     return model, optimizer
 
@@ -169,13 +171,16 @@ def save(
     optimizer: Optimizers = None,
     extra: Any = None,
     background: bool = False,
+    frozen: bool = True,
 ) -> Saving | None:
     """Write a checkpoint that loads under any layout. One that the folder has stays whole until the new one is.
 
     `extra` is tensors and plain data. With `background`, return after a copy to CPU memory, with an object whose
     `wait()` waits for the disk; so does the next `save`, `load`, `export` or `close`, and the end of the program.
+    `frozen=False` leaves out the weights that were never trained, such as LoRA's base. The checkpoint then loads only
+    into a model that has those already.
     """
-    return saving.save(folder, model, optimizer, extra, background)
+    return saving.save(folder, model, optimizer, extra, background, frozen)
 
 
 def load(folder: str | os.PathLike[str], model: Models, optimizer: Optimizers = None) -> Any:

@@ -12,7 +12,19 @@ import naught
 ORDER = [
     *("errors", "sizes", "textfile", "deepspeed_config", "deepspeed", "config", "console"),
     *("patching", "private", "foreach", "layout", "mesh", "hardware", "trace"),
-    *("streams", "memory", "comm", "weights", "activations", "zero", "optim", "tensor", "engine", "pipeline"),
+    *(
+        "streams",
+        "memory",
+        "comm",
+        "quantized",
+        "weights",
+        "activations",
+        "zero",
+        "optim",
+        "tensor",
+        "engine",
+        "pipeline",
+    ),
     *("checkpoint", "api", "planning", "integrations", "launcher", "train", "doctor", "cli", "__main__"),
 ]
 ROOT = Path(naught.__file__).parent

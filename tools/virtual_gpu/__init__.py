@@ -35,11 +35,12 @@ def install(gpus: int = 8, dry: bool = False) -> None:
     if "torch" in sys.modules:
         raise RuntimeError("Install the virtual GPU before importing torch, which looks for CUDA only once.")
     library.load(dry)
-    from virtual_gpu import cuda, nccl, operators
+    from virtual_gpu import bitsandbytes_backend, cuda, nccl, operators
 
     cuda.install(gpus)
     nccl.install()
     operators.install()
+    bitsandbytes_backend.install(dry)
     watch()
     os.register_at_fork(after_in_child=cuda.count_visible)
 

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from naught import private
 from naught.errors import UsageError
 from naught.memory.pinned import to_device
+from naught.quantized import packed_linear
 
 IGNORED = -100
 
@@ -119,7 +120,7 @@ def _check_labels(labels: Tensor, vocabulary: int) -> None:
 
 def _is_plain_linear(head: nn.Module) -> bool:
     """An adapter such as LoRA has a `weight` too, but its logits are not that weight's product."""
-    return type(head).forward is nn.Linear.forward and isinstance(head.weight, nn.Parameter)
+    return type(head).forward is nn.Linear.forward and isinstance(head.weight, nn.Parameter) and not packed_linear(head)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -13,7 +13,7 @@ import naught
 from naught.checkpoint.export.description import describe
 from naught.checkpoint.format import files, values
 from naught.checkpoint.format.reader import tensor_from
-from naught.checkpoint.state import randomness, shards
+from naught.checkpoint.state import frozen, randomness, shards
 from naught.checkpoint.state.shards import Piece
 from naught.checkpoint.state.stateful import Model, Stateful, Weight, key_of
 from naught.errors import CheckpointError
@@ -34,13 +34,14 @@ def pieces_of_weight(weight: Weight, rank: int) -> list[Piece]:
 class Contents:
     """This rank's `record` for the manifest, and the `pieces` that it has to write. Constructing it is a collective."""
 
-    def __init__(self, stateful: Stateful, extra: Any, failed: str) -> None:
+    def __init__(self, stateful: Stateful, extra: Any, failed: str, with_frozen: bool = True) -> None:
         self._stateful, self._extra = stateful, extra
         self.pieces: list[Piece] = []
         self.record: dict[str, Any] = {"tensors": {}}
         self._digests = stateful.run_on_all_ranks(self._survey, failed)
         self._exports = [describe(index, model) for index, model in enumerate(stateful.models)]
         stateful.barrier()
+        self._left_out = [] if with_frozen else frozen.leave_out(stateful, [each for each, _ in self._exports], failed)
         stateful.run_on_all_ranks(self._collect, failed)
 
     def _survey(self) -> list[str]:
@@ -96,6 +97,8 @@ class Contents:
             ):
                 record["models"].append(_model(model) | {"buffers": buffers, "export": export})
                 tensors |= made
+            for described, left_out in zip(record["models"], self._left_out, strict=False):
+                described |= left_out
         for key, tensor in tensors.items():
             self._add(key, tensor.dtype, tensor.shape, shards.pieces_of_tensor(key, tensor))
 

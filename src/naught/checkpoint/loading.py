@@ -13,7 +13,7 @@ from naught import private
 from naught.checkpoint import background
 from naught.checkpoint.format import boxes, folder
 from naught.checkpoint.format.reader import CheckpointReader
-from naught.checkpoint.state import randomness, shards, validation
+from naught.checkpoint.state import frozen, randomness, shards, validation
 from naught.checkpoint.state.stateful import EXTRA_STATE, Model, Stateful, Weight, plain_name
 from naught.errors import CheckpointError, NaughtWarning
 from naught.optim.update import State, Update, first_state
@@ -29,6 +29,7 @@ def load(where: folder.Folder, model: Any, optimizer: Any) -> Any:
     loader = _Loader(stateful, path)
     if len(set(stateful.run_on_all_ranks(loader.match, failed))) > 1:
         raise CheckpointError(f"The ranks see different checkpoints in {path}. Give all the same, shared folder.")
+    loader.check_base()
     stateful.run_on_all_ranks(loader.verify, failed)
     stateful.run_on_all_ranks(loader.read_own, failed)
     infos = {
@@ -59,9 +60,13 @@ class _Loader:
         stateful.survey()
         self._checkpoint = checkpoint = CheckpointReader(self._path)
         with checkpoint.parsing():
+            self._left_out = frozen.take_left_out(checkpoint, stateful)
             self._keys = validation.match_models(checkpoint, stateful)
             self.notes = validation.match_optimizers(checkpoint, stateful, self._keys)
         return checkpoint.contents["data"]
+
+    def check_base(self) -> None:
+        frozen.check_left_out(self._checkpoint, self._stateful, self._left_out)
 
     def verify(self) -> None:
         self._checkpoint.verify(self._stateful.rank, self._stateful.size)

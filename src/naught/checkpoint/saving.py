@@ -21,13 +21,16 @@ from naught.comm.control import ControlPlane
 from naught.memory.arena import aligned, zeroed
 
 
-def save(where: folder.Folder, model: Any, optimizer: Any, extra: Any, in_background: bool) -> Saving | None:
+def save(
+    where: folder.Folder, model: Any, optimizer: Any, extra: Any, in_background: bool, frozen: bool = True
+) -> Saving | None:
     path = folder.path_of(where)
-    stateful = Stateful(model, optimizer, "naught.save(background=True)" if in_background else "naught.save()")
+    options = ["background=True"] * bool(in_background) + ["frozen=False"] * (not frozen)
+    stateful = Stateful(model, optimizer, f"naught.save({', '.join(options)})")
     control = stateful.control
     failed = f"Could not save to {path} (a checkpoint that was there is unharmed)"
     stateful.run_on_all_ranks(background.finish, failed)
-    writer = _Writer(path, Contents(stateful, extra, failed), failed)
+    writer = _Writer(path, Contents(stateful, extra, failed, frozen), failed)
     try:
         data = stateful.run_on_all_ranks(writer.claim if stateful.rank == 0 else str, failed)[0]
         stateful.run_on_all_ranks(partial(writer.begin, data, stateful.rank, copy=in_background), failed)

@@ -44,6 +44,7 @@ class Summary:
     files: int
     nbytes: int
     verified: bool
+    left_out: str | None = None  # the frozen weights that it was saved without
 
     def __str__(self) -> str:
         sizes, counts = Counter[str](), Counter[str]()
@@ -61,6 +62,7 @@ class Summary:
             "Layout": ", ".join(f"{name} {value}" for name, value in self.layout.items()),
             "Model": f"{', '.join(self.models)}: {parameters}"
             + f", {counts['frozen']:,} frozen" * ("frozen" in counts),
+            "Left out": self.left_out,
             "Optimizer": ", ".join(self.optimizers) or "none",
             "Loss scale": self.loss_scale and f"{self.loss_scale:g}",
             "Extra": self.extra,
@@ -109,7 +111,16 @@ def inspect(where: folder.Folder, verify: bool = True, progress: Callable[[int, 
             files=len(checkpoint.files),
             nbytes=checkpoint.nbytes,
             verified=verify,
+            left_out=_left_out(contents["models"]),
         )
+
+
+def _left_out(records: list[dict[str, Any]]) -> str | None:
+    found = [record["left_out"] for record in records if "left_out" in record]
+    words = [
+        f"{len(each['parameters']):,} frozen tensors" + f" of {each['from']}" * bool(each["from"]) for each in found
+    ]
+    return ", ".join(words) or None
 
 
 def _entries(encoded: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from naught.cli.fields import config_flag
-from naught.config import Config
+from naught.config import BASE_PRECISIONS, Config
 from naught.console.messages import flag
 from naught.errors import ConfigError
 from naught.planning.machines import KNOWN
@@ -20,7 +20,7 @@ from naught.sizes import byte_count, byte_rate, parameter_count
 
 _SHAPE = ("parameters", "layers", "width", "heads", "vocabulary")
 _FIELDS = (
-    *("stage", "precision", "grad_precision", "transport", "recompute", "partition_activations"),
+    *("stage", "precision", "grad_precision", "state_precision", "transport", "recompute", "partition_activations"),
     *("offload_optimizer", "offload_parameters", "offload_activations"),
     *(
         "tensor_parallel",
@@ -86,6 +86,7 @@ _FLAGS: dict[str, list[tuple[str, Any, str, str]]] = {
         ("micro_batch", _count, "N", "sequences that a rank runs at once (default: searched)"),
         ("optimizer", None, "NAME", "adamw (the default), adam, sgd, sgd-momentum, adagrad, rmsprop or adafactor"),
         ("lora", _number(int, 2**16), "RANK", "freeze the model, and train adapters on its linear layers"),
+        ("base_precision", None, "|".join(BASE_PRECISIONS), "quantize the frozen weights of --lora, for QLoRA"),
         ("loss", None, "chunked|whole", "chunked as in naught train (the default), or on the whole logits"),
         (
             "activation_factor",

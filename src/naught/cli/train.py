@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from naught.cli.fields import config_flag
-from naught.config import Config
+from naught.config import BASE_PRECISIONS, Config
 from naught.console.messages import flag
 from naught.train.data import files
 from naught.train.options import DATA_FORMATS, LR_SCHEDULES, Options
@@ -28,6 +28,7 @@ _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
         ("lora", int, "RANK", "train LoRA adapters of this rank, and leave the model's own weights as they are"),
         ("lora_alpha", float, "X", "scales the adapters by X / RANK (default: twice the rank)"),
         ("lora_targets", list, "NAME", "the layers to adapt, such as q_proj (default: all linear ones but the head)"),
+        ("base_precision", str, "|".join(BASE_PRECISIONS), "quantize the frozen weights, for QLoRA (default: not)"),
     ],
     "data": [
         ("data", list, "PATH", "files, folders or patterns: text, JSON, JSON Lines, CSV or Parquet, gzipped or not"),

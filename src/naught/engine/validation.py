@@ -209,7 +209,8 @@ def _check_parameter(name: str, parameter: nn.Parameter, deferred: bool) -> None
     if type(parameter) is not nn.Parameter and not deferred:
         raise ConfigError(
             f"{name} is a {type(parameter).__name__}, whose own behaviour would be lost in a flat buffer. "
-            "naught shards plain nn.Parameters: load the model without quantization or other wrappers."
+            "naught shards plain nn.Parameters, and the frozen weights of linear layers that bitsandbytes or torchao "
+            "has quantized. Load this layer without quantization or other wrappers."
         )
     if parameter.is_complex() or parameter.is_quantized or parameter.layout is not torch.strided:
         kind = parameter.dtype if parameter.layout is torch.strided else parameter.layout

@@ -15,6 +15,7 @@ from naught.planning.plan import Plan, plan_of
 from naught.planning.result import as_flags
 from naught.planning.search import Space
 from naught.planning.transformer import transformer_of
+from naught.weights.quantizing import quantize_base
 
 _SHAPE = ("parameters", "layers", "width", "heads", "vocabulary")
 _MACHINE = ("devices", "per_host", "memory", "host_memory", "disk", "network")
@@ -24,6 +25,8 @@ _ROWS = 4  # for each device, where neither a batch nor a micro-batch is given
 
 def _paper_precisions(given: Mapping[str, Any], kind: str) -> dict[str, str]:
     """The paper's accounting is for 16-bit weights and 16-bit gradients."""
+    if given.get("state_precision", "fp32") != "fp32":
+        raise ConfigError("--paper counts fp32 optimizer state, but --state-precision is given. Leave one out.")
     for name in "precision", "grad_precision":
         if given.get(name) == "fp32":
             flags = " ".join(as_flags({name: "fp32"}))
@@ -45,6 +48,12 @@ def plan_for(given: Mapping[str, Any]) -> Plan:
     sequence = given.get("sequence") or min(_SEQUENCE, context or _SEQUENCE)
     if context and sequence > context:
         raise ConfigError(f"--sequence is {sequence}, but {name} has {context} positions. Lower --sequence.")
+    if "base_precision" in given:
+        if not name or "lora" not in given or given.get("paper"):
+            raise ConfigError(
+                "--base-precision quantizes a named model under --lora. Give both, and leave --paper out."
+            )
+        quantize_base(model, given["base_precision"])
     if "lora" in given:
         with_lora(model, given["lora"])
     chunked = given.get("loss", "chunked") == "chunked"
@@ -55,6 +64,6 @@ def plan_for(given: Mapping[str, Any]) -> Plan:
     machine = calibrated(machine, kind, workload) if given.get("calibrate") else machine
     batch_size = given.get("batch_size") or machine.devices * given.get("micro_batch", _ROWS)
     flags = {"model": name or "MODEL", "data": "FILE", "sequence": sequence}
-    flags |= {"lora": given["lora"]} if "lora" in given else {}
+    flags |= {key: given[key] for key in ("lora", "base_precision") if key in given}
     space = Space(workload, machine, fields, batch_size, given.get("micro_batch"))
     return plan_of(space, name or f"a plain decoder, {model.title}", as_flags(flags))

@@ -18,6 +18,7 @@ from naught.planning.machines import Machine
 from naught.planning.plan import Plan, plan_of
 from naught.planning.search import UNSEARCHED, Space
 from naught.planning.workload import Workload
+from naught.quantized import packing
 from naught.zero.policy import DTYPES
 
 MOST_ROWS = 2**24
@@ -91,6 +92,7 @@ def plan(
     if batch_size is None:
         micro_batch = micro_batch or rows
         batch_size = micro_batch * machine.devices
-    workload = Workload(model, loss or _forward, sample, rows, optimizer, config, machine.gpu)
+    with packing(model, keep=False):
+        workload = Workload(model, loss or _forward, sample, rows, optimizer, config, machine.gpu)
     machine = calibrated(machine, kind, workload) if calibrate else machine
     return plan_of(Space(workload, machine, fields, batch_size, micro_batch), type(model).__name__)

@@ -57,9 +57,8 @@ def with_lora(model: nn.Module, rank: int) -> nn.Module:
     """Freeze the model, and add adapters to all its linear layers but the head, in place."""
     peft = require("peft", "lora", "LoRA")
     head = head_of(model)
-    linear = {
-        name: m for name, m in model.named_modules() if type(m).__name__ in ("Linear", "Conv1D") and m is not head
-    }
+    kinds = "Linear", "Conv1D", "Linear4bit", "Linear8bitLt"
+    linear = {name: m for name, m in model.named_modules() if type(m).__name__ in kinds and m is not head}
     transposed = any(type(module).__name__ == "Conv1D" for module in linear.values())
     settings = peft.LoraConfig(r=rank, target_modules=list(linear), fan_in_fan_out=transposed)
     return peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)

@@ -26,6 +26,7 @@ from torch.utils.flop_counter import flop_registry
 
 from naught import private
 from naught.errors import ConfigError, NaughtError
+from naught.quantized import packed_linear
 from naught.tensor.plan import TensorPlan
 from naught.zero.policy import is_real
 from naught.zero.scopes import Scope
@@ -228,6 +229,9 @@ def _hooked(
         log.setLevel(logging.CRITICAL)
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
+            if packed := packed_linear(module):
+                undo.callback(setattr, module, "forward", packed)
+                vars(module)["forward"] = packed.traced
             own = [dtypes[id(each)] for each in module.parameters(recurse=False)]
             if own and is_real(own[0]) and own[0].itemsize == 2 and next(module.children(), None) is None:
                 undo.enter_context(module.register_forward_pre_hook(partial(_cast, own[0])))

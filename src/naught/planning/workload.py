@@ -21,6 +21,7 @@ from naught.pipeline.schedule import default_schedule
 from naught.planning.logits import Logits
 from naught.planning.optimizers import StateSize, states_of
 from naught.planning.tracing import Segment, trace
+from naught.quantized import count_parameters
 from naught.tensor.plan import TensorPlan, make_plan
 from naught.zero.guard import find_info
 from naught.zero.precision import choose_dtypes
@@ -87,7 +88,8 @@ class Workload:
         self.model, self.rows, self.logits = model, rows, logits
         self.paper_accounting = False  # count model states as the ZeRO paper does, not as the engine keeps them
         self.device = torch.device("cuda" if gpu else "cpu")
-        self.parameters = list(model.parameters())
+        self.parameters, self.size = list(model.parameters()), count_parameters(model)
+        self._sizes = {id(p): p.numel() for p in self.parameters}  # now, while quantized weights are packed
         if not self.parameters:
             raise ConfigError("The model has no parameters, so there is nothing to plan.")
         if any(find_info(parameter) is not None for parameter in self.parameters):
@@ -106,10 +108,6 @@ class Workload:
         self.segments = trace(model, run, sample, leaf_modules, self.dtypes, plan, gpu)
         if logits is not None:
             self.segments.append(Segment(logits.head))
-
-    @property
-    def size(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters)
 
     @property
     def trained(self) -> int:
@@ -194,7 +192,7 @@ class Workload:
             before = made.chunk[index - 1] if index else 0
             made.chunk[index] = next((home for home in homes if home >= before), before)
         for (users, dtype, trainable), members in self._cached("groups", self._groups).items():
-            sizes = tuple(splits[id(p)].room if id(p) in splits else p.numel() for p in members)
+            sizes = tuple(splits[id(p)].room if id(p) in splits else self._sizes[id(p)] for p in members)
             states = tuple(self._states.get(id(p)) for p in members)
             flat = FlatShape(sizes, dtype, trainable, states, not blocks.isdisjoint(users))
             homes = holders.get(id(members[0]), tuple(range(ranks)))

@@ -13,6 +13,7 @@ from torch import nn
 
 from naught.errors import ConfigError, NaughtWarning
 from naught.mesh import Split
+from naught.quantized import packed_linear
 
 
 class SplitKind(enum.Enum):
@@ -184,7 +185,7 @@ def _styles_of_model(module: nn.Module, adjusted: set[nn.Module]) -> Iterator[tu
 
 
 def _is_linear(module: nn.Module) -> bool:
-    return type(module).forward is nn.Linear.forward or is_transposed(module)
+    return (type(module).forward is nn.Linear.forward and not packed_linear(module)) or is_transposed(module)
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -217,8 +218,8 @@ def _split(plan: TensorPlan, layer: nn.Module, style: Style) -> None:
     if not fits or set(parameters) - {"bias"} != {"weight"}:
         raise ConfigError(
             f"The tensor plan splits {name}, a {type(layer).__name__}, in a way that does not fit it. naught splits a "
-            "plain nn.Linear or Conv1D (with or without LoRA) colwise or rowwise, and a plain nn.Embedding rowwise. "
-            "Pass a tensor_plan that leaves it out."
+            "plain nn.Linear or Conv1D (with or without LoRA, but not quantized) colwise or rowwise, and a plain "
+            "nn.Embedding rowwise. Pass a tensor_plan that leaves it out."
         )
     plan.layers[layer] = style
     dims = {"weight": int((style.kind is SplitKind.ROW) != is_transposed(layer))}

@@ -191,10 +191,11 @@ class Run:
         folder = self.output.checkpoint(self.step)
         if self.metrics:
             self.metrics.flush()
-        # An fp32 value for each parameter, and two moments for each that is trained.
-        total = 4 * self.job.shape.parameters + 8 * (self.job.shape.trained or self.job.shape.parameters)
+        # An fp32 value and two moments for each parameter that is trained. A resumed run reads the rest from --model.
+        total = 12 * (self.job.shape.trained or self.job.shape.parameters)
         with self._writing(f"Saving {folder}", folder, total) as unfinished:
-            naught.save(unfinished, self.model, self.optimizer, {"step": self.step, "updates": self.updates.made})
+            extra = {"step": self.step, "updates": self.updates.made}
+            naught.save(unfinished, self.model, self.optimizer, extra, frozen=not self.options.lora)
             if self.rank == 0:
                 self.language.save_companions(unfinished / COMPANIONS)
         self.progress.say(f"Saved {folder}")

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from naught.config import Config, LossScale, configured
+from naught.config import BASE_PRECISIONS, Config, LossScale, configured
 from naught.console.messages import flag
 from naught.errors import ConfigError
 from naught.train.data.records import KEYS, LEADING
@@ -28,7 +28,7 @@ _LEAST = {
 }
 _NEEDS = {
     **dict.fromkeys(("lora", "chat_template"), "model"),
-    **dict.fromkeys(("lora_alpha", "lora_targets"), "lora"),
+    **dict.fromkeys(("lora_alpha", "lora_targets", "base_precision"), "lora"),
     **dict.fromkeys(("data_format", "columns", "skip_bad_records"), "data"),
 }
 
@@ -44,6 +44,7 @@ class Options:
     lora: int | None = None
     lora_alpha: float | None = None
     lora_targets: Sequence[str] = ()
+    base_precision: str | None = None
 
     data: Sequence[str] = ()
     encoding: str | None = None
@@ -104,6 +105,8 @@ class Options:
         for name in "epochs", "lora_alpha":
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ConfigError(f"{flag(name)} must be a number above 0, not {value}.")
+        if self.base_precision not in (None, *BASE_PRECISIONS):
+            raise ConfigError(f"--base-precision {self.base_precision} is not one of {', '.join(BASE_PRECISIONS)}.")
         if self.dropout >= 1:
             raise ConfigError(f"--dropout must be below 1, not {self.dropout}.")
         if self.held_out is not None and self.held_out > 1 and self.held_out % 1:

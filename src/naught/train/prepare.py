@@ -254,6 +254,7 @@ def _fixed(job: Job) -> dict[str, Any]:
     adapters = {
         "lora": options.lora,
         "lora_alpha": alpha,
+        "base_precision": options.base_precision,
         "lora_targets": " ".join(sorted(options.lora_targets)) or None,
     }
     return {**shape, **adapters, **batches, "seed": options.seed}

@@ -18,6 +18,7 @@ from torch import nn
 from naught.errors import CheckpointError, ConfigError, NaughtError, NaughtWarning, require
 from naught.weights.cell import Cell
 from naught.weights.deferral import deferred, wrap
+from naught.weights.quantizing import quantize
 from naught.weights.recipe import CPU, FromFile
 from naught.weights.safetensors_file import SafetensorsFile
 
@@ -33,6 +34,7 @@ def from_pretrained(
     ignore_mismatched_sizes: bool = False,
     trust_remote_code: bool = False,
     use_kernels: bool | None = False,
+    quantization_config: Any = None,
     **options: Any,
 ) -> Any:
     """Return the model that transformers would load, with deferred parameters: `shard` reads each rank's share.
@@ -44,6 +46,9 @@ def from_pretrained(
 
     `use_kernels` is transformers' switch for kernels from the hub, and None leaves the choice to it. It is off by
     default, since transformers downloads them at the first `train()` or `eval()` on a GPU, in the middle of a run.
+
+    `quantization_config` is transformers' `BitsAndBytesConfig` or `TorchAoConfig`. `shard` then quantizes each linear
+    layer's weight as it reads it.
     """
     transformers = require("transformers", "transformers", "naught.from_pretrained")
     name = os.fspath(name_or_folder)
@@ -76,6 +81,8 @@ def from_pretrained(
         if isinstance(module, transformers.PreTrainedModel) and module.config is model.config:
             module.name_or_path = module.config.name_or_path = name
     _report(name, model, found, ignore_mismatched_sizes)
+    if quantization_config is not None:
+        quantize(model, quantization_config)
     return model
 
 
@@ -112,7 +119,10 @@ def _config(name: str, hub: dict[str, Any], trust_remote_code: bool, overrides: 
             "Check the spelling. naught.shard decides where the weights go."
         )
     if getattr(config, "quantization_config", None):
-        raise ConfigError(f"{name} is quantized, and naught shards floating-point weights. Use an unquantized copy.")
+        raise ConfigError(
+            f"{name} is quantized, and naught reads floating-point weights from files. Quantize an unquantized copy "
+            "with quantization_config or --base-precision, or pass the model that transformers loads to naught.shard."
+        )
     return config
 
 

@@ -22,6 +22,7 @@ from naught.checkpoint.format.files import DTYPE_NAMES
 from naught.checkpoint.state.stateful import Model, key_of
 from naught.checkpoint.state.validation import some
 from naught.errors import CheckpointError, RankError
+from naught.quantized import packed_linear
 
 Tensors = dict[str, torch.Tensor]
 
@@ -48,6 +49,9 @@ def describe(index: int, model: Model) -> tuple[dict[str, Any], Tensors]:
         raise
     except Exception as error:
         return {"refused": f"This {type(module).__name__} cannot be exported: {error}"}, {}
+    if "model.safetensors" in weights and any(map(packed_linear, module.modules())):
+        problem = f"This {type(module).__name__} has quantized weights, so it cannot be exported whole."
+        return {"refused": f"{problem} Train a peft adapter, which is exported alone, or use naught.save."}, {}
     notes = []
     if sources.omitted:
         notes.append(f"The export leaves out {some(sources.omitted)}: safetensors holds dense tensors alone.")

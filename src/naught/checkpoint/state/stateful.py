@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -144,10 +144,17 @@ class Stateful:
         elif type(parameter.data) is not torch.Tensor or parameter.layout is not torch.strided:
             raise UsageError(f"{name} is a {type(parameter).__name__}, but {self.call} takes dense, plain parameters.")
 
+    def omit(self, weights: Iterable[Weight]) -> None:
+        """Go on as if the models and optimizers did not have these parameters."""
+        for weight in weights:
+            del self.weights[id(weight.parameter)]
+        for model in self.models:
+            model.weights = {name: each for name, each in model.weights.items() if id(each.parameter) in self.weights}
+
     def members(self, optimizer: torch.optim.Optimizer) -> Iterator[tuple[int, Weight]]:
         """Each parameter of an optimizer, with the number of its group."""
         for index, group in enumerate(optimizer.param_groups):
-            yield from ((index, self.weights[id(parameter)]) for parameter in group["params"])
+            yield from ((index, self.weights[id(each)]) for each in group["params"] if id(each) in self.weights)
 
     def update_of(self, optimizer: torch.optim.Optimizer) -> Update | None:
         """The `Update` that holds a sharded optimizer's state, or None for a plain optimizer."""

@@ -19,12 +19,14 @@ import naught
 from naught import textfile
 from naught.errors import ConfigError, NaughtWarning, require
 from naught.memory.pinned import to_device
+from naught.quantized import count_parameters
 from naught.train.data.batches import IGNORED, TokenBatch
 from naught.train.data.records import Message
 from naught.train.data.tokenizer import Example, Marked, Template, mark_by_offsets, mark_by_parts
 from naught.train.models.head import find_head
 from naught.train.models.language import TEMPERATURE, TOP_K, ModelShape
 from naught.train.options import Options
+from naught.weights.quantizing import quantize_base
 
 transformers = require("transformers", "transformers", "--model")
 
@@ -116,12 +118,14 @@ class Pretrained:
             raise ConfigError(f"--model {name} has no tokenizer files. Save the tokenizer into the same folder.")
         self.tokenizer = PretrainedTokenizer(tokenizer, options.chat_template)
         self._model: Any = naught.from_pretrained(name, transformers.AutoModelForCausalLM)
+        if options.base_precision:
+            quantize_base(self._model, options.base_precision)
         # peft puts its layers into the model itself, and wraps that.
         self.module: Any = _with_adapters(self._model, name, options) if options.lora else self._model
         text = config.get_text_config()
         embedding = self._model.get_input_embeddings().weight
         self.shape = ModelShape(
-            parameters=sum(parameter.numel() for parameter in self.module.parameters()),
+            parameters=count_parameters(self.module),
             trained=sum(p.numel() for p in self.module.parameters() if p.requires_grad) if options.lora else None,
             layers=getattr(text, "num_hidden_layers", 1),
             width=getattr(text, "hidden_size", embedding.shape[1]),

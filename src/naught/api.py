@@ -27,6 +27,7 @@ from naught.pipeline import entry
 from naught.quantized import packing
 from naught.weights import deferred as deferred
 from naught.weights import from_pretrained as from_pretrained
+from naught.weights.interception import remove_hooks
 from naught.zero import full
 from naught.zero.guard import find_info
 from naught.zero.loss_scale import LossScaler
@@ -46,6 +47,8 @@ def shard(model: M, optimizer: Opt = None, config: Config | None = None, **field
         if not extend(model, optimizer, config, fields):
             with packing(model):
                 spec, groups = validate(model, optimizer, config, fields, entry.arrange)
+            for _, root in spec.roots:
+                remove_hooks(root)
             entry.connect(Engine(spec, groups), spec)
     return model, optimizer
 

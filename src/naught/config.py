@@ -38,6 +38,10 @@ CHOICES: Mapping[str, tuple[Any, ...]] = {
 }
 
 
+# The flags of `naught run`. They replace what the program and its files say, for every model that it shards.
+command_line: dict[str, Any] = {}
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
@@ -125,6 +129,7 @@ class Config:
         One warning names the keys that a `Config` cannot hold and the tuning that naught does not need. `Settings`
         give no warning, because whoever read them applies the rest.
         """
+        fields |= command_line
         if isinstance(source, deepspeed_config.Settings):
             settings = source
         else:  # A `Config` does not clip, so the default for that needs no remark.
@@ -278,4 +283,5 @@ def configured(config: Config | None, fields: Mapping[str, Any]) -> Config:
     for name in fields:
         if name not in known:
             raise ConfigError(f"There is no option {name!r}.{_suggestion(name, known)} Options: {', '.join(known)}.")
+    fields = {**fields, **command_line}
     return Config(**fields) if config is None else dataclasses.replace(config, **fields)

@@ -57,7 +57,9 @@ def fork(function, *args, gpu=False):
     return process
 
 
-def _run_command(command, environment, cwd, folder, timeout, pipe):
+def _run_command(command, environment, cwd, folder, timeout, pipe, prepare):
+    if prepare is not None:
+        prepare()
     gc.freeze()
     torch.set_num_threads(1)
     os.chdir(cwd)
@@ -72,11 +74,12 @@ def _run_command(command, environment, cwd, folder, timeout, pipe):
         pipe.send(None)
 
 
-def run_python(*arguments, env=None, cwd=".", timeout=300):
+def run_python(*arguments, env=None, cwd=".", timeout=300, prepare=None):
     """Like `subprocess.run` of `python -m MODULE ...` or `python SCRIPT ...`, with the output captured as text.
 
     The process is forked, and so are any ranks that naught or torchrun starts in it, which saves seconds for each. It
     has torch and transformers imported already. With a `virtual_gpu.session`'s `env` it has the virtual GPU.
+    `prepare` is called in the process that it is forked from.
     """
     command, environment = [sys.executable, *map(str, arguments)], dict(env or os.environ)
     gpus = int(environment.get(virtual_gpu.subprocesses.COUNT, 0))
@@ -84,7 +87,7 @@ def run_python(*arguments, env=None, cwd=".", timeout=300):
         environment.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
     ours, theirs = multiprocessing.Pipe()
     with tempfile.TemporaryDirectory() as folder:
-        fork(_run_command, command, environment, cwd, folder, timeout, theirs, gpu=gpus > 0).join()
+        fork(_run_command, command, environment, cwd, folder, timeout, theirs, prepare, gpu=gpus > 0).join()
         output = [Path(folder, name).read_text() for name in ("stdout", "stderr")]
     assert ours.poll(), f"the command could not be started:\n{output[1]}"
     if (status := ours.recv()) is None:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import io
 import re
 import runpy
@@ -265,14 +266,52 @@ def test_mistakes_are_named_before_the_model_is_changed(ranks):
             with pytest.raises(naught.ConfigError, match=message):
                 start(config, model, **arguments)
         engine = start(SMALL | {"gradient_accumulation_steps": 2}, model)
-        with pytest.raises(naught.UsageError, match="in place of loss.backward"):
-            for _ in range(2):
-                regression(engine, torch.Generator()).backward()
-                engine.step()
+        with pytest.raises(AttributeError, match="nor its model has 'train_batch'.*from-deepspeed.md"):
+            engine.train_batch()
         with pytest.raises(naught.UsageError, match="pipeline_parallel"):
             deepspeed.PipelineModule([], num_stages=2)
 
     ranks(2).run(script)
+
+
+@pytest.mark.parametrize("backend", ["shared", "cuda"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_scaled_loss_of_the_script_s_own_backward_counts_once_in_16_bits(ranks, backend, precision):
+    """transformers' models return the loss beside the logits that it is made from."""
+
+    class WithLoss(Stack):
+        def forward(self, x):
+            logits = super().forward(x)
+            return {"loss": logits.float().square().mean(), "logits": logits}
+
+    def script(rank, bare):
+        torch.manual_seed(0)
+        config = SMALL | {"optimizer": cases.SGD, "gradient_accumulation_steps": 2}
+        config[precision] = {"enabled": True, "initial_scale_power": 4}
+        engine = deepspeed.initialize(model=WithLoss(depth=2), config=config, device=device())[0]
+        for seed in range(2):
+            loss = engine(torch.randn(5, 7, generator=torch.Generator().manual_seed(2 * seed + rank)).to(device()))[
+                "loss"
+            ]
+            if bare:
+                (engine.scale(loss) if precision == "fp16" else loss).backward()
+            else:
+                engine.backward(loss)
+            engine.step()
+        return engine.get_global_grad_norm()
+
+    bare, usual = (ranks(2).run(script, each, backend=backend) for each in (True, False))
+    assert bare == pytest.approx(usual, rel=1e-4)
+
+
+def test_deepspeeds_adam_takes_its_arguments_in_order_and_may_be_subclassed():
+    fused, cpu = deepspeed.ops.adam.FusedAdam, deepspeed.ops.adam.DeepSpeedCPUAdam
+    weights = [torch.zeros(1, requires_grad=True)]
+    made = fused(weights, 0.1, True, (0.8, 0.9), 1e-3, False, 0.5)
+    assert (type(made), made.defaults["betas"], made.defaults["weight_decay"]) == (torch.optim.Adam, (0.8, 0.9), 0.5)
+    assert isinstance(made, fused) and not isinstance(made, cpu) and not isinstance(torch.optim.Adam(weights), fused)
+    own = type("Own", (cpu,), {})(weights, lr=0.2)
+    assert isinstance(own, cpu) and (own.defaults["lr"], own.defaults["decoupled_weight_decay"]) == (0.2, True)
 
 
 def run_example(rank, *flags):
@@ -283,6 +322,7 @@ def run_example(rank, *flags):
             runpy.run_path(str(EXAMPLES / "deepspeed_script.py"), run_name="__main__")
     finally:
         sys.argv = argv
+    gc.collect()  # all ranks let go of the script's model together
     return output.getvalue().splitlines()
 
 

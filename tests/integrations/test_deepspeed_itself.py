@@ -5,6 +5,7 @@ import os
 import sys
 
 import deepspeed_cases as cases
+import deepspeed_habits as habits
 import pytest
 import torch
 from harness import skip_unless_in_ci
@@ -55,6 +56,13 @@ def test_losses_rates_and_norms_are_deepspeeds_for_twenty_steps(job, ranks, stag
         if tolerance:
             print(f"stage {stage}, {run}: {name} differs by {(a - b).abs().max():.1e} at most")
             torch.testing.assert_close(a, b, rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize(("habit", "stage"), habits.CASES, ids=lambda value: getattr(value, "__name__", value))
+def test_a_scripts_habit_has_deepspeeds_result(job, ranks, tmp_path, habit, stage):
+    theirs = job.run(lambda rank: habit(habits.Script(real(rank), stage, tmp_path / "theirs")))
+    ours = ranks(2).run(lambda rank: habit(habits.Script(stand_in, stage, tmp_path / "ours", device="cpu")))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=habits.TOLERANCES.get(habit, 1e-6))
 
 
 SCHEDULES = [

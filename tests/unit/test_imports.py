@@ -25,7 +25,7 @@ ORDER = [
         "engine",
         "pipeline",
     ),
-    *("checkpoint", "api", "planning", "integrations", "launcher", "train", "doctor", "cli", "__main__"),
+    *("checkpoint", "api", "planning", "integrations", "launcher", "run", "train", "doctor", "cli", "__main__"),
 ]
 ROOT = Path(naught.__file__).parent
 MIRRORED = {"Accelerator"}  # public names that stand in for those of two other libraries

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 import naught
-from naught.cli import checkpoints, doctor, plan, train
+from naught.cli import checkpoints, doctor, plan, run, train
 from naught.cli.parser import Parser
 from naught.console.messages import explain
 from naught.errors import ConfigError, NaughtError
@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(prog="naught", description=naught.__doc__)
     parser.add_argument("--version", action="version", version=f"naught {naught.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    run.add_to(commands)
     train.add_to(commands)
     plan.add_to(commands)
     checkpoints.add_to(commands)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from naught import errors
@@ -18,11 +18,17 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
+    """`split` divides the words into the parser's own and those of a program to run, which become `program`."""
+
+    def __init__(self, split: Callable[[list[str]], tuple[list[str], list[str]]] | None = None, **settings: Any):
+        self._split = split
         # An abbreviation would stop working when a later release adds a flag.
         super().__init__(allow_abbrev=False, **settings)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._split is not None:
+            args, program = self._split(list(args))
+            self.set_defaults(program=program)
         parsed, unknown = super().parse_known_args(args, namespace)
         if unknown and unknown[0].startswith("-"):
             name = unknown[0].split("=")[0]

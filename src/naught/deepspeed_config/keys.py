@@ -13,7 +13,7 @@ from naught.errors import ConfigError, nearest, suggestion
 ZERO = "zero_optimization."
 MOST_KEYS = 1000  # in one section; the search for a suggestion is slow
 _DEVICE = one_of("none", "cpu", "nvme")
-_DTYPE = one_of("fp32", "bf16", "fp16", float32="fp32", float="fp32", bfloat16="bf16", float16="fp16", half="fp16")
+DTYPE = one_of("fp32", "bf16", "fp16", float32="fp32", float="fp32", bfloat16="bf16", float16="fp16", half="fp16")
 
 HONOURED: Mapping[str, Kind] = {
     "train_batch_size": whole(1),
@@ -32,7 +32,7 @@ HONOURED: Mapping[str, Kind] = {
     "fp16.loss_scale_window": whole(0),
     "fp16.hysteresis": whole(0),
     "fp16.min_loss_scale": number,
-    "data_types.grad_accum_dtype": _DTYPE,
+    "data_types.grad_accum_dtype": DTYPE,
     "tensor_parallel.autotp_size": whole(0),
     ZERO + "stage": whole(0, 3),
     ZERO + "offload_optimizer.device": _DEVICE,
@@ -90,7 +90,7 @@ _SWITCH = object()  # the feature is off unless an "enabled" somewhere in its se
 # These change the result. Each has the value that leaves its feature off, and what naught does instead.
 REFUSED: Mapping[str, tuple[Any, str]] = {
     "amp": (_SWITCH, "has no Apex AMP. Enable bf16 or fp16 instead"),
-    "torch_autocast": (_SWITCH, "casts whole modules. Enable bf16 or fp16 instead, or use torch.autocast yourself"),
+    "torch_autocast": (_SWITCH, "applies it only in deepspeed.initialize. Enable bf16 or fp16 instead"),
     "compression_training": (_SWITCH, "neither prunes nor quantizes a model"),
     "quantize_training": (_SWITCH, "neither prunes nor quantizes a model"),
     "eigenvalue": (_SWITCH, "neither prunes nor quantizes a model"),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 
-class _ByParameter(torch.optim.Optimizer, abc.ABC):
+class ByParameter(torch.optim.Optimizer, abc.ABC):
     @abc.abstractmethod
     def _update(self, weight: torch.Tensor, grad: torch.Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
         """Update one weight in place."""
@@ -25,7 +25,7 @@ class _ByParameter(torch.optim.Optimizer, abc.ABC):
         return loss
 
 
-class Lion(_ByParameter):
+class Lion(ByParameter):
     """Moves each weight by the learning rate, against the sign of its momentum (Chen et al., arXiv 2302.06675)."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Lion(_ByParameter):
         state["exp_avg"].lerp_(grad, 1 - group["betas"][1])
 
 
-class Lamb(_ByParameter):
+class Lamb(ByParameter):
     """Adam's update, scaled for each tensor by the ratio of its norm to the update's (You et al., arXiv 1904.00962)."""
 
     def __init__(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from naught.deepspeed_config.keys import members
 from naught.deepspeed_config.params import check_resolved, checked_params, constructed, kinds_of, typed
-from naught.deepspeed_config.values import Kind, betas, flag, number
+from naught.deepspeed_config.values import Kind, betas, flag, number, one_of
 from naught.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -24,13 +24,16 @@ _OWN = {
     "AdamW": _ADAM,
     "Lamb": {**_MOMENTS, "eps_inside_sqrt": flag, "max_coeff": number, "min_coeff": number},
     "Lion": {**_LION, "set_grad_none": flag},
+    "Muon": {
+        **{**_LION, "eps": number, "momentum": number, "muon_lr": number, "adam_lr": number, "adam_w_mode": flag},
+        **{"ns_method": one_of("gram", "standard"), "torch_adam": flag},
+    },
 }
 _TORCH = ("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 _REFUSED = {
     **dict.fromkeys(("onebitadam", "zerooneadam"), 'does not compress updates to one bit. Use "Adam"'),
     "onebitlamb": 'does not compress updates to one bit. Use "Lamb"',
     **dict.fromkeys(("muadam", "muadamw", "musgd"), "does not build it. Pass mup's optimizer yourself"),
-    "muon": "does not build it. Pass naught.shard torch.optim.Muon and AdamW as a list",
 }
 
 
@@ -38,7 +41,7 @@ _REFUSED = {
 class Optimizer:
     """The class that does what the file asks for, and its arguments. A value may still be "auto".
 
-    `name` is "Lamb", "Lion" or a class of `torch.optim`. DeepSpeed's "Adam" is "AdamW" here, as a rule.
+    `name` is "Lamb", "Lion", "Muon" or a class of `torch.optim`. DeepSpeed's "Adam" is "AdamW" here, as a rule.
     """
 
     name: str
@@ -49,13 +52,18 @@ class Optimizer:
         """The field of `Config` for this optimizer."""
         return True if self.name == "Lion" else None
 
-    def build(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
-        """Return the optimizer over parameters or groups of them. A group's own options win."""
+    def build(self, parameters: Iterable[Any], model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
+        """Return the optimizer over parameters or groups of them. A group's own options win.
+
+        Muon needs the `model`, because it treats parameters by their names.
+        """
         import torch
 
-        from naught.deepspeed_config import lion_lamb
+        from naught.deepspeed_config import lion_lamb, muon
 
         check_resolved("optimizer", self.params)
+        if self.name == "Muon":
+            return muon.build(parameters, model, self.params)
         make = getattr(torch.optim if self.name not in ("Lamb", "Lion") else lion_lamb, self.name)
         return constructed("optimizer", make, parameters, self.params)
 
@@ -72,7 +80,7 @@ def optimizer_of(name: str, given: Any) -> Optimizer:
         return Optimizer(name, checked_params("optimizer", name, given, kinds_of(getattr(torch.optim, name))))
     params = checked_params("optimizer", name, given, _OWN[name])
     params = {key: value for key, value in params.items() if key not in _IDLE}
-    if name in ("Lamb", "Lion"):
+    if name in ("Lamb", "Lion", "Muon"):
         return Optimizer(name, params)
     for key in "bias_correction", "fp32_optimizer_states":
         if not params.pop(key, True):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from naught import api
-from naught.config import Config, Precision
+from naught.config import Config, Precision, configured
 from naught.engine.changes import shard_if_added
 from naught.engine.lookup import engine_of, extend
 from naught.errors import ConfigError
@@ -22,6 +22,7 @@ Optimizer = torch.optim.Optimizer
 
 def fitted(config: Config, device: torch.device, precision: Precision | None, asked_as: str) -> Config:
     """Return `config` with a trainer's device and precision. `asked_as` is how the user asked for that precision."""
+    config = configured(config, {"precision": config.precision or precision})
     if config.pipeline_parallel > 1:
         raise ConfigError(
             f"pipeline_parallel={config.pipeline_parallel} needs all micro-batches of a step at once, but a trainer "

@@ -59,7 +59,7 @@ def from_pretrained(
         loading["use_kernels"] = use_kernels
     config = _config(name, hub, trust_remote_code, options)
     chosen, config = _model_class(name, config, model_class, hub, trust_remote_code)
-    stored = _stored_tensors(name, config, hub)
+    stored = stored_tensors(_weight_files(name, config, hub))
 
     with _own_report() as report, deferred():
         try:
@@ -167,9 +167,10 @@ def _generation_config(name: str, config: Any, hub: dict[str, Any]) -> Any:
     return GenerationConfig.from_pretrained(name, config_file_name="config.json", _from_model_config=True, **hub)
 
 
-def _stored_tensors(name: str, config: Any, hub: dict[str, Any]) -> dict[str, torch.Tensor]:
+def stored_tensors(files: Iterable[SafetensorsFile]) -> dict[str, torch.Tensor]:
+    """The files' tensors as deferred ones."""
     tensors: dict[str, torch.Tensor] = {}
-    for file in _weight_files(name, config, hub):
+    for file in files:
         for key, entry in file.entries.items():
             like = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
             tensors[key] = wrap(Cell(FromFile(file, key)), like, CPU)

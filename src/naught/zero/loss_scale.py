@@ -41,6 +41,10 @@ class LossScaler:
         finally:
             cls._applied = outer
 
+    @classmethod
+    def is_applied(cls) -> bool:
+        return cls._applied is not None
+
     @staticmethod
     def common(scalers: Sequence[LossScaler]) -> float:
         """The scale of a loss that reaches several models. Each brings its gradients to its own."""

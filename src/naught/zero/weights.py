@@ -53,8 +53,11 @@ class WeightAccess:
         self._states.end_write([info])
 
     @contextlib.contextmanager
-    def gathered(self, infos: Sequence[ParamInfo]) -> Iterator[None]:
-        """Let the user hold private, full copies as plain parameters. The lowest rank that changes one wins."""
+    def gathered(self, infos: Sequence[ParamInfo], writer: int | None = None) -> Iterator[None]:
+        """Let the user hold private, full copies as plain parameters.
+
+        The writes of the rank `writer` are kept. Without one, the lowest rank that changes a parameter wins.
+        """
         self._states.barrier("naught.gathered()")
         first = [info for info in infos if not info.lent]
         for info in infos:
@@ -65,7 +68,7 @@ class WeightAccess:
                 with torch.inference_mode(False):
                     info.parameter.data = self._compute_weight(info)
             yield
-            self._keep_writes(first)
+            self._keep_writes(first, writer)
         finally:
             for info in infos:
                 info.lent -= 1
@@ -83,13 +86,15 @@ class WeightAccess:
         return weight
 
     @torch.no_grad()
-    def _keep_writes(self, infos: Sequence[ParamInfo]) -> None:
+    def _keep_writes(self, infos: Sequence[ParamInfo], writer: int | None) -> None:
         self._states.barrier("the end of naught.gathered()")
         mine: list[bool | None] = []
         for info in infos:
             now, before = info.parameter.detach(), self._compute_weight(info)
             fits = (now.shape, now.dtype, now.device) == (before.shape, before.dtype, before.device)
             mine.append(not torch.allclose(now, before, 0, 0, equal_nan=True) if fits else None)
+        if writer not in (None, self._comms.groups.world.rank):
+            mine = [False] * len(infos)
         by_parameter = zip(*self._comms.groups.world.control.all_gather_object(mine), strict=True)
         writers = dict(zip(infos, by_parameter, strict=True))
         for info in (info for info, wrote in writers.items() if None in wrote):

@@ -51,6 +51,10 @@ def get_local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
+def get_world_group() -> dist.ProcessGroup | None:
+    return dist.group.WORLD
+
+
 def __getattr__(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,8 +20,11 @@ from naught.deepspeed_config import Batch, Settings
 from naught.engine.lookup import engine_of
 from naught.errors import UsageError
 from naught.integrations.deepspeed import saving
+from naught.integrations.deepspeed.backward import BareBackward
 from naught.integrations.deepspeed.comm import get_local_rank
 from naught.integrations.deepspeed.dataloader import loader_for
+from naught.integrations.deepspeed.reporting import ThroughputTimer
+from naught.patching import Patches
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 
@@ -35,6 +40,7 @@ class DeepSpeedEngine(nn.Module):
         settings: Settings,
         sizes: tuple[int, int, int],
         collate_fn: Callable[[Any], Any] | None,
+        autocast: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.module, self.optimizer, self.lr_scheduler, self.collate_fn = module, optimizer, lr_scheduler, collate_fn
@@ -48,27 +54,63 @@ class DeepSpeedEngine(nn.Module):
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
         self._boundary: bool | None = None
         self._norm: float | None = None
-        self._applied = self._went_backward = False
+        self._applied, self._autocast, self.tput_timer = False, autocast, ThroughputTimer()
+        self._bare = BareBackward(self._core.states.scaler, self.gradient_accumulation_steps)
         self._trained: list[nn.Module] = []  # each group's parameters, in the form that naught's calls take
         self._describe_step(overflow=False)
+        self._drop_gradients, self._patches = module.zero_grad, Patches()
+        if optimizer is not None:
+            self._step_optimizer = optimizer.step
+            self._adopt_deepspeeds_methods(optimizer)
+
+    def _adopt_deepspeeds_methods(self, optimizer: torch.optim.Optimizer) -> None:
+        """Scripts call these on every batch, and depend on what they do under DeepSpeed."""
+        stage = self._core.config.stage
+
+        def keep(*args: Any, **kwargs: Any) -> None:
+            """DeepSpeed has moved the accumulated gradient to where `zero_grad` does not reach it."""
+
+        @functools.wraps(optimizer.step)
+        def step(_: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            self._update(optimizer)
+            return loss
+
+        for module in self.module.modules() if stage >= 2 else ():
+            self._patches.replace(module, "zero_grad", keep)
+        if stage == 2:
+            self._patches.replace(optimizer, "zero_grad", keep)
+        if stage or self.fp16_enabled() or self.bfloat16_enabled():  # otherwise DeepSpeed returns the bare optimizer
+            self._patches.replace(optimizer, "step", types.MethodType(step, optimizer))
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
             if name == "module" or not hasattr(self.module, name):
-                raise AttributeError(f"Neither naught's DeepSpeed engine nor its model has {name!r}.") from None
+                raise AttributeError(
+                    f"Neither naught's stand-in for DeepSpeed's engine nor its model has {name!r}. "
+                    "docs/from-deepspeed.md lists what the engine has, and naught's own calls for the rest."
+                ) from None
             return getattr(self.module, name)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        return self.module(*inputs, **kwargs)
+        with contextlib.nullcontext() if self._autocast is None else torch.autocast(self.device.type, self._autocast):
+            outputs = self.module(*inputs, **kwargs)
+        self._bare.watch(outputs)
+        return outputs
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """For `engine.scale(loss).backward()`, which is `engine.backward(loss)`."""
+        self._optimizer_for("scale")
+        return self._bare.scaled(loss)
 
     def backward(self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> torch.Tensor:
         """Add the gradient of the loss over the number of micro-batches in a step, and return that quotient."""
         self._optimizer_for("backward")
         loss = loss / self._accumulation if scale_wrt_gas and self._accumulation > 1 else loss
         api.backward(self.module, loss, retain_graph=retain_graph)
-        self._went_backward = True
         return loss
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
@@ -76,28 +118,24 @@ class DeepSpeedEngine(nn.Module):
         optimizer = self._optimizer_for("step")
         self._applied = False
         if self.is_gradient_accumulation_boundary():
-            if self._accumulation > 1 and not self._went_backward:
-                raise UsageError(
-                    "engine.step() has seen no engine.backward(loss) in this step. Call that in place of "
-                    "loss.backward(), which would not divide by gradient_accumulation_steps."
-                )
-            self._update(optimizer, lr_kwargs or {})
+            self._update(optimizer)
+            if self._applied and self.lr_scheduler is not None:
+                self.lr_scheduler.step(**lr_kwargs or {})
+            self.skipped_steps += not self._applied
+            self.global_steps += 1
+            self.global_samples += self._size
+            self.tput_timer.count_step(self._size)
         self.micro_steps += 1
 
-    def _update(self, optimizer: torch.optim.Optimizer, lr_kwargs: Mapping[str, Any]) -> None:
+    def _update(self, optimizer: torch.optim.Optimizer) -> None:
         # The norm is that of the optimizer's parameters, which may not be all that have a gradient.
         self._trained += [nn.ParameterList(group["params"]) for group in optimizer.param_groups[len(self._trained) :]]
-        self._norm = api.clip_grad_norm_(self._trained, self.gradient_clipping() or math.inf).item()
+        self._norm = api.clip_gradients(self._trained, self.gradient_clipping() or math.inf)
         skipped = self._core.optimizers.skipped
-        optimizer.step()
-        self.module.zero_grad()
-        self._applied, self._went_backward = self._core.optimizers.skipped == skipped, False
+        self._step_optimizer()
+        self._drop_gradients()
+        self._applied = self._core.optimizers.skipped == skipped
         self._describe_step(overflow=not self._applied)
-        if self._applied and self.lr_scheduler is not None:
-            self.lr_scheduler.step(**lr_kwargs)
-        self.skipped_steps += not self._applied
-        self.global_steps += 1
-        self.global_samples += self._size
 
     def _describe_step(self, overflow: bool) -> None:
         """Scripts read these from the wrapper that DeepSpeed puts around the optimizer."""
@@ -118,7 +156,16 @@ class DeepSpeedEngine(nn.Module):
         return contextlib.nullcontext()
 
     def destroy(self) -> None:
+        self._patches.close()
         api.close(self.module)
+
+    def compile(self, backend: Any = "inductor", compile_kwargs: Mapping[str, Any] | None = None) -> None:
+        self.module.compile(**{**(compile_kwargs or {}), "backend": backend})
+
+    def empty_partition_cache(self) -> None:
+        """Release the weights that `keep_gathered` or a prefetch holds. All ranks call it."""
+        self._core.barrier("engine.empty_partition_cache()")
+        torch.cuda.empty_cache()
 
     def deepspeed_io(
         self,
@@ -205,6 +252,16 @@ class DeepSpeedEngine(nn.Module):
 
     save_fp16_model = save_16bit_model
 
+    def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        """What `save_16bit_model` writes, on rank 0, and None on the others."""
+        state = saving.whole_state(self.module, exclude_frozen_parameters)
+        return state if self.global_rank == 0 else None
+
+    _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return True
+
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` updates the weights."""
         return (self.micro_steps + 1) % self._accumulation == 0 if self._boundary is None else self._boundary
@@ -248,6 +305,19 @@ class DeepSpeedEngine(nn.Module):
 
     def zero_optimization_partition_weights(self) -> bool:
         return self._core.config.stage == 3
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self._core.config.stage >= 2
+
+    def torch_autocast_enabled(self) -> bool:
+        return self._autocast is not None
+
+    def torch_autocast_dtype(self) -> torch.dtype | None:
+        return self._autocast
+
+    @property
+    def basic_optimizer(self) -> torch.optim.Optimizer | None:
+        return self.optimizer
 
     def fp16_enabled(self) -> bool:
         return self._core.config.precision == "fp16"

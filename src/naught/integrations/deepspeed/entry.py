@@ -13,10 +13,13 @@ from torch.utils.data import DataLoader
 
 from naught import api, deepspeed_config
 from naught.config import Config
+from naught.deepspeed_config import autocast
 from naught.errors import ConfigError
 from naught.integrations.deepspeed.comm import get_local_rank, init_distributed
 from naught.integrations.deepspeed.dataloader import check_dataset
 from naught.integrations.deepspeed.engine import DeepSpeedEngine
+from naught.integrations.deepspeed.zero import describe_parameters
+from naught.zero.policy import DTYPES
 
 Optimizer = torch.optim.Optimizer
 
@@ -61,19 +64,25 @@ def initialize(
     source = _source(getattr(args, "deepspeed_config", None), config, config_params)
     init_distributed(dist_init_required=dist_init_required)
     own = [name for name, given in (("optimizer", optimizer), ("scheduler", lr_scheduler)) if given is not None]
-    settings = deepspeed_config.read(source, deepspeed_config.Auto(precision=fields.get("precision")), without=own)
+    auto = deepspeed_config.Auto(precision=fields.get("precision"))
+    settings = deepspeed_config.read(source, auto, without=[*own, autocast.SECTION])
+    autocast_dtype = autocast.dtype_of(settings)
     if settings.optimizer is not None:
         fields.setdefault("elementwise", settings.optimizer.elementwise)
     sharding = Config.from_deepspeed(settings, **fields)
     sizes = settings.batch.over(max(1, dist.get_world_size() // sharding.tensor_parallel))
 
-    optimizer = _optimizer(optimizer, settings, model.parameters() if model_parameters is None else model_parameters)
+    optimizer = _optimizer(optimizer, settings, model, model_parameters)
     scheduler = _scheduler(lr_scheduler, settings, optimizer)
     api.shard(model, optimizer, sharding)
+    if sharding.stage == 3:
+        describe_parameters(model)
     settings.warn(*(f"The script's own {name} replaces the config's." for name in own if name in settings.document))
     if hasattr(args, "local_rank"):
         args.local_rank = get_local_rank()
-    engine = DeepSpeedEngine(model, optimizer, scheduler, settings, sizes, collate_fn)
+    engine = DeepSpeedEngine(
+        model, optimizer, scheduler, settings, sizes, collate_fn, DTYPES[autocast_dtype] if autocast_dtype else None
+    )
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, optimizer, engine.training_dataloader, scheduler
@@ -88,13 +97,14 @@ def _source(from_args: Any, config: Any, config_params: Any) -> deepspeed_config
     return from_args if given is None else given
 
 
-def _optimizer(given: Any, settings: deepspeed_config.Settings, parameters: Iterable[Any]) -> Optimizer | None:
+def _optimizer(given: Any, settings: deepspeed_config.Settings, model: nn.Module, parameters: Any) -> Optimizer | None:
     if given is None and settings.optimizer is None:
         return None
     if settings.clip is None:
         raise ConfigError(f'{settings.origin}: gradient_clipping is "auto". Set it to a norm, or to 0 for no clipping.')
+    parameters = model.parameters() if parameters is None else parameters
     if settings.optimizer is not None:
-        return settings.optimizer.build(parameters)
+        return settings.optimizer.build(parameters, model)
     return given(list(parameters)) if callable(given) else given
 
 

@@ -58,14 +58,20 @@ def _tag_to_load(root: Path, tag: object) -> str | None:
 
 
 def save_whole(folder: Folder, name: str, model: nn.Module, without_frozen: bool) -> None:
-    path, state = path_of(folder) / name, api.full_state_dict(model, rank=0)
+    path, state = path_of(folder) / name, whole_state(model, without_frozen)
+    _on_first(model, "save_16bit_model", lambda: _replace(path, lambda to: torch.save(state, to)))
+
+
+def whole_state(model: nn.Module, without_frozen: bool) -> dict[str, Any]:
+    """The weights in the precision of the compute, on rank 0."""
+    state = api.full_state_dict(model, rank=0)
     cast: dict[int, torch.Tensor] = {}  # so that tied weights are stored once
     for key, parameter in model.named_parameters(remove_duplicate=False):
         if without_frozen and not parameter.requires_grad:
             state.pop(key, None)
         elif key in state:
             state[key] = cast.setdefault(id(parameter), state[key].to(parameter.dtype))
-    _on_first(model, "save_16bit_model", lambda: _replace(path, lambda to: torch.save(state, to)))
+    return state
 
 
 def _on_all(model: nn.Module, call: str, work: Callable[[], Any]) -> list[Any]:

@@ -1,0 +1,143 @@
+"""Unchanged programs for other libraries under `naught run`, against the same programs in one plain process."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from run_cases import AUTO, PROGRAMS, STAGE_3, naught_run, python, same, save_model, trainer_flags, weights, written
+
+import naught
+
+slow = pytest.mark.slow
+SGD = {"type": "SGD", "params": {"lr": 0.1}}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="module")
+def stock_trainer(base, tmp_path_factory):
+    python(folder := tmp_path_factory.mktemp("stock"), PROGRAMS / "for_trainer.py", base, *trainer_flags("out", 1))
+    return weights(folder / "out")
+
+
+FSDP = "distributed_type: FSDP\nnum_processes: 2\nfsdp_config:\n  fsdp_cpu_ram_efficient_loading: true\n"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "stage", "device"),
+    [
+        ("--ranks 2", "--deepspeed ds.json", 3, "cuda"),
+        ("--ranks 2 --stage 2", "", 2, "cpu"),
+        pytest.param("--ranks 2", "", 3, "cpu", marks=slow),
+        pytest.param("--config-file fsdp.yaml", "", 3, "cpu", marks=slow),
+        pytest.param("--ranks 2 --stage 1", "--deepspeed ds.json", 1, "cpu", marks=slow),
+    ],
+)
+def test_a_trainer_script_gives_the_stock_model(tmp_path, base, stock_trainer, ours, theirs, stage, device):
+    written(tmp_path / "ds.json", STAGE_3), written(tmp_path / "fsdp.yaml", FSDP)
+    program = PROGRAMS / "for_trainer.py", base, *trainer_flags("out", 2), *theirs.split()
+    said = naught_run(tmp_path, *ours.split(), *program, device=device)
+    assert f": stage {stage}\n" in said and f"weights: {'Deferred' if stage == 3 else 'Parameter'}" in said, said
+    same(weights(tmp_path / "out"), stock_trainer)
+
+
+def trl_data(folder, script):
+    texts = [f"{a} {b} {c}" for a in ("the", "a") for b in ("cat", "dog") for c in ("sat", "ran", "sat on", "ran on")]
+    record = {
+        "sft": lambda text: {"text": f"{text} the mat"},
+        "dpo": lambda text: {"prompt": text, "chosen": " the mat", "rejected": " a dog ran"},
+        "grpo": lambda text: {"prompt": text},
+    }[script]
+    return written(folder / "data" / "train.jsonl", "\n".join(json.dumps(record(text)) for text in texts)).parent
+
+
+@pytest.mark.parametrize(
+    ("script", "device"),
+    [
+        pytest.param(script, device, marks=() if (script, device) == ("sft", "cpu") else slow)
+        for script in ("sft", "dpo", "grpo")
+        for device in ("cpu", "cuda")
+    ],
+)
+def test_trls_own_scripts_end_in_a_model_that_loads(tmp_path, base, script, device):
+    program = [
+        "-m",
+        f"trl.scripts.{script}",
+        "--model_name_or_path",
+        base,
+        "--dataset_name",
+        trl_data(tmp_path, script),
+    ]
+    if script == "grpo":
+        written(tmp_path / "rewards.py", "def length(completions, **_): return [len(each) for each in completions]")
+        program += ["--reward_funcs", "rewards.length", "--num_generations", 2, "--max_completion_length", 4]
+    config = written(tmp_path / "ds.json", STAGE_3)
+    said = naught_run(tmp_path, "--ranks", 2, *program, *trainer_flags("out", 2), "--deepspeed", config, device=device)
+    assert "naught: sharding LlamaForCausalLM" in said
+    trained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    assert 1e-3 < (trained["lm_head.weight"] - weights(base)["lm_head.weight"]).abs().max() < 1
+    if script != "grpo":  # whose ranks draw other samples than one process
+        python(tmp_path, *program, *trainer_flags("stock", 1))
+        same(trained, weights(tmp_path / "stock"))
+
+
+def plain_regression(clip=None):
+    torch.manual_seed(0)
+    data = torch.randn(16, 7)
+    model = torch.nn.Sequential(torch.nn.Linear(7, 9), torch.nn.Tanh(), torch.nn.Linear(9, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in data.split(4):
+        model(batch).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("asks", ["plugin", pytest.param("file", marks=slow), pytest.param("nothing", marks=slow)])
+def test_an_accelerate_loop_trains_like_one_process(tmp_path, asks):
+    config = {"zero_optimization": {"stage": 2}, "optimizer": SGD, "gradient_clipping": 0.05}
+    written(tmp_path / "ds.json", AUTO | config)
+    written(tmp_path / "launch.yaml", "distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}")
+    ours = ["--config_file", "launch.yaml"] * (asks == "file")
+    said = naught_run(
+        tmp_path, "--ranks", 2, *ours, PROGRAMS / "for_accelerate.py", "out", *["ds.json"] * (asks == "plugin")
+    )
+    assert f": stage {3 if asks == 'nothing' else 2}\n" in said
+    same(weights(tmp_path / "out"), plain_regression(None if asks == "nothing" else 0.05))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "stage", "device"),
+    [
+        ("deepspeed_stage_3", 3, "cpu"),
+        pytest.param("deepspeed_stage_3", 3, "cuda", marks=slow),
+        pytest.param("ds.json", 1, "cpu", marks=slow),
+        pytest.param("auto", 3, "cpu", marks=slow),
+        pytest.param("fsdp", 3, "cpu", marks=slow),
+    ],
+)
+def test_a_lightning_program_trains_like_one_process(tmp_path, strategy, stage, device):
+    written(tmp_path / "ds.json", {"zero_optimization": {"stage": 1}, "optimizer": SGD, "gradient_clipping": 0.05})
+    said = naught_run(tmp_path, "--ranks", 2, PROGRAMS / "for_lightning.py", "out", strategy, device=device)
+    assert f": stage {stage}\n" in said
+    net = torch.nn.Sequential(torch.nn.Linear(7, 9), torch.nn.Tanh(), torch.nn.Linear(9, 1))
+    naught.load(tmp_path / "out", torch.nn.ModuleDict({"net": net}))
+    same(net.state_dict(), plain_regression(0.05 if strategy == "ds.json" else None))
+
+
+@slow
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_sentence_transformers_saves_the_stock_model(tmp_path, device):
+    library = pytest.importorskip("sentence_transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=16, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes)
+    program = PROGRAMS / "for_sentence_transformers.py", save_model(tmp_path / "base", transformers.BertModel(config))
+    flags = *trainer_flags("out", 2), "--deepspeed", written(tmp_path / "ds.json", STAGE_3)
+    assert "naught: sharding" in naught_run(tmp_path, "--ranks", 2, *program, *flags, device=device)
+    python(tmp_path, *program, *trainer_flags("stock", 1))
+    same(*(library.SentenceTransformer(str(tmp_path / name)).state_dict() for name in ("out", "stock")))

@@ -14,11 +14,12 @@ if hasattr(os, "SCHED_BATCH"):
 
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="run whole tables of cases, and the tests marked slow")
-    parser.addoption("--seed", dest="sample_seed", help="selects the sample of cases (default: the commit)")
+    parser.addoption("--seed", dest="sample_seed", type=int, help="selects the sample (default: the commit's number)")
 
 
 def pytest_configure(config):
-    config.option.sample_seed = config.option.sample_seed or sampling.commit(config.rootpath)
+    if config.option.sample_seed is None:
+        config.option.sample_seed = sampling.commit(config.rootpath)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -171,3 +171,21 @@ def test_one_process_can_play_a_rank_of_1024_on_the_fake_process_group():
     finally:
         dist.destroy_process_group()
     assert (report.parameters, report.optimizer, report.sent) == (4 * 64, 8 * 64, 2 * 4 * 64 * 1023)
+
+
+def test_evaluating_through_submodules_after_training_reduces_nothing(ranks):
+    def task(rank):
+        model, x = Stack(), torch.ones(1, 7)
+        _, optimizer = naught.shard(model, adamw(model), transport="collective")
+
+        def through_submodules():
+            return model.last(model.blocks[1](model.blocks[0](model.first(x)))).sum()
+
+        through_submodules().backward()
+        optimizer.step()
+        with mock.patch.object(GradBuffer, "start_reduce_scatter") as reduce, torch.no_grad(), naught.uneven(model):
+            through_submodules(), through_submodules()
+        naught.close(model)
+        return reduce.call_count
+
+    assert ranks(2).run(task) == [0, 0]

@@ -9,18 +9,21 @@ import pytest
 from harness.forking import need_virtual_gpu
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks/gpu_counts.py"
-GRADIENT_SHARDS = pytest.mark.xfail(reason="naught keeps its gradient shards between steps, and FSDP2 frees them")
 every_size = pytest.mark.parametrize("ranks", [8, 512])
+
+
+def counted(folder, *models):
+    need_virtual_gpu()
+    file = folder / "counts.json"
+    options = ["--models", *models, "--systems", "fsdp2", "naught", "--timed", "0", "--plan", "--json", file]
+    done = subprocess.run([sys.executable, BENCHMARK, *options], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(file.read_text())
 
 
 @pytest.fixture(scope="module")
 def counts(tmp_path_factory):
-    need_virtual_gpu()
-    file = tmp_path_factory.mktemp("counts") / "counts.json"
-    options = ["--models", "small", "--systems", "fsdp2", "naught", "--timed", "0", "--plan", "--json", file]
-    done = subprocess.run([sys.executable, BENCHMARK, *options], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return {(cell["system"], cell["ranks"]): cell for cell in json.loads(file.read_text())}
+    return {(cell["system"], cell["ranks"]): cell for cell in counted(tmp_path_factory.mktemp("counts"), "small")}
 
 
 @every_size
@@ -29,9 +32,15 @@ def test_a_step_takes_no_more_launches_than_fsdp2s(counts, ranks):
     assert sum(naught["launches"].values()) <= sum(fsdp2["launches"].values()), naught["where"]
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(8, marks=GRADIENT_SHARDS), 512])
-def test_a_step_takes_no_more_memory_than_fsdp2s(counts, ranks):
-    assert counts["naught", ranks]["peak"] <= counts["fsdp2", ranks]["peak"]
+def test_a_step_on_many_ranks_takes_no_more_memory_than_fsdp2s(counts):
+    assert counts["naught", 512]["peak"] <= counts["fsdp2", 512]["peak"]
+
+
+@pytest.mark.slow
+def test_a_step_of_the_real_models_takes_no_more_memory_than_fsdp2s(tmp_path):
+    cells = counted(tmp_path, "1b", "8b")
+    peaks = {(cell["model"], cell["ranks"], cell["system"]): cell["peak"] for cell in cells}
+    assert [key for key, peak in peaks.items() if peak > peaks[key[0], key[1], "fsdp2"]] == []
 
 
 @every_size

@@ -1,7 +1,7 @@
 """Thins the tests that take real processes, so that the default run stays short. `--every-case` runs them all.
 
-A table is the cases of one test, and each of its `parametrize` marks is an axis. The sample depends on a seed, which is
-the commit unless `--seed` gives one, so that over a few commits every case runs.
+A table is the cases of one test, and each of its `parametrize` marks is an axis. A table is dealt into samples, which
+take turns. The seed is the number of the commit unless `--seed` gives one, so consecutive commits run every case.
 """
 
 import itertools
@@ -14,25 +14,30 @@ SHARE = 1 / 8  # the least part of a table with several axes that runs, beside i
 
 
 def commit(folder):
-    """The default seed. Outside a git checkout it is constant."""
+    """The default seed: how many commits lead to this one. Outside a git checkout it is constant."""
     try:
-        return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=folder, stderr=subprocess.PIPE, text=True)[:7]
+        return int(subprocess.check_output(["git", "rev-list", "--count", "HEAD"], cwd=folder, stderr=subprocess.PIPE))
     except (OSError, subprocess.CalledProcessError):
-        return "0"
+        return 0
 
 
-def sample(sizes, pinned, share, seed):
+def sample(sizes, pinned, share, seed, name=""):
     """The numbers of the cases that run: the `pinned`, one for each value of an axis, and `share` of all others."""
     cases = [set(enumerate(case)) for case in itertools.product(*map(range, sizes))]
     others = [number for number in range(len(cases)) if number not in pinned]
-    random.Random(seed).shuffle(others)
-    chosen = []
-    missing = set().union(*cases).difference(*(cases[number] for number in pinned)) if len(sizes) > 1 else set()
-    while missing or len(chosen) < share * (len(cases) - len(pinned)):
-        chosen.append(max(others, key=lambda number: len(cases[number] & missing)))
-        others.remove(chosen[-1])
-        missing -= cases[chosen[-1]]
-    return {*pinned, *chosen}
+    random.Random(name).shuffle(others)
+    least, samples, done = share * len(others), [], set()
+    while len(done) < len(others) or not samples:
+        chosen = []
+        missing = set().union(*cases).difference(*(cases[number] for number in pinned)) if len(sizes) > 1 else set()
+        while len(chosen) < least or missing:
+            free = [number for number in others if number not in chosen]
+            useful = [number for number in free if cases[number] & missing] or free
+            chosen.append(max(useful, key=lambda number: (number not in done, len(cases[number] & missing))))
+            missing -= cases[chosen[-1]]
+        done.update(chosen)
+        samples.append(chosen)
+    return {*pinned, *samples[seed % len(samples)]}
 
 
 def is_pinned(params):
@@ -54,5 +59,5 @@ def left_out(items, seed):
         share = SHARE if len(sizes) > 1 else 1 / 2 if cases[0].get_closest_marker("halved") else None
         if share and len(cases) == math.prod(sizes):  # with fewer, these cases were asked for by name
             pinned = {number for number, case in enumerate(cases) if is_pinned(case.callspec.params)}
-            kept = sample(sizes, pinned, share, f"{seed} {cases[0].originalname}")
+            kept = sample(sizes, pinned, share, seed, cases[0].originalname)
             yield from (case for number, case in enumerate(cases) if number not in kept)

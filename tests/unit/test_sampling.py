@@ -19,9 +19,9 @@ def test_a_sample_has_the_pinned_cases_and_every_value_of_every_axis(sizes):
 
 
 @tables
-def test_a_seed_fixes_the_sample_and_other_seeds_reach_every_case(sizes):
-    assert sample(sizes, set(), SHARE, "a") == sample(sizes, set(), SHARE, "a") != sample(sizes, set(), SHARE, "b")
-    assert len(set().union(*(sample(sizes, set(), SHARE, seed) for seed in range(100)))) == math.prod(sizes)
+def test_a_seed_fixes_the_sample_and_ten_seeds_in_a_row_reach_every_case(sizes):
+    assert sample(sizes, set(), SHARE, 1) == sample(sizes, set(), SHARE, 1) != sample(sizes, set(), SHARE, 2)
+    assert len(set().union(*(sample(sizes, set(), SHARE, seed) for seed in range(10)))) == math.prod(sizes)
 
 
 def test_stage_3_on_the_virtual_gpu_is_pinned():

@@ -28,6 +28,7 @@ from typing import NamedTuple, Protocol, cast
 
 import torch
 
+from naught import private
 from naught.comm.control import ControlPlane, name_ranks
 from naught.comm.prediction import END_OF_PASS, LONGEST, PassPredictor, StepPredictor, merge
 from naught.errors import RankError
@@ -192,7 +193,7 @@ class CollectiveScheduler:
             self._passes.record(operation)
         if not any(entry.target is target and entry.op is op for entry in self._plan):
             if then is None:
-                predicted = self._steps.predict() or self._passes.predict()
+                predicted = self._steps.predict() or self._predict_pass(op)
             else:
                 predicted = [operation, *(self._operation(*each) for each in then[: LONGEST - 1])]
             while self._negotiate(self._working(predicted)) is None:
@@ -290,6 +291,13 @@ class CollectiveScheduler:
 
     def _operation(self, target: Schedulable, op: Op) -> int:
         return self._numbers[target] * len(Op) + op
+
+    def _predict_pass(self, op: Op) -> list[int]:
+        """A loop that calls a model's trunk has forward and backward as one pass. An evaluation has only the first."""
+        predicted = self._passes.predict()
+        if op.gathers and not torch.is_grad_enabled() and private.backward_id() is None:
+            return list(itertools.takewhile(lambda each: Op(each % len(Op)).gathers, predicted))
+        return predicted
 
     def _working(self, predicted: Sequence[int]) -> _Message:
         alive = [each for each in predicted if each == END_OF_PASS or each // len(Op) in self._targets]

@@ -1,4 +1,4 @@
-"""Two hosts of one rank each, on a link so slow that a step's traffic takes as long as its compute.
+"""Two hosts of one rank each, on a link so slow that a micro-batch's traffic takes as long as its compute.
 
     python benchmarks/peers/link.py [SYSTEM ...]
 
@@ -29,8 +29,9 @@ def main():
     parser.add_argument("systems", nargs="*", default=SYSTEMS, metavar="SYSTEM", help="as compare.py takes them")
     parser.add_argument("--model", default="llama:16x256")
     parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a step")
     args = parser.parse_args()
-    workload = Workload(args.model, native_precision(), args.tokens)
+    workload = Workload(args.model, native_precision(), args.tokens, args.accumulate)
 
     with two_hosts() as hosts, contextlib.closing(Job(BASELINE, workload, args.patience)) as baseline:
 
@@ -43,7 +44,7 @@ def main():
         for system in args.systems:
             by_traffic.setdefault(3 if re.match(r"\w+:3", system) else 2, []).append(system)
         for passes, systems in by_traffic.items():
-            rate = half * passes / min(step["seconds"] for step in warm)
+            rate = half * passes * args.accumulate / min(step["seconds"] for step in warm)
             hosts.limit(rate * FRAMING)
             print(f"\n{workload}; {rate / 1e6:.0f} MB/s; {args.steps} steps after {args.warmup}\n\n{HEADER}")
             with contextlib.ExitStack() as stack:

@@ -62,6 +62,7 @@ def forward_backward(model: M, loss_fn: Callable[[M, Any], torch.Tensor], micro_
     """Add the gradient of the mean of `loss_fn(model, batch)`, and return this data rank's mean, detached.
 
     Under `torch.no_grad()` it only evaluates. With `pipeline_parallel`, every chunk calls `loss_fn` for itself.
+    With `round_size`, that many micro-batches run through a unit before the next.
     Without micro-batches the mean is NaN, and the rank only serves the others.
     """
     return entry.forward_backward(list(infos_of(model)), lambda batch: loss_fn(model, batch), micro_batches)

@@ -198,8 +198,10 @@ class Config:
                 continue
             if name != "schedule" and (type(value) is not int or value < 1):
                 raise ConfigError(f"{name} must be a whole number, 1 or more, not {value!r}.")
-            if ranks == 1:
+            if ranks == 1 and name != "round_size":
                 raise ConfigError(f"{name}={value!r} is for a pipeline. Set pipeline_parallel, or leave {name} out.")
+        if ranks == 1:
+            return
         if schedule == "1f1b" and self.chunks not in (None, 1):
             raise ConfigError(f'schedule="1f1b" has one chunk on each rank, not {self.chunks}. Use "interleaved".')
         if size == 1 and schedule in (None, "1f1b", "interleaved"):

@@ -108,6 +108,16 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
+def has_gradient_hooks(parameter: torch.Tensor) -> bool:
+    """Whether hooks wait for a parameter's gradient, summed over all its uses."""
+    return bool(parameter._backward_hooks)
+
+
+def leaf_of(node: Any) -> Any:
+    """The tensor whose gradient a node of autograd's graph accumulates, or None for any other node."""
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+
+
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
     """Run the optimizer's own update. It runs once for each tile, but the user's step hooks once in all."""
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
@@ -167,6 +177,25 @@ def dispatch_mode(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any])
             return handle(func, args, kwargs or {})
 
     return Mode()
+
+
+def active_modes() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """A context that puts this thread's function and dispatch modes, such as a default device, on another thread."""
+    functions = torch.overrides._get_current_function_mode_stack()
+    dispatches = _python_dispatch._get_current_dispatch_mode_stack()
+
+    @contextlib.contextmanager
+    def pushed() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for mode in functions:
+                torch.overrides._push_mode(mode)
+                stack.callback(torch.overrides._pop_mode)
+            for mode in dispatches:
+                _python_dispatch._push_mode(mode)
+                stack.callback(_python_dispatch._pop_mode)
+            yield
+
+    return pushed
 
 
 def fake_mode() -> Any:

@@ -68,6 +68,7 @@ def train(rank, fields, kind, frozen):
         (2, {"stage": 1, "pipeline_parallel": 2}, "adamw", None),
         (4, {"stage": 2, "replicas": 2, **SENT}, "adamw", None),
         (2, {"stage": 3, "keep_gathered": 10**7, **SENT}, "adamw", None),
+        (2, {"stage": 3, "round_size": 3, **SENT}, "adamw", None),
     ],
     ids=str,
 )

@@ -19,6 +19,7 @@ EXACT = [
     {"recompute": 0.5},
     {"units": ["MLP", "Attention"]},
     {"host_copy": True},
+    {"round_size": 2},
     {"quantize": True},  # one rank sends nothing, so nothing is rounded
     {"timeout": 60},
 ]

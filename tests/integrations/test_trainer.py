@@ -91,6 +91,7 @@ ADAM = {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-2, "we
         (COLLECTIVE, {"max_grad_norm": 0.5, "activation_checkpointing": True}),
         (Config(stage=1), ADAM | {"max_steps": 6, "label_smoothing_factor": 0.1}),
         (Config(tensor_parallel=2), {"data_ranks": 1}),
+        (Config(transport="collective", round_size=2), {"max_grad_norm": 0.5}),
     ],
 )
 @every_device

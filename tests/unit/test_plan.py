@@ -192,6 +192,17 @@ def test_the_search_finds_what_trying_everything_would():
     assert [each.seconds for each in fastest] == sorted(each.seconds for each in fastest)
 
 
+def test_the_search_takes_rounds_where_they_pay():
+    workload, machine = workload_of(512, layers=8, width=4096), machine_of("a100", True, 2, per_host=1, memory="80GB")
+    (best,), (plain,) = (
+        Space(workload, machine.replace(network=1e9), PAPER | fixed, 32, 1).fastest(1)
+        for fixed in ({"stage": 3, "pipeline_parallel": 1} | each for each in ({}, {"round_size": 1}))
+    )
+    assert best.config.round_size == 16 and best.sent == pytest.approx(plain.sent / 16)
+    assert best.seconds < plain.seconds / 3 and best.memory.activations > 8 * plain.memory.activations
+    assert Space(workload, machine.replace(devices=1), PAPER, 32, 1).fastest(1)[0].config.round_size is None
+
+
 def test_what_is_said_to_fit_instead_does(command):
     line = "--parameters 3B --layers 6 --device t4 --memory 4GB --host-memory 8GB --micro-batch 1 --batch-size 1 --json"
     plan = command(line)

@@ -70,6 +70,7 @@ class Recompute:
         self._scope, self._partition, self._verifier = scope, partition, verifier or Verifier()
         self._marker = torch.empty(0, device=device)  # tells torch whose random state to keep
         self._latest: Callable[[], _Call | None] = lambda: None
+        self.replaying = False
         self._patches = Patches()
         self._scripted = {u for u in units if any(isinstance(each, torch.jit.ScriptModule) for each in u.modules())}
         for unit in units:
@@ -108,7 +109,7 @@ class Recompute:
             with (
                 samples.recording(first=bool(first)),
                 self._scope(unit),
-                contextlib.nullcontext(first.pop()) if first else call.replay() as (args, kwargs),
+                contextlib.nullcontext(first.pop()) if first else self._replay(call) as (args, kwargs),
                 torch.jit.optimized_execution(False) if scripted else contextlib.nullcontext(),
             ):
                 return forward(*args, **kwargs)
@@ -118,6 +119,15 @@ class Recompute:
             output = checkpoint(run, self._marker, use_reentrant=False)
         call.finish()
         return output
+
+    @contextlib.contextmanager
+    def _replay(self, call: _Call) -> Iterator[Any]:
+        outer, self.replaying = self.replaying, True
+        try:
+            with call.replay() as arguments:
+                yield arguments
+        finally:
+            self.replaying = outer
 
     def close(self) -> None:
         self._patches.close()

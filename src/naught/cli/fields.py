@@ -37,7 +37,7 @@ _HELP = {
     "pipeline_parallel": ("N", "ranks that each hold some of the layers (default: 1)"),
     "schedule": ("", "the order of a pipeline's work (default: rounds at stages 2 and 3)"),
     "chunks": ("N", "runs of layers on each pipeline rank (default: chosen from the model)"),
-    "round_size": ("N", "micro-batches that pass through a chunk while it is gathered"),
+    "round_size": ("N", "micro-batches that pass through a unit or a pipeline's chunk while it is gathered"),
     "replicas": ("N", "groups of ranks that each shard a whole copy of the model (default: 1)"),
     "keep_gathered": ("SIZE", "memory for units that stay gathered between passes, such as 2GB (default: 0)"),
     "host_copy": ("", "keep one copy of the weights on each host, so that they cross between hosts once a step"),

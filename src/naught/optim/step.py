@@ -57,6 +57,7 @@ class Optimizers:
         group_of = optimizer.group_of()
         call = f"optimizer[{self.all.index(optimizer)}].step()" if len(self.all) > 1 else "optimizer.step()"
         states.finalize(call, step=True)
+        self._warn_of_idle_rounds()
         group_of = {info: group for info, group in group_of.items() if states.grad_sync.state(info).used}
         if not group_of or self._must_skip(group_of):
             return
@@ -68,6 +69,17 @@ class Optimizers:
             states.comms.groups.control.abort(error)
             raise
         states.end_write(group_of, all_gathering=True)
+
+    def _warn_of_idle_rounds(self) -> None:
+        states, config = self._states, self._states.policy.config
+        wanted = (config.round_size or 1) > 1 and config.pipeline_parallel == 1
+        if wanted and not states.rounds and states.grad_sync.expected_passes > 1:
+            warnings.warn(
+                f"round_size={config.round_size} changes nothing in this loop, which runs its micro-batches one by "
+                "one. Pass all of a step's to naught.forward_backward.",
+                NaughtWarning,
+                stacklevel=7,
+            )
 
     def _must_skip(self, infos: Iterable[ParamInfo]) -> bool:
         """Whether a gradient is not finite. The first optimizer to ask counts the step and updates the loss scale."""

@@ -1,4 +1,4 @@
-"""Where `shard` and `forward_backward` meet the pipeline."""
+"""Where `shard` and `forward_backward` meet the pipeline and its rounds."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from naught.errors import UsageError
 from naught.pipeline.cut import cut_model
 from naught.pipeline.executor import Pipeline
 from naught.pipeline.micro_batches import MicroBatches
+from naught.pipeline.rounds import Rounds
 
 
 def arrange(spec: ShardSpec) -> None:
@@ -25,6 +26,8 @@ def arrange(spec: ShardSpec) -> None:
 def connect(engine: Engine, spec: ShardSpec) -> None:
     if spec.cut is not None:
         engine.set_pipeline(Pipeline(engine, spec.cut))
+    elif (size := spec.config.round_size or 1) > 1:
+        engine.set_pipeline(Rounds(engine, spec.scopes, size))
 
 
 def forward_backward(engines: Sequence[Engine], loss_fn: Callable[[Any], Any], micro_batches: Iterable[Any]) -> Tensor:
@@ -35,10 +38,13 @@ def forward_backward(engines: Sequence[Engine], loss_fn: Callable[[Any], Any], m
         )
     for engine in engines:
         engine.states.check_open()
-        if engine.pipeline is not None:
+        if isinstance(engine.pipeline, Pipeline):
             if len(engines) > 1:
                 raise UsageError("A pipeline runs one model at a time. Pass naught.forward_backward that model alone.")
             return engine.pipeline.run(loss_fn, list(micro_batches))
+    for engine in engines:
+        if isinstance(engine.pipeline, Rounds):
+            return engine.pipeline.run(loss_fn, list(micro_batches), [each for each in engines if each is not engine])
     batches = MicroBatches(engines, loss_fn, list(micro_batches))
     batches.run_in_turn()
     return batches.mean_loss()

@@ -37,9 +37,13 @@ class MicroBatches:
         return torch.stack(self._losses).mean().to(self._device)
 
     def run_in_turn(self) -> None:
-        """The schedule without a pipeline: each micro-batch's forward pass, and then its backward pass."""
+        """The schedule without a pipeline or rounds: each micro-batch's forward pass, and then its backward pass."""
         for batch in self.batches:
-            loss = check_loss(self.loss_fn(batch))
-            if torch.is_grad_enabled():
-                LossScaler.backward(self._scalers, loss / len(self.batches))
-            self.record(loss)
+            self.run_one(batch)
+
+    def run_one(self, batch: Any, before_backward: Callable[[Tensor], None] = lambda _: None) -> None:
+        loss = check_loss(self.loss_fn(batch))
+        self.record(loss)
+        if torch.is_grad_enabled():
+            before_backward(loss)
+            LossScaler.backward(self._scalers, loss / len(self.batches))

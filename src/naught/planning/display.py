@@ -70,6 +70,7 @@ def _savings(each: Estimate) -> str:
     config = each.config
     words = [] if not config.recompute else ["recompute" + ("" if config.recompute is True else f" {config.recompute}")]
     words += ["partition"] * config.partition_activations
+    words += [f"rounds of {config.round_size}"] * (config.round_size is not None)
     tiers = {name: getattr(config, f"offload_{name}") for name in ("optimizer", "parameters", "activations")}
     return ", ".join(words + [f"{name} on {tier}" for name, tier in tiers.items() if tier]) or "-"
 
@@ -99,6 +100,8 @@ def _fastest(plan: PlanResult) -> Iterator[str]:
         yield f"Each host needs {' and '.join(needs)}."
     if plan.config.pipeline_parallel > 1:
         yield "A pipeline takes its micro-batches through naught.forward_backward."
+    elif plan.config.round_size:
+        yield "Rounds take their micro-batches through naught.forward_backward, or from the Trainer."
 
 
 def render(plan: PlanResult, blocks: bool = True) -> str:

@@ -95,7 +95,7 @@ class _RankMemory:
     def _most(self, per_segment: np.ndarray, but_one: bool = False) -> np.ndarray:
         """For each chunk, the most that passes in flight keep while one of them is in that chunk's backward."""
         per_chunk, most = self.made.by_chunk(per_segment)[self.own], np.zeros(self.made.chunks)
-        in_flight = np.ones((1, 1)) if self.usage is None else self.usage.in_flight
+        in_flight = np.full((1, 1), self.setting.largest_round) if self.usage is None else self.usage.in_flight
         most[self.own] = ((in_flight @ per_chunk)[:, None] * (in_flight > 0)).max(0) - per_chunk * but_one
         return most
 
@@ -131,7 +131,10 @@ class _RankMemory:
         kept = costs.kept * ~recomputed
         before = np.cumsum(kept) - np.concatenate([[0], np.cumsum(made.by_chunk(kept))])[made.chunk]
         fetched = costs.inputs * (1 + (setting.tier(self.config.offload_activations) != "device"))
-        activations = self._most(kept, but_one=True)[made.chunk] + before + costs.working
+        others = self._most(kept, but_one=True)[made.chunk]
+        if setting.in_rounds:  # they wait at the same unit, with a gradient each. One at a time computes its loss
+            others = (setting.largest_round - 1) * (np.minimum(before, kept[:-1].sum()) + costs.inputs.max())
+        activations = others + before + costs.working
         activations += recomputed * (costs.kept + fetched)
         gradients, logits = made.gradients + made.waiting + self._reducing(), np.zeros(len(kept))
         gradients -= np.minimum(costs.kept + costs.working, made.gradients) / 2  # a block's replace its activations
@@ -151,7 +154,8 @@ class _RankMemory:
     def _reducing(self) -> np.ndarray:
         """The gradients of the previous two units of backward, whose reductions may still be running."""
         made, reducing = self.made, np.zeros(len(self.made.chunk))
-        held = self.setting.by_rounds or (self.policy.accumulates_locally and self.setting.passes > 1)
+        held = self.setting.by_rounds or self.setting.in_rounds
+        held |= self.policy.accumulates_locally and self.setting.passes > 1
         immediate = self.policy.shared and self.policy.hosts == 1  # a reduction in shared memory
         if not held and not immediate:
             complete = np.flatnonzero(made.trained)
@@ -182,8 +186,12 @@ class _RankMemory:
             if not policy.accumulates_locally:
                 total += made.by_chunk(made.trained)[self.own].max() * policy.gradient_dtype(torch.float32).itemsize
             return total
+        sums = 0.0
+        if self.setting.in_rounds and not policy.accumulates_locally and len(sizes := made.trained[made.trained > 0]):
+            # The embedding's accumulator and a block's are lent at the same time.
+            sums = (sizes.max() + np.median(sizes)) * policy.gradient_dtype(torch.float32).itemsize
         if policy.resident or self.setting.machine.gpu:
-            return 0
+            return sums
         # The pool lends a buffer for anything down to half its size, and keeps those of other sizes apart.
         largest, lent = 0, 0
         for flat, count in sorted(self.flats.items(), key=lambda each: -each[0].nbytes):
@@ -191,7 +199,7 @@ class _RankMemory:
                 largest, lent = flat.nbytes, 0
             more = min(count, _GATHERED - lent)
             total, lent = total + more * flat.nbytes, lent + more
-        return min(total + self.config.keep_gathered, max(total, made.weights.sum()))
+        return sums + min(total + self.config.keep_gathered, max(total, made.weights.sum()))
 
     def _send_buffers(self) -> float:
         """The transports' buffers: a row for each rank, as wide as the largest reduce-scatter."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import heapq
 import itertools
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ UNSEARCHED = (
 FOLDER = "offload"  # a placeholder for the user's offload_folder
 _MOST_ROWS = 256
 _LONGEST_PIPELINE = 32
+_ROUNDS_MUST_SAVE = 0.05  # of a step, since they take memory and need naught.forward_backward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,6 +163,30 @@ class Space:
                 if first is settings[0]:
                     return
 
+    def _in_rounds(self, setting: Setting) -> Iterator[Setting]:
+        """The largest rounds that fit, for each way to make room for their activations."""
+        config, policy = setting.config, setting.policy
+        sends = (config.stage >= 2 and policy.ranks > 1) or config.offload_parameters
+        moves = config.offload_optimizer and not policy.accumulates_locally
+        if "round_size" in self.fixed or config.pipeline_parallel > 1 or not (sends or moves):
+            return
+        fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+        sizes = sorted({-(-setting.passes // 2**power) for power in range(setting.passes.bit_length())} - {1})
+        savings: list[dict[str, Any]] = [{}, {"recompute": True}]
+        if tier := config.offload_optimizer:
+            savings.append({"recompute": True, "offload_activations": tier})
+        for saving in savings:
+            settings = (self._valid(fields | saving | {"round_size": size}, setting.most_rows) for size in sizes)
+            if found := list(itertools.takewhile(fits, filter(None, settings))):
+                yield found[-1]
+                if found[-1].rounds == 1:
+                    return
+
+    def _with_rounds_if_they_pay(self, setting: Setting) -> Estimate:
+        plain = estimate(setting)
+        best = min(map(estimate, self._in_rounds(setting)), key=lambda each: each.seconds, default=plain)
+        return best if best.seconds < plain.seconds * (1 - _ROUNDS_MUST_SAVE) else plain
+
     def _starts(self) -> Iterator[tuple[dict[str, Any], Setting]]:
         """Each family at each micro-batch size, with the least offload and recomputation."""
         for family in self._families():
@@ -181,7 +207,7 @@ class Space:
                 for setting in self._fitting(family, item.micro_batch):
                     heapq.heappush(heap, (Step(setting).lower_bound(), next(order), 1, family, setting))
             elif depth == 1:
-                estimated = estimate(item)
+                estimated = self._with_rounds_if_they_pay(item)
                 heapq.heappush(heap, (estimated.seconds, estimated.memory.peak, 2 + next(order), family, estimated))
             else:
                 found[id(family)] = item

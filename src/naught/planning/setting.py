@@ -12,7 +12,7 @@ import numpy as np
 
 from naught.config import Config
 from naught.errors import ConfigError
-from naught.pipeline.schedule import Do, Schedule, make_schedule
+from naught.pipeline.schedule import Do, Schedule, make_schedule, rounds_of
 from naught.planning.machines import Machine
 from naught.planning.tracing import Segment
 from naught.planning.workload import Arrangement, Workload
@@ -87,6 +87,20 @@ class Setting:
     def passes(self) -> int:
         """The micro-batches of a step."""
         return -(-self.share // self.micro_batch)
+
+    @property
+    def in_rounds(self) -> bool:
+        """Whether micro-batches run in rounds without a pipeline."""
+        return self.config.pipeline_parallel == 1 and (self.config.round_size or 1) > 1
+
+    @property
+    def rounds(self) -> int:
+        """How often a step without a pipeline goes through the units."""
+        return len(rounds_of(self.passes, 1, self.config.round_size)) if self.in_rounds else self.passes
+
+    @property
+    def largest_round(self) -> int:
+        return -(-self.passes // self.rounds)
 
     @cached_property
     def policy(self) -> Policy:

@@ -66,6 +66,8 @@ class Step:
         if self.config.partition_activations:
             joined = costs.inputs * setting.recomputed * (tensor - 1) / tensor
             backward, self.tensor_sent = backward + joined / self.machine.ring_speed(tensor), self.tensor_sent + joined
+        if setting.in_rounds:  # a micro-batch pauses at each unit, which costs about as much as the unit's hooks
+            forward, backward = (each + speeds.unit * (made.weights > 0) for each in (forward, backward))
         handover = speeds.handover * (made.cut is not None)
         self.forward, self.backward = made.by_chunk(forward) + handover, made.by_chunk(backward) + handover
         self.units = np.maximum(1, made.by_chunk(made.weights > 0))
@@ -157,24 +159,28 @@ class Step:
 
     def _unpipelined(self) -> tuple[float, float, float, float, float]:
         """The seconds of all passes; the bytes gathered, reduced and sent along a pipeline; and the bubble."""
-        passes, units, made = self.setting.passes, self.units[0], self.made
+        rounds, units, made, in_rounds = self.setting.rounds, self.units[0], self.made, self.setting.in_rounds
+        forward, backward = (each[0] * self.setting.passes / rounds for each in (self.forward, self.backward))
         ahead = self.weights[0] * (not self.policy.resident)
         # Backward finds the last unit still gathered, and needs no weights of an embedding.
         needed = made.weights[(self.setting.costs.matmul > 0) | self.setting.recomputed]
         back = needed[:-1].sum() * (not self.policy.resident)
         # What stays gathered serves every pass but the first forward one.
         cached = min(self.config.keep_gathered, ahead)
-        ahead, back = ahead - cached * (passes - 1) / passes, max(0, back - cached)
-        reductions = 1 if self.policy.accumulates_locally else passes
-        wire = self._reduced_bytes(held=reductions < passes)[0]
+        ahead, back = ahead - cached * (rounds - 1) / rounds, max(0, back - cached)
+        reductions = 1 if self.policy.accumulates_locally else rounds
+        wire = self._reduced_bytes(held=in_rounds or reductions < rounds)[0]
 
         def beside(compute: float, transfer: float) -> float:
             return max(compute, transfer) + min(compute, transfer) / units if self.machine.gpu else compute + transfer
 
-        seconds = passes * beside(self.forward[0], self._gather(ahead, units))
-        seconds += reductions * beside(self.backward[0], self._gather(back, units) + self._transfer(wire, units, True))
-        seconds += (passes - reductions) * self.backward[0]
-        return seconds, passes * (ahead + back), reductions * wire, 0, 0
+        gather, reduction = self._gather(back, units), self._transfer(wire, units, True)
+        # In a round, a unit's first micro-batch alone runs beside the reduction, whose accumulator it then needs.
+        exposed = max(0, reduction - self.backward[0]) * in_rounds
+        seconds = rounds * beside(forward, self._gather(ahead, units))
+        seconds += reductions * (beside(backward, gather + reduction - exposed) + exposed)
+        seconds += (rounds - reductions) * backward
+        return seconds, rounds * (ahead + back), reductions * wire, 0, 0
 
     def _pipelined(self) -> tuple[float, float, float, float, float]:
         setting, machine, made, ranks = self.setting, self.machine, self.made, self.config.pipeline_parallel

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -128,6 +129,16 @@ class TensorParallel:
                 f'{name} is split "colwise", but no "rowwise" layer ran after it, so each tensor rank has only some of '
                 'its features. In tensor_plan, add that layer or use "colwise_gather_output".'
             )
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Let other micro-batches run while this one pauses, perhaps between a column layer and its row layer."""
+        paused, self._open = (self._open, self._randomness), None
+        self._randomness = Randomness(self._transport.device, self._transport.rank)
+        try:
+            yield
+        finally:
+            self._open, self._randomness = paused
 
     def vocabulary(self, head: nn.Module) -> Vocabulary | None:
         """This rank's share of the classes, if `head` is a plain layer that is split by them."""

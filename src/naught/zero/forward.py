@@ -108,6 +108,15 @@ class ForwardHooks:
             # So that a collective of the user's own may follow, though the ranks took different paths.
             self._states.comms.shard.scheduler.end_pass("the end of forward")
 
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Let other micro-batches run while this one pauses inside its open modules."""
+        paused, self._open = self._open, []
+        try:
+            yield
+        finally:
+            self._open = paused
+
     def unwind(self) -> None:
         """End forward passes that a KeyboardInterrupt left open: torch calls no hook for one."""
         while self._open:

@@ -67,6 +67,8 @@ class GradSync:
         values = values.detach() if values.requires_grad else values
         if scale != self._scaler.value:
             values = values * (self._scaler.value / scale)
+        if self._on_complete is not None and self.state(info).pending is not None:  # another micro-batch's
+            self.buffers[info.flat].accumulate()
         self.buffers[info.flat].add(info, values)
         self._must_zero_together = True
 
@@ -76,7 +78,12 @@ class GradSync:
         if self._on_complete is not None:
             buffer.accumulate()
             self._on_complete(buffer)
-        elif not self.reducing:
+        else:
+            self.reduce(buffer)
+
+    def reduce(self, buffer: GradBuffer) -> None:
+        """Reduce a complete buffer, if this pass reduces."""
+        if not self.reducing:
             buffer.accumulate()
         elif buffer.unsent:
             buffer.reduce_scatter(buffer.op, self._last_pass)
@@ -93,15 +100,22 @@ class GradSync:
 
     @contextlib.contextmanager
     def pipelining(self, on_complete: Callable[[GradBuffer], None] | None) -> Iterator[None]:
-        """Leave it to a pipeline to count passes, and to drain between them.
+        """Leave it to a pipeline to count passes, and to drain between them."""
+        self.pipelined = True
+        try:
+            with self.accumulating(on_complete):
+                yield
+        finally:
+            self.pipelined = False
 
-        Given `on_complete`, gradients are accumulated, and it is told of each buffer that a pass has finished with.
-        """
-        self.pipelined, self._on_complete = True, on_complete
+    @contextlib.contextmanager
+    def accumulating(self, on_complete: Callable[[GradBuffer], None] | None) -> Iterator[None]:
+        """Given `on_complete`, accumulate gradients, and tell it of each buffer that a pass has finished with."""
+        self._on_complete = on_complete
         try:
             yield
         finally:
-            self.pipelined, self._on_complete = False, None
+            self._on_complete = None
 
     def flush(self) -> None:
         """Reduce all that this rank has not sent, and wait for it."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +44,16 @@ class Residency:
         self._gathered: dict[Unit, bool] = {}  # oldest use first; True once the unit is not expected to be needed
         self._by_memory: dict[int, tuple[Unit, FlatBuffer]] = {}
         self._held: set[Unit] = set()
+        self._wait_for_turn: Callable[[Unit], None] | None = None
+
+    @contextlib.contextmanager
+    def taking_turns(self, wait_for_turn: Callable[[Unit], None]) -> Iterator[None]:
+        """Call `wait_for_turn` before each use of a unit, and release none at the end of a pass: others follow."""
+        self._wait_for_turn = wait_for_turn
+        try:
+            yield
+        finally:
+            self._wait_for_turn = None
 
     def begin_forward(self, forward_only: bool) -> None:
         self._forward_only = forward_only
@@ -64,6 +74,8 @@ class Residency:
             unit.release()
 
     def gather(self, unit: Unit) -> None:
+        if self._wait_for_turn is not None:
+            self._wait_for_turn(unit)
         if unit.state is State.RELEASED:
             last = next(reversed(self._gathered), None)
             self._keep_within(self._budget, [each for each in self._idle() if each is not last or self._gathered[each]])
@@ -79,7 +91,8 @@ class Residency:
             self._gathered[unit] = True
 
     def end_pass(self) -> None:
-        self._keep_within(self._budget, self._idle())
+        if self._wait_for_turn is None:
+            self._keep_within(self._budget, self._idle())
 
     def release_idle(self) -> None:
         """Release all that is not in use, because the weights may be about to change."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -13,6 +14,7 @@ from naught.comm.shared import Shared
 from naught.zero.communicators import Communicators
 from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.grad_sync import GradSync
+from naught.zero.gradient import GradBuffer
 from naught.zero.loss_scale import LossScaler
 from naught.zero.residency import Residency
 from naught.zero.stores import Stores
@@ -37,8 +39,8 @@ class ModelStates:
         self.residency = Residency(self.track_backward, self.policy.config.keep_gathered)
         self.verifier = Verifier()
         self.closed = False
-        self.backward_passes = 0
-        self._in_backward = False
+        self.backward_passes = self.rounds = 0
+        self._in_backward = self._in_round = False
         self._number = self.add(units)
 
     def add(self, units: Sequence[Unit]) -> int:
@@ -64,6 +66,8 @@ class ModelStates:
 
     def track_backward(self) -> None:
         """Notice the start of a backward pass. One that raised never ran its final callback, so its end too."""
+        if self._in_round:
+            return
         if private.backward_id() is None:
             self._in_backward = False
         elif not self._in_backward:
@@ -77,6 +81,25 @@ class ModelStates:
         self._in_backward = False
         self.residency.end_pass()
         self.grad_sync.end_pass()
+
+    @contextlib.contextmanager
+    def one_pass(
+        self, wait_for_turn: Callable[[Unit], None], on_complete: Callable[[GradBuffer], None]
+    ) -> Iterator[None]:
+        """Count the backward passes of a round, which take turns in this block, as one."""
+        self.backward_passes, self.rounds = self.backward_passes + 1, self.rounds + 1
+        if training := torch.is_grad_enabled():
+            self.grad_sync.begin_pass()
+        self._in_round = True
+        try:
+            with self.residency.taking_turns(wait_for_turn), self.grad_sync.accumulating(on_complete):
+                yield
+        finally:
+            self._in_round = False
+        if training:
+            self._end_backward()
+        else:
+            self.residency.end_pass()
 
     def barrier(self, call: str) -> None:
         """Serve this rank's shard until all ranks are in `call`."""

@@ -16,7 +16,7 @@ from naught.config import Config, Precision
 from naught.errors import ConfigError
 from naught.integrations import choice
 from naught.integrations.accelerate import Accelerator, launch
-from naught.integrations.transformers import arguments, checkpoints
+from naught.integrations.transformers import arguments, checkpoints, rounds
 
 
 class _Accelerator(Accelerator):
@@ -112,7 +112,8 @@ class TrainerMixin(checkpoints.CheckpointMixin):
         if resume_from_checkpoint is True:
             resume_from_checkpoint = checkpoints.last_finished(self.args.output_dir) or True
         self._operations_per_token = None
-        result = self._stock.train(resume_from_checkpoint, *args, **kwargs)
+        with rounds.in_rounds(self, self.accelerator.naught_config):
+            result = self._stock.train(resume_from_checkpoint, *args, **kwargs)
         self.accelerator.catch_up()
         return result
 

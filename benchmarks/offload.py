@@ -2,7 +2,7 @@
 
     python benchmarks/offload.py large --folder FOLDER
     python benchmarks/offload.py depth --folder FOLDER
-    python benchmarks/offload.py speed --folder FOLDER [--deepspeed PYTHON]
+    python benchmarks/offload.py speed --folder FOLDER [--accumulate N] [--deepspeed PYTHON]
 
 Every run is one rank that trains all the weights of a Llama with AdamW and clipping. No file is left in FOLDER.
 """
@@ -17,6 +17,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from isolated import in_own_process, kernel_count, serve_job
 
@@ -39,7 +40,7 @@ def llama(layers, width, vocabulary):
     return transformers.LlamaForCausalLM(config)
 
 
-def with_naught(shape, precision, fields, folder, stack):
+def with_naught(shape, precision, fields, folder, stack, accumulate):
     import torch
 
     import naught
@@ -48,13 +49,16 @@ def with_naught(shape, precision, fields, folder, stack):
         model = llama(*shape)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR)
     where = {"offload_folder": folder} if "disk" in fields.values() else {}
-    naught.shard(model, optimizer, precision=precision, device="cpu", **fields, **where)
+    rounds = {"round_size": accumulate} if fields else {}
+    naught.shard(model, optimizer, precision=precision, device="cpu", **fields, **where, **rounds)
     stack.callback(naught.close, model)
 
-    def step(tokens):
+    def loss_of(model, tokens):
         hidden = model.model(tokens).last_hidden_state
-        loss = naught.chunked_cross_entropy(hidden[:, :-1], model.lm_head, tokens[:, 1:])
-        loss.backward()
+        return naught.chunked_cross_entropy(hidden[:, :-1], model.lm_head, tokens[:, 1:])
+
+    def step(micro_batches):
+        loss = naught.forward_backward(model, loss_of, micro_batches)
         naught.clip_grad_norm_(model, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -63,7 +67,7 @@ def with_naught(shape, precision, fields, folder, stack):
     return model, step
 
 
-def with_deepspeed(shape, precision, fields, folder, stack):
+def with_deepspeed(shape, precision, fields, folder, stack, accumulate):
     """ZeRO-Infinity with its own CPU Adam, which it compiles at first use, and its pipelined swapping."""
     os.environ.update(DS_ACCELERATOR="cpu", RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="1")
     import deepspeed
@@ -79,6 +83,7 @@ def with_deepspeed(shape, precision, fields, folder, stack):
         zero["offload_param"] = {**nvme, "buffer_size": 1e7, "buffer_count": 32, "max_in_cpu": 0}
     config = {
         "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": accumulate,
         "gradient_clipping": 1.0,
         "bf16": {"enabled": precision == "bf16"},
         "optimizer": {"type": "AdamW", "params": {"lr": LR, "weight_decay": 0.01}},
@@ -88,26 +93,32 @@ def with_deepspeed(shape, precision, fields, folder, stack):
     model = llama(*shape)
     engine, *_ = deepspeed.initialize(model=model, config=config)
 
-    def step(tokens):
-        loss = engine(tokens, labels=tokens).loss
-        engine.backward(loss)
-        engine.step()
-        return loss.item()
+    def step(micro_batches):
+        losses = []
+        for tokens in micro_batches:
+            loss = engine(tokens, labels=tokens).loss
+            engine.backward(loss)
+            engine.step()
+            losses.append(loss.item())
+        return statistics.mean(losses)
 
     return model, step
 
 
-def train(shape, precision, fields, folder, batches, system="naught"):
-    """Train on a batch of each of the given shapes."""
+def train(shape, precision, fields, folder, batches, system="naught", accumulate=1):
+    """Take a step on `accumulate` micro-batches of each of the given shapes.
+
+    An update that overlaps the next forward pass counts in that step, so a step is typical from the third on.
+    """
     import torch
 
     torch.manual_seed(0)
     steps = []
     with contextlib.ExitStack() as stack:
-        _, step = globals()[f"with_{system}"](shape, precision, fields, folder, stack)
+        _, step = globals()[f"with_{system}"](shape, precision, fields, folder, stack, accumulate)
         generator = torch.Generator().manual_seed(0)
         for batch in batches:
-            tokens = torch.randint(64, batch, generator=generator)
+            tokens = list(torch.randint(64, (accumulate, *batch), generator=generator))
             before = time.perf_counter(), kernel_count("io", "read_bytes"), kernel_count("io", "write_bytes")
             loss = step(tokens)
             after = time.perf_counter(), kernel_count("io", "read_bytes"), kernel_count("io", "write_bytes")
@@ -153,8 +164,8 @@ def large(args):
 def depth(args):
     layers, figures = args.layers or 4, []
     for shape in ((layers, 512, 2048), (10 * layers, 512, 2048)):
-        result = run(args, shape, EVERYTHING, [(1, 256)] * (args.steps + 1))
-        figures.append((result["peak"] / 1e9, typical(result["steps"][1:], "seconds")))
+        result = run(args, shape, EVERYTHING, [(1, 256)] * (args.steps + 2))
+        figures.append((result["peak"] / 1e9, typical(result["steps"][2:], "seconds")))
         print(f"{shape[0]} layers, {parameters(*shape) / 1e6:.0f}M parameters: %.3f GB, %.2f s" % figures[-1])
     (memory, seconds), (deep_memory, deep_seconds) = figures
     print(f"memory grows by {deep_memory / memory - 1:.0%}, time by {deep_seconds / seconds:.1f} times")
@@ -191,21 +202,23 @@ def disk_seconds(folder, size, read, written, block=2**22):
 
 def speed(args):
     shape = (args.layers or 8, 1024, 4096)
-    batches = [(1, 16)] + [(max(1, n // 256), min(n, 256)) for n in args.tokens for _ in range(args.steps)]
-    print(f"{parameters(*shape) / 1e6:.0f}M parameters, {args.precision}")
-    results = {"in memory": run(args, shape, {}, batches), "on disk": run(args, shape, ON_DISK, batches)}
-    assert losses(results["on disk"]) == losses(results["in memory"])
-    steps = results["on disk"]["steps"][1:]
+    batches = [(1, 16)] * 2 + [(max(1, n // 256), min(n, 256)) for n in args.tokens for _ in range(args.steps)]
+    print(f"{parameters(*shape) / 1e6:.0f}M parameters, {args.precision}, {args.accumulate} micro-batches a step")
+    timed = partial(run, args, shape, batches=batches, accumulate=args.accumulate)
+    results = {"in memory": timed({}), "on disk": timed(ON_DISK)}
+    rounding = 0 if args.accumulate == 1 else 1e-2  # a round adds up its gradients in another order
+    assert all(abs(ours - plain) <= rounding for ours, plain in zip(*map(losses, results.values()), strict=True))
+    steps = results["on disk"]["steps"][2:]
     read, written = typical(steps, "read"), typical(steps, "written")
     disk = disk_seconds(args.folder, 16 * parameters(*shape), read, written)
     print(f"a step reads {read / 1e9:.2f} GB and writes {written / 1e9:.2f} GB; the disk alone takes {disk:.2f} s")
     if args.deepspeed:
         try:
-            results["DeepSpeed on disk"] = run(args, shape, ON_DISK, batches, system="deepspeed")
+            results["DeepSpeed on disk"] = timed(ON_DISK, system="deepspeed")
         except RuntimeError as error:
             print(f"DeepSpeed did not run: {error}")
     for (index, tokens), (name, result) in itertools.product(enumerate(args.tokens), results.items()):
-        span = slice(1 + index * args.steps, 1 + (index + 1) * args.steps)
+        span = slice(2 + index * args.steps, 2 + (index + 1) * args.steps)
         seconds = typical(result["steps"][span], "seconds")
         bound = max(disk, typical(results["in memory"]["steps"][span], "seconds"))
         print(f"{tokens} tokens, {name}: {seconds:.2f} s, {seconds / bound:.2f} x the bound")
@@ -219,7 +232,8 @@ def main():
     parser.add_argument("--precision", default="bf16", choices=["fp32", "bf16"])
     parser.add_argument("--layers", type=int)
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[64, 512, 4096], help="tokens per step, for speed")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[64, 512, 4096], help="in a micro-batch, for speed")
+    parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a step and round, for speed")
     parser.add_argument("--deepspeed", metavar="PYTHON", help="a Python that has DeepSpeed, for speed")
     args = parser.parse_args()
     globals()[args.case](args)

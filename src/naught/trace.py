@@ -17,7 +17,7 @@ import torch
 from naught.errors import ConfigError
 
 VARIABLE = "NAUGHT_TRACE"
-LANES = "compute", "transfers", "reductions"
+LANES = "compute", "transfers", "reductions", "update"
 _END = b"\n]\n"
 _NOTHING = contextlib.nullcontext()
 _begun: set[str] = set()  # the files that this process has emptied

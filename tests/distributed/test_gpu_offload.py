@@ -133,6 +133,7 @@ def waits_in_forward_and_backward(rank, tier, folder):
                 disk.tick()
         optimizer.step()
         optimizer.zero_grad()
+        naught.report(model)  # waits for the overlapped update, as the next forward pass would
     tiers = naught.report(model).tiers["buffers"]
     naught.close(model)
     launching = {each.where.thread for each in recorded.launches + recorded.collectives}

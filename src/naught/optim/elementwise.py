@@ -6,6 +6,7 @@ On a CPU each call of the optimizer gets a tile that fits the cache. On a GPU it
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -135,6 +136,12 @@ class ElementwiseUpdate:
                     each.stored[key] = Encoded(self._store.allocate(nbytes, torch.uint8), kept, each.size, dtype)
         return buffer.stored[key]
 
+    def detached(self, optimizer: torch.optim.Optimizer) -> ElementwiseUpdate:
+        other = copy.copy(self)
+        other._optimizer = optimizer
+        other._gradients = {flat: each.snapshot() for flat, each in self._gradients.items()}
+        return other
+
     def step(self, group_of: Mapping[ParamInfo, int]) -> Iterator[FlatBuffer]:
         optimizer = self._optimizer
         if self._policy.config.state_precision != "fp32":
@@ -263,6 +270,7 @@ class ElementwiseUpdate:
             self._params[info] = param
 
     def held(self, info: ParamInfo) -> State | None:
+        info.flat.wait_update()
         if (param := self._params.get(info)) is None:
             return None
         buffer, span = self._buffers[info], info.owned.shifted(-info.span.start)

@@ -52,6 +52,10 @@ def state_precision_of(key: str, asked: str) -> str:
     return "fp32" if key in _WEIGHT_COPIES else asked
 
 
+def is_known_elementwise(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) in _ELEMENTWISE
+
+
 def can_fuse(optimizer: torch.optim.Optimizer, group: dict[str, object]) -> bool:
     """Whether to use the fused kernel, because the user has left the choice to torch.
 

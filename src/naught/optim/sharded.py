@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,7 @@ from naught.optim.kinds import Kind
 from naught.optim.tensorwise import TensorwiseUpdate
 from naught.optim.update import Update, lock_state, options_on_cpu
 from naught.patching import Patches
-from naught.zero.flat import ParamInfo, tp_shard_of
+from naught.zero.flat import FlatBuffer, ParamInfo, tp_shard_of
 from naught.zero.states import ModelStates
 
 _sharded: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -81,6 +82,8 @@ class ShardedOptimizer:
                     raise foreign(self.optimizer, parameter)
                 group_of[info] = index
         if new := [info for info in group_of if info not in self._adopted]:
+            for flat in self._states.flats:
+                flat.wait_update()
             if not isinstance(self.update, ElementwiseUpdate):
                 for info in (info for info in new if info.split):
                     raise needs_whole(self.optimizer, info.name)
@@ -92,13 +95,22 @@ class ShardedOptimizer:
             self._adopted.update(new)
         return group_of
 
-    def update_weights(self, group_of: Mapping[ParamInfo, int]) -> None:
+    def detached(self, optimizer: torch.optim.Optimizer) -> ShardedOptimizer:
+        """A copy that updates the same shards through `optimizer`, by the gradients as they are now."""
+        assert isinstance(self.update, ElementwiseUpdate)
+        other = copy.copy(self)
+        other.optimizer, other.update = optimizer, self.update.detached(optimizer)
+        return other
+
+    def update_weights(
+        self, group_of: Mapping[ParamInfo, int], then: Callable[[FlatBuffer], None] = FlatBuffer.start_all_gather
+    ) -> None:
         """Update these parameters, and start to bring every copy of their weights up to date."""
         group_of = {info: group for info, group in group_of.items() if info.flat.here}
         offloaded = self._states.policy.update_device != self._states.policy.device
         with self._on_cpu() if offloaded else contextlib.nullcontext(), torch.no_grad():
             for flat in self.update.step(group_of):
-                flat.start_all_gather()
+                then(flat)
 
     @contextlib.contextmanager
     def _on_cpu(self) -> Iterator[None]:

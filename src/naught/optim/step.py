@@ -10,6 +10,7 @@ import torch
 
 from naught.errors import NaughtWarning, UsageError
 from naught.optim.kinds import Kind
+from naught.optim.overlap import OverlappedUpdates
 from naught.optim.sharded import ShardedOptimizer
 from naught.zero.flat import ParamInfo
 from naught.zero.forward import ForwardHooks
@@ -22,6 +23,7 @@ class Optimizers:
     def __init__(self, states: ModelStates, forward: ForwardHooks) -> None:
         self._states, self._forward = states, forward
         self.all: list[ShardedOptimizer] = []
+        self._updates = OverlappedUpdates(states)
         self.skipped = 0
         self._checked = 0  # the finalization whose gradients were last checked
         self._non_finite: ParamInfo | None = None  # what that check found
@@ -39,6 +41,7 @@ class Optimizers:
 
     def remove_all(self) -> None:
         """Free the optimizers' state, and give them their own methods back."""
+        self._updates.close()
         while self.all:
             self.all.pop().remove()
 
@@ -64,7 +67,7 @@ class Optimizers:
         if lent := [info.name for info in group_of if info.lent]:
             raise UsageError(f"optimizer.step() would change {lent[0]} inside naught.gathered. End the block first.")
         try:
-            optimizer.update_weights(group_of)
+            self._updates.update(optimizer, group_of)
         except Exception as error:
             states.comms.groups.control.abort(error)
             raise
@@ -107,5 +110,6 @@ class Optimizers:
         return next((info for info in infos if not math.isfinite(state(info).squared_norm)), None)
 
     def close(self) -> None:
+        self._updates.close()
         for optimizer in self.all:
             optimizer.update.close()

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from naught.layout import Layout
+from naught.optim.overlap import can_overlap
 from naught.pipeline.schedule import Do
 from naught.pipeline.simulator import Chunk, Network, simulate
 from naught.planning.machines import Speeds
@@ -83,7 +84,7 @@ class Step:
         """A lower bound that needs no simulation: the busiest rank's compute, the pipeline's bubble and the update."""
         each = self.forward + self.backward
         ahead = np.concatenate([[0], np.cumsum(each)])[: self.config.pipeline_parallel]
-        return float((self._by_rank(each) * self.setting.passes + ahead).max()) + self._update()[0]
+        return float((self._by_rank(each) * self.setting.passes + ahead).max()) + self._update(at_best=True)[0]
 
     def _transfer(self, nbytes: float, count: float, reduction: bool = False, levels: str = "both") -> float:
         """The seconds of `count` gathers or reductions in the shard group, of `nbytes` in all.
@@ -108,8 +109,11 @@ class Step:
             (tier == "disk") / self.speeds.disk + (tier != "device" and self.machine.gpu) / self.speeds.host
         )
 
-    def _update(self) -> tuple[float, float]:
-        """The seconds and bytes of what follows the last backward pass, on the first pipeline rank."""
+    def _update(self, at_best: bool = False) -> tuple[float, float]:
+        """The seconds and bytes of what follows the last backward pass, on the first pipeline rank.
+
+        `at_best` hides the update behind the largest round that a search could choose.
+        """
         config, policy, machine = self.config, self.policy, self.machine
         updated, owners = update_bytes(self.setting), policy.ranks if config.stage else 1
         seconds = updated / (self.speeds.update if policy.update_device == policy.device else self.speeds.host_update)
@@ -118,6 +122,11 @@ class Step:
         if self.setting.tier(config.offload_optimizer) == "disk":
             seconds += (2 * updated - whole / owners) / self.speeds.disk
         seconds += trained / owners / self.speeds.host * (policy.update_device != policy.device)
+        if can_overlap(policy) and self.made.cut is None:
+            # It runs beside the first round's forward pass. On a CPU that hides the disk alone.
+            hidden = seconds if machine.gpu else seconds - updated / self.speeds.update
+            together = self.setting.passes if at_best else self.setting.largest_round
+            seconds -= min(hidden, self.forward[0] * together) * (1 - 1 / self.units[0])
         if config.stage == 0:
             gathered, sent = whole, whole * (policy.ranks - 1) / policy.ranks
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import torch
 from torch import nn
@@ -89,6 +89,13 @@ def tp_shard_of(full: torch.Tensor, split: Split | None) -> torch.Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, split.dim)
 
 
+class RunningUpdate(Pending, Protocol):
+    """The optimizer's update of a flat buffer, on another thread. Any thread may wait for it, any number of times."""
+
+    @property
+    def running(self) -> bool: ...
+
+
 class FlatBuffer:
     """`weights` and `master` hold the span `owned`, and `copy` the span `kept` around it, as `codec` stores them.
     `full` is all the weights in `dtype`, while they are gathered.
@@ -131,6 +138,15 @@ class FlatBuffer:
             self._nothing = torch.full((), torch.nan if is_real(dtype) else 0, device=self.device).to(dtype)
         self.weights = self.copy = Resident(self._nothing.new_empty(0))
         self._refreshing: Pending = DONE
+        self._update: RunningUpdate | None = None
+
+    def set_update(self, update: RunningUpdate) -> None:
+        self._update = update
+
+    def wait_update(self) -> None:
+        """Call this before any access to the weights, the gradient's shard or the optimizer's state."""
+        if self._update is not None:
+            self._update.wait()
 
     @property
     def footprint(self) -> Footprint:
@@ -139,6 +155,7 @@ class FlatBuffer:
     @property
     def precise(self) -> Stored:
         """The owned weights at the best precision that is kept: what the optimizer updates."""
+        self.wait_update()
         return self.weights if self.master is None else self.master
 
     def placeholder(self, info: ParamInfo) -> torch.Tensor:
@@ -174,19 +191,21 @@ class FlatBuffer:
 
     def read(self, span: Span, out: torch.Tensor) -> None:
         """Fill `out` with the weights that a pass computes with, in a span that this rank owns."""
+        self.wait_update()
         self.codec.decode(self.weights, out, span.start - self.owned.start)
 
     def read_precise(self, span: Span, out: torch.Tensor) -> None:
         if self.master is None:
             self.read(span, out)
         else:
-            read_into(out, self.master, span.start - self.owned.start)
+            read_into(out, self.precise, span.start - self.owned.start)
 
     def write(self, span: Span, values: torch.Tensor, changes_only: bool = False) -> None:
         """Set a span of the weights, in every copy that this rank answers for.
 
         With `changes_only`, an element that equals its compute weight keeps its more precise master.
         """
+        self.wait_update()
         if self.here and (mine := span & self.owned).size:
             start, own = mine.start - self.owned.start, values[mine.within(span)]
             if changes_only and self.precise.dtype != self.dtype:
@@ -219,15 +238,18 @@ class FlatBuffer:
             transport.intra_node.barrier()  # the other rails' parts of the shared copy are then there too
 
     def wait_all_gather(self) -> None:
+        self.wait_update()
         self._refreshing.wait()
         self._refreshing = DONE
 
     def read_ahead(self) -> None:
-        self.copy.read_ahead(0, self.copy.numel, self.device)
+        if self._update is None or not self._update.running:  # or it would read weights that are about to change
+            self.copy.read_ahead(0, self.copy.numel, self.device)
 
     def all_gather_into(self, full: torch.Tensor) -> None:
         """Gather all the weights. It is work for the stream, so it follows any `start_all_gather`."""
         transport = self.group.transport
+        self.wait_update()
         self.codec.decode(self.copy, full[self.kept.start : self.kept.stop])
         if self.kept == self.owned:
             transport.all_gather(full, self.policy.quantizes_weights(self.dtype))
@@ -236,5 +258,5 @@ class FlatBuffer:
 
     def close(self) -> None:
         self.weights = self.copy = Resident(self._nothing.new_empty(0))
-        self.master = self.full = None
+        self.master = self.full = self._update = None
         self._refreshing = DONE

@@ -19,6 +19,7 @@ The shard holds a sum over ranks at the loss scale. Averaging, unscaling and cli
 
 from __future__ import annotations
 
+import copy
 import enum
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -138,7 +139,15 @@ class GradBuffer:
         accumulated = self.phase is GradPhase.ACCUMULATING or self._policy.config.stage == 0
         return Op.REDUCE_SCATTER_ACCUMULATED if accumulated else Op.REDUCE_SCATTER
 
+    def snapshot(self) -> GradBuffer:
+        """The same shard, with factors that `zero` and `scale` no longer change, for an update to read."""
+        other = copy.copy(self)
+        other.states = {info: copy.copy(state) for info, state in self.states.items()}
+        return other
+
     def allocate(self) -> Stored:
+        """Return the shard, which no update reads any more."""
+        self.flat.wait_update()
         if self.shard is None:
             flat = self.flat
             flat.unfreeze()

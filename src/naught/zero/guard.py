@@ -264,6 +264,7 @@ class ReadOnly(torch.Tensor):
 
     def plain(self) -> torch.Tensor:
         info = self.info
+        info.flat.wait_update()
         if not info.flat.policy.resident and private.version(info.parameter) != self.taken_at:
             raise UsageError(
                 f"This view of the sharded parameter {info.name} was taken before the weights last changed, and is "

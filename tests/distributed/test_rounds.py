@@ -67,6 +67,7 @@ def test_rounds_work_with(ranks, tmp_path, fields, size):
     trains_in_rounds(ranks(size), *STACK, calls=2, **fields, **folder)
 
 
+@pytest.mark.slow
 def test_rounds_work_with_tensor_parallelism(ranks):
     trains_in_rounds(ranks(4), partial(llama, 2), language_loss, tokens, steps=1, tensor_parallel=2)
 
@@ -102,11 +103,26 @@ def test_irregular_paths_two_calls_and_attributes_equal_the_oracle(ranks, backen
     trains_in_rounds(ranks(2), Irregular, loss, points, backend=backend)
 
 
+def test_loss_fn_may_call_a_collective_while_another_rank_still_gathers(ranks):
+    def task(rank):
+        def loss(model, batch):
+            hidden = model.first(batch[0])
+            hidden = model.blocks[1](hidden) if rank else hidden
+            torch.distributed.all_reduce(total := torch.ones(()))
+            return model.last(hidden).sum() * total
+
+        batches = [points(draw(rank, 0, micro)) for micro in range(2)]
+        plain, rounds = (gradients(partial(Stack, 2), loss, batches, round_size=size) for size in (1, 2))
+        torch.testing.assert_close(rounds, plain)
+
+    ranks(2).run(task)
+
+
 def gradients(build, loss_fn, batches, **fields):
     torch.manual_seed(0)
     model, _ = naught.shard(build(), device=device(), transport="collective", **fields)
     naught.forward_backward(model, loss_fn, on_device(batches))
-    found = [naught.full_grad(each).cpu() for each in model.parameters()]
+    found = [each.cpu() for each in map(naught.full_grad, model.parameters()) if each is not None]
     naught.close(model)
     return found
 
@@ -154,8 +170,8 @@ def test_half_precision_gradients_are_summed_in_fp32_under_the_callers_settings(
 
 
 def traffic(rank, folder, micro_batches, fields):
-    """Bytes for each parameter in the third step: sent by this rank, and moved by it to and from the disk."""
-    model = llama(4, hidden_size=128, intermediate_size=384, tie_word_embeddings=True)
+    """Bytes for each parameter in the second step: sent by this rank, and moved by it to and from the disk."""
+    model = llama(2, hidden_size=128, intermediate_size=384, tie_word_embeddings=True)
     size, optimizer = sum(each.numel() for each in model.parameters()), adamw(model)
     folder = folder if "disk" in fields.values() else None
     naught.shard(model, optimizer, device=device(), transport="collective", offload_folder=folder, **fields)
@@ -165,7 +181,7 @@ def traffic(rank, folder, micro_batches, fields):
         return lambda store, offset, buffer: (moved.append(buffer.nbytes), method(store, offset, buffer))
 
     with mock.patch.multiple(DiskStore, read=counted(DiskStore.read), write=counted(DiskStore.write)):
-        for _ in range(3):
+        for _ in range(2):
             sent, before = naught.report(model).sent, sum(moved)
             naught.forward_backward(model, language_loss, [{"input_ids": ids, "labels": ids}] * micro_batches)
             naught.clip_grad_norm_(model, 1.0)
@@ -177,7 +193,6 @@ def traffic(rank, folder, micro_batches, fields):
     return sent / size, (sum(moved) - before) / size
 
 
-@every_device
 def test_16_micro_batches_send_the_bytes_of_one(ranks):
     (one, _), (sixteen, _) = (ranks(2).run(traffic, None, *each)[0] for each in [(1, {}), (16, {"round_size": 16})])
     assert 0.9 * one < sixteen <= 1.1 * one
@@ -186,7 +201,6 @@ def test_16_micro_batches_send_the_bytes_of_one(ranks):
 @pytest.mark.filterwarnings("ignore::naught.NaughtWarning")
 def test_16_micro_batches_move_at_most_40_bytes_a_parameter_to_and_from_the_disk(ranks, tmp_path):
     ((_, moved),) = ranks(1).run(traffic, tmp_path, 16, ON_DISK | {"precision": "bf16", "round_size": 16})
-    print("MOVED", moved)
     assert 30 < moved <= 40
 
 

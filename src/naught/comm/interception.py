@@ -20,6 +20,12 @@ from naught.comm.scheduler import CollectiveScheduler
 
 OWN_GROUP = "naught"  # the description of every process group that naught makes
 _POINT_TO_POINT = ("send", "recv")
+_stand_ins: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+def add_training_thread(thread: threading.Thread) -> None:
+    """Say that `thread` runs only while the thread that trains waits for it, so it may use the scheduler too."""
+    _stand_ins.add(thread)
 
 
 class _Interceptor:
@@ -35,7 +41,8 @@ class _Interceptor:
     def _before(self, operator: str, group: dist.ProcessGroup) -> None:
         scheduler = None if self._scheduler is None else self._scheduler()
         # Only the thread that trains may use the scheduler. On a GPU, autograd's thread takes its place in backward.
-        training = threading.current_thread() is self._thread or private.backward_id() is not None
+        thread = threading.current_thread()
+        training = thread is self._thread or thread in _stand_ins or private.backward_id() is not None
         if scheduler is None or not training or group.group_desc == OWN_GROUP:
             return
         ranks = () if operator.startswith(_POINT_TO_POINT) else private.group_ranks(group)

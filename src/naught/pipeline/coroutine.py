@@ -20,6 +20,7 @@ from queue import SimpleQueue
 import torch
 
 from naught import private
+from naught.comm.interception import add_training_thread
 
 Work = Callable[[], object]
 
@@ -110,6 +111,7 @@ class Coroutine:
         self._error: BaseException | None = None
         self.finished = True
         self._thread = threading.Thread(target=_serve, args=[self._calls], name="naught-micro-batch", daemon=True)
+        add_training_thread(self._thread)
         self._thread.start()
         self._stop = weakref.finalize(self, self._calls.put, None)
         self._stop.atexit = False

@@ -97,7 +97,7 @@ def eventful_run(rank, folder, fields):
         (1, OPTIMIZER | {"stage": 2}),
         (2, OPTIMIZER | {"stage": 0}),
         (2, EVERYTHING | {"precision": "fp16", "loss_scale": 16.0}),
-        (2, OPTIMIZER),
+        (2, OPTIMIZER | {"state_precision": "int8"}),
     ],
     ids=str,
 )

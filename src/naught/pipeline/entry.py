@@ -27,7 +27,7 @@ def connect(engine: Engine, spec: ShardSpec) -> None:
     if spec.cut is not None:
         engine.set_pipeline(Pipeline(engine, spec.cut))
     elif (size := spec.config.round_size or 1) > 1:
-        engine.set_pipeline(Rounds(engine, spec.scopes, size))
+        engine.set_pipeline(Rounds(engine, size))
 
 
 def forward_backward(engines: Sequence[Engine], loss_fn: Callable[[Any], Any], micro_batches: Iterable[Any]) -> Tensor:

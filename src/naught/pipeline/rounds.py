@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from naught import private
 from naught.engine.engine import Engine
@@ -30,20 +30,17 @@ from naught.zero.flat import ParamInfo
 from naught.zero.gradient import GradBuffer
 from naught.zero.guard import find_info
 from naught.zero.loss_scale import LossScaler
-from naught.zero.scopes import Scope
 from naught.zero.unit import Unit
 
 
 class Rounds:
     """The executor of a model with `round_size` and no pipeline."""
 
-    def __init__(self, engine: Engine, scopes: Sequence[Scope], size: int) -> None:
+    def __init__(self, engine: Engine, size: int) -> None:
         self.engine, self.size = engine, size
-        self.names = {
-            module: name for prefix, root in engine.roots for name, module in root.named_modules(None, prefix)
-        }
-        units = {scope.module for scope in scopes}
-        self.parents = {each for each in self.names if any(m in units for m in each.modules() if m is not each)}
+        self.names: dict[nn.Module, str] = {}
+        self.parents: set[nn.Module] = set()  # the modules whose forward spans several units
+        self._units_seen = 0
         self._coroutines: list[Coroutine] = []
         self._round: _Round | None = None
 
@@ -68,6 +65,14 @@ class Rounds:
                     self._round.play([calls[index] for index in members])
                 finally:
                     self._round = None
+
+    def look_at_model(self) -> None:
+        """Find its modules, if it is new or has grown."""
+        engine = self.engine
+        if self._units_seen != len(engine.states.units):
+            self._units_seen, hooked = len(engine.states.units), engine.forward.needs
+            self.names = {m: name for prefix, root in engine.roots for name, m in root.named_modules(None, prefix)}
+            self.parents = {each for each in self.names if any(m in hooked for m in each.modules() if m is not each)}
 
     def before_backward(self, loss: Tensor) -> None:
         """Check that a micro-batch's graph is its own, and have tied weights' gradients accumulated as they come.
@@ -101,7 +106,7 @@ def _accumulate(info: ParamInfo, index: int, gradients: tuple[Tensor | None, ...
 
 
 @dataclass(eq=False)
-class _Call:
+class _MicroBatch:
     """One micro-batch of a round, and the unit for whose turn it waits."""
 
     index: int
@@ -117,7 +122,9 @@ class _Round:
         self._engines = [each.engine for each in models]
         self._device = self._engines[0].device
         self._places = {unit: at for at, unit in enumerate(u for each in self._engines for u in each.states.units)}
-        self._calls = [_Call(index, coroutine) for index, coroutine in enumerate(coroutines)]
+        self._calls = [_MicroBatch(index, coroutine) for index, coroutine in enumerate(coroutines)]
+        for each in models:
+            each.look_at_model()
         names = {module: name for each in models for module, name in each.names.items()}
         self._attributes = Attributes(names, set().union(*(each.parents for each in models)), len(coroutines))
         self._complete: dict[GradBuffer, Engine] = {}  # since the turn began
@@ -145,15 +152,15 @@ class _Round:
                     self._complete.pop(buffer := next(iter(self._complete))).states.grad_sync.reduce(buffer)
                 ready = self._next_turn()
 
-    def _next_turn(self) -> list[_Call]:
+    def _next_turn(self) -> list[_MicroBatch]:
         """Give the turn to the nearest unit that is wanted, so that calls on different paths meet again."""
         waiting = {call: call.wants for call in self._calls if call.wants is not None}
         if not waiting:
             return []
-        place = -1 if self._turn is None else self._places[self._turn]
+        place = -1 if self._turn is None else self._places.get(self._turn, 0)
 
-        def distance(call: _Call) -> tuple[bool, int]:
-            ahead = self._places[waiting[call]] - place
+        def distance(call: _MicroBatch) -> tuple[bool, int]:
+            ahead = self._places.get(waiting[call], 0) - place  # a unit may have been added in this round
             return call.in_backward, (-ahead if call.in_backward else ahead) % len(self._places)
 
         first = min(waiting, key=distance)

@@ -32,7 +32,8 @@ def sample(sizes, pinned, share, seed, name=""):
         missing = set().union(*cases).difference(*(cases[number] for number in pinned)) if len(sizes) > 1 else set()
         while len(chosen) < least or missing:
             free = [number for number in others if number not in chosen]
-            useful = [number for number in free if cases[number] & missing] or free
+            # Every sample begins with a case that has not run, or some might never be reached.
+            useful = [number for number in free if chosen and cases[number] & missing] or free
             chosen.append(max(useful, key=lambda number: (number not in done, len(cases[number] & missing))))
             missing -= cases[chosen[-1]]
         done.update(chosen)

@@ -272,6 +272,13 @@ def test_sft_takes_its_deepspeed_argument_without_deepspeed(ranks, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)("5 6").input_ids == [5, 6]
 
 
+@pytest.mark.parametrize("kind", [TrainingArguments, SFTConfig])
+def test_the_deepspeed_flag_is_parsed(tmp_path, kind):
+    with launched():
+        flags = ["--output_dir", str(tmp_path), "--bf16", "false", "--deepspeed", "ds.json"]
+        assert transformers.HfArgumentParser(kind).parse_args_into_dataclasses(flags)[0].deepspeed == "ds.json"
+
+
 def preferred(folder, config, reference, **changes):
     kind, own = (trl.DPOTrainer, {}) if config is None else (DPOTrainer, {"naught": config})
     own |= {"peft_config": peft.LoraConfig(r=2, target_modules=["v_proj"])} if reference == "base" else {}

@@ -49,7 +49,7 @@ _NAMES = {
 class ArgumentsMixin:
     """Keeps DeepSpeed and FSDP out of TrainingArguments, so that `deepspeed=` works without DeepSpeed installed."""
 
-    deepspeed: Any
+    # No annotations here: HfArgumentParser would take them for the types of the arguments.
 
     def __post_init__(self) -> None:
         launch.take_over()

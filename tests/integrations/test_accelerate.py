@@ -4,6 +4,7 @@ import dataclasses
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import accelerate
 import pytest
@@ -172,12 +173,34 @@ def test_the_program_wins_over_the_launch_configuration_and_says_so():
         ({}, lambda: Accelerator().clip_grad_value_([], 1), "clip_grad_value_"),
         ({}, lambda: Accelerator().clip_grad_norm_([], 1, norm_type=1), "norm_type=1"),
         ({}, lambda: Accelerator().save_model(Stack(), "model", max_shard_size="1GB"), "max_shard_size"),
-        ({}, lambda: Accelerator().register_save_state_pre_hook(print), "register_save_state_pre_hook"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(variables, use, message):
     with launched(**variables), pytest.raises(naught.NaughtError, match=message):
         use()
+
+
+def with_hooks(folder):
+    accelerator, seen = Accelerator(naught=COLLECTIVE), []
+
+    def on_save(models, weights, where):
+        norm = weights.pop()["last.weight"].norm()
+        if accelerator.is_main_process:
+            Path(where, "note").write_text(f"{len(models)} {norm:.4f}")
+
+    accelerator.register_save_state_pre_hook(on_save)
+    accelerator.register_load_state_pre_hook(lambda models, where: seen.append(Path(where, "note").read_text()))
+    torch.manual_seed(0)
+    model = Stack()
+    expected = f"1 {model.last.weight.norm():.4f}"
+    accelerator.prepare(model, sgd(model))
+    accelerator.save_state(folder)
+    accelerator.load_state(folder)
+    assert seen == [expected]
+
+
+def test_the_hooks_of_save_state_and_load_state_run(ranks, tmp_path):
+    on(ranks(2), with_hooks, tmp_path / "state")
 
 
 def test_a_missing_library_is_named_with_its_extra():

@@ -116,6 +116,29 @@ def test_losses_metrics_and_weights_are_the_stock_trainers(ranks, fields, build,
         same(seen, expected)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+def cut_short(fields, sized):
+    """Rank 1 has three batches, and so has the one process. Rank 0 has four."""
+    batches = list(loader())[: 4 if size() > 1 and torch.distributed.get_rank() == 0 else 3]
+    model, trainer = Regression(), trainer_of(fields, accumulate_grad_batches=2)
+    trainer.fit(model, DataLoader(batches if sized else Stream(batches), batch_size=None), loader(16))
+    return weights_of(model, fields) | {"steps": trainer.global_step, "error": trainer.callback_metrics["error"]}
+
+
+@pytest.mark.parametrize("sized", [False, True])
+def test_an_epoch_ends_on_all_ranks_when_one_has_no_more_batches(ranks, sized):
+    expected = alone(cut_short, None, sized)
+    for seen in on(ranks(2), cut_short, COLLECTIVE, sized):
+        same(seen, expected)
+
+
 def saving(folder, fields, resume=None):
     keep = ModelCheckpoint(folder, "{epoch}", monitor="epoch", mode="max", save_top_k=2, save_last=True)
     options = CLIPPED | {"max_epochs": 3, "enable_checkpointing": True, "callbacks": [keep]}

@@ -1,13 +1,17 @@
 """transformers' Trainer and TRL's trainers on naught, against the stock ones in one process on the same batches."""
 
 import dataclasses
+import functools
 import json
 import re
+import types
 import warnings
+from pathlib import Path
 
 import datasets
 import peft
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -18,6 +22,7 @@ from trainer_cases import alone, example, launched, on, same, size, without_unpi
 
 import naught
 from naught import Config
+from naught.integrations import releases
 from naught.integrations.transformers import ArgumentsMixin, Trainer, TrainerMixin, TrainingArguments
 
 COLLECTIVE = Config(transport="collective")
@@ -192,6 +197,101 @@ def test_lora_saves_an_adapter_that_peft_loads_and_checkpoints_without_the_base(
     same(alone(with_adapter, tmp_path, Config(), tmp_path / "checkpoint-2"), expected)
 
 
+def with_statistics_and_a_resting_adapter(folder, config, seed, resume=None):
+    torch.manual_seed(0)
+    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "layer_type": "basic", "num_labels": 3}
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes))
+    adapter = peft.LoraConfig(r=2, target_modules=["convolution"], modules_to_save=["classifier"])
+    model = peft.get_peft_model(model, adapter)
+    data = [{"pixel_values": 2 + 3 * torch.randn(3, 16, 16), "labels": index % 3} for index in range(32)]
+    torch.manual_seed(seed)
+    model.add_adapter("resting", peft.LoraConfig(r=2, target_modules=["convolution"]))
+    options = {"save_strategy": "steps", "save_steps": 2, "remove_unused_columns": False, "learning_rate": 0.02}
+    trainer = Trainer(model, arguments(folder, **options), train_dataset=data, naught=config)
+    trainer.train(resume)
+    return outcome(trainer)
+
+
+def test_batch_norm_statistics_and_resting_adapters_come_back(ranks, tmp_path):
+    run = functools.partial(on, ranks(2), with_statistics_and_a_resting_adapter, tmp_path, COLLECTIVE)
+    whole = run(1)
+    torch.testing.assert_close(run(2, tmp_path / "checkpoint-2"), whole, rtol=0, atol=0)
+
+
+class Encoder(torch.nn.Module):
+    """Saves itself as sentence-transformers' models do: a Hugging Face model, and a folder for another layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = model_of(), torch.nn.Linear(VOCABULARY, 1)
+
+    def forward(self, input_ids, attention_mask, labels):
+        return {"loss": self.head(self.body(input_ids).logits[:, :3]).square().mean()}
+
+
+class Framework(transformers.Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        self.model.body.save_pretrained(output_dir)
+        Path(output_dir, "head").mkdir()
+        safetensors.torch.save_file(self.model.head.state_dict(), Path(output_dir, "head/model.safetensors"))
+
+
+def saved_by_a_framework(folder, config):
+    kind, own = (Framework, {}) if config is None else (type("Ours", (TrainerMixin, Framework), {}), {"naught": config})
+    trainer = kind(Encoder(), arguments(folder, max_steps=2), collate, records(), **own)
+    trainer.train()
+    trainer.save_model()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    if config is not None:
+        with pytest.raises((FileExistsError, naught.CheckpointError), match="File exists"):
+            trainer.save_model()
+    return dict(saved) | safetensors.torch.load_file(folder / "head/model.safetensors")
+
+
+def test_a_subclass_saves_in_its_own_way_and_its_failure_reaches_all_ranks(ranks, tmp_path):
+    expected = alone(saved_by_a_framework, tmp_path / "stock", None)
+    for seen in on(ranks(2), saved_by_a_framework, tmp_path / "ours", COLLECTIVE):
+        same(seen, expected)
+
+
+def with_class_weights(folder, config):
+    def loss(outputs, labels, num_items_in_batch):
+        weights = torch.linspace(1, 3, VOCABULARY)
+        return torch.nn.functional.cross_entropy(outputs.logits[:, 0], labels[:, 1], weights, reduction="sum") / 8
+
+    trainer = trainer_of(folder, config, bf16=True, use_cpu=True, max_steps=2, average_tokens_across_devices=True)
+    trainer.compute_loss_func = loss
+    trainer.train()
+    return outcome(trainer)["loss"]
+
+
+def test_in_bf16_a_loss_may_use_fp32_tensors(ranks, tmp_path):
+    expected = alone(with_class_weights, tmp_path, None)
+    for seen in on(ranks(2), with_class_weights, tmp_path, COLLECTIVE):
+        torch.testing.assert_close(seen, expected, rtol=4 * torch.finfo(torch.bfloat16).eps, atol=0)
+
+
+def short_of_memory(folder):
+    """The last rank fails in the backward pass of its second micro-batch, unless that has at most two examples."""
+    trainer, passes = trainer_of(folder, COLLECTIVE, auto_find_batch_size=True, per_device_train_batch_size=4), []
+
+    def check(gradient):
+        passes.append(len(gradient))
+        if trainer.args.process_index == 1 and len(passes) % 2 == 0 and len(gradient) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.")
+
+    trainer.model.model.layers[0].register_forward_hook(lambda _, inputs, output: output.register_hook(check) and None)
+    trainer.train()
+    assert passes[:6] == [4, 4, 3, 3, 2, 2]
+    return outcome(trainer)
+
+
+def test_all_ranks_lower_the_batch_size_when_one_runs_out_of_memory(ranks, tmp_path):
+    expected = alone(trained, tmp_path, None)
+    for seen in on(ranks(2), short_of_memory, tmp_path):
+        same(seen, expected)
+
+
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
     pass
 
@@ -256,8 +356,8 @@ def table(**seeds):
     return datasets.Dataset.from_dict(columns)
 
 
-def supervised(folder, file):
-    args = arguments(folder, SFTConfig if file else trl.SFTConfig, deepspeed=file, max_steps=3)
+def supervised(folder, file, **changes):
+    args = arguments(folder, SFTConfig if file else trl.SFTConfig, deepspeed=file, max_steps=3, **changes)
     kind = SFTTrainer if file else trl.SFTTrainer
     trainer = kind(model_of(), args, train_dataset=table(prompt=0, completion=1), processing_class=tokenizer())
     trainer.train()
@@ -270,6 +370,14 @@ def test_sft_takes_its_deepspeed_argument_without_deepspeed(ranks, tmp_path):
     for seen in on(ranks(2), supervised, tmp_path, {"zero_optimization": {"stage": 3}}):
         same(seen, expected)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)("5 6").input_ids == [5, 6]
+
+
+@pytest.mark.slow
+def test_sft_trains_a_compiled_model(ranks, tmp_path):
+    expected = alone(supervised, tmp_path / "stock", None)
+    options = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
+    for seen in on(ranks(2), supervised, tmp_path, {"zero_optimization": {"stage": 3}}, **options):
+        same(seen, expected)
 
 
 @pytest.mark.parametrize("kind", [TrainingArguments, SFTConfig])
@@ -366,7 +474,6 @@ def test_fp16_scales_the_loss_and_a_skipped_step_holds_the_scheduler(ranks, tmp_
     ("config", "changes", "message"),
     [
         (Config(), {"fsdp": True}, "honour fsdp"),
-        (Config(), {"auto_find_batch_size": True}, "honour auto_find_batch_size"),
         (Config(), {"save_on_each_node": True}, "honour save_on_each_node"),
         (Config(), {"enable_jit_checkpoint": True}, "honour enable_jit_checkpoint"),
         (Config(), {"ddp_broadcast_buffers": True}, "honour ddp_broadcast_buffers"),
@@ -407,6 +514,19 @@ def test_the_stock_arguments_follow_a_launch_for_fsdp(tmp_path):
         trainer = Trainer(model_of(), arguments(tmp_path, transformers.TrainingArguments, ddp_timeout=60))
     expected = Config(stage=2, precision="bf16", timeout=60)
     assert dataclasses.replace(trainer.accelerator.naught_config, device=None) == expected
+
+
+def test_a_release_that_does_not_fit_is_named_with_those_that_do():
+    def release(version):
+        return types.SimpleNamespace(__name__="transformers", __version__=version)
+
+    releases.check_release(release("5.17.0"))
+    releases.check_release(release("5.40.0.dev0"))
+    for version in "4.57.1", "5.9.0", "6.0.0rc1":
+        with pytest.raises(naught.ConfigError, match=f'transformers {version}: .*install "transformers>=5.17,<5.28"'):
+            releases.check_release(release(version))
+    with pytest.raises(naught.ConfigError, match=r"5.40.0: its Trainer has no _renamed\."):
+        releases.check_overrides(release("5.40.0"), transformers.Trainer, "_save _renamed")
 
 
 def test_the_example_learns(ranks, tmp_path):

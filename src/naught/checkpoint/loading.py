@@ -20,13 +20,16 @@ from naught.optim.update import State, Update, first_state
 from naught.zero.policy import master_dtype
 
 
-def load(where: folder.Folder, model: Any, optimizer: Any) -> Any:
+def load(
+    where: folder.Folder, model: Any, optimizer: Any, required: validation.Required = "all", random: bool = True
+) -> Any:
+    """`required` is what the checkpoint must have of the model. Without `random` the random states stay as they are."""
     path = folder.path_of(where)
     stateful = Stateful(model, optimizer, "naught.load()")
     control = stateful.control
     failed = f"Could not load {path}"
     stateful.run_on_all_ranks(background.finish, failed)
-    loader = _Loader(stateful, path)
+    loader = _Loader(stateful, path, required, random)
     if len(set(stateful.run_on_all_ranks(loader.match, failed))) > 1:
         raise CheckpointError(f"The ranks see different checkpoints in {path}. Give all the same, shared folder.")
     loader.check_base()
@@ -52,8 +55,8 @@ def load(where: folder.Folder, model: Any, optimizer: Any) -> Any:
 
 
 class _Loader:
-    def __init__(self, stateful: Stateful, path: Path) -> None:
-        self._stateful, self._path = stateful, path
+    def __init__(self, stateful: Stateful, path: Path, required: validation.Required, random: bool) -> None:
+        self._stateful, self._path, self._required, self._with_random = stateful, path, required, random
 
     def match(self) -> str:
         stateful = self._stateful
@@ -61,7 +64,7 @@ class _Loader:
         self._checkpoint = checkpoint = CheckpointReader(self._path)
         with checkpoint.parsing():
             self._left_out = frozen.take_left_out(checkpoint, stateful)
-            self._keys = validation.match_models(checkpoint, stateful)
+            self._keys = validation.match_models(checkpoint, stateful, self._required)
             self.notes = validation.match_optimizers(checkpoint, stateful, self._keys)
         return checkpoint.contents["data"]
 
@@ -78,7 +81,7 @@ class _Loader:
             own = contents["ranks"][stateful.rank] if len(contents["ranks"]) == stateful.size else {}
             own = own if own.get("mesh", [stateful.size, 1, 1]) == stateful.mesh else {}
             self.extra = checkpoint.value(own.get("extra", contents["extra"]))
-            self._random = checkpoint.value(own.get("random"))
+            self._random = checkpoint.value(own.get("random")) if self._with_random else None
             self._passes = own.get("passes", [None] * len(stateful.models))
             self._buffers = [record["buffers"] for record in contents["models"]]
             for index, buffers in enumerate(own.get("buffers", [])):
@@ -97,7 +100,8 @@ class _Loader:
             _set_options(optimizer, *settings)
             update = stateful.update_of(optimizer)
             for group, weight in stateful.members(optimizer):
-                self._load_state(optimizer, update, group, weight, record["state"].get(self._keys[weight]))
+                if weight in self._keys:
+                    self._load_state(optimizer, update, group, weight, record["state"].get(self._keys[weight]))
         for weight, key in self._keys.items():
             if (info := weight.info) is None:
                 self._checkpoint.fill(key, boxes.full(weight.shape), weight.parameter.detach())
@@ -150,6 +154,8 @@ class _Loader:
             for name, module in model.module.named_modules(remove_duplicate=False)
         }
         for name, buffer in model.buffers.items():
+            if name not in buffers:
+                continue
             if name.endswith(EXTRA_STATE):
                 modules[name.removesuffix(EXTRA_STATE)].set_extra_state(self._checkpoint.value(buffers[name]))
             elif isinstance(buffer, torch.Tensor):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -107,6 +108,13 @@ def catch_up(models: Iterable[nn.Module]) -> None:
         if first is not None and (info := find_info(first)) is not None and not info.engine.closed:
             with api.uneven(as_module([first])):  # a rank that waits serves all its models
                 return
+
+
+def from_all(model: nn.Module, call: str, value: Any) -> list[Any]:
+    """Each rank's `value`, once all are in `call`. A rank that waits serves the others."""
+    engine = engine_of(as_module([next(model.parameters())]))
+    engine.barrier(call)
+    return engine.groups.world.control.all_gather_object(value)
 
 
 def clip(parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2) -> torch.Tensor:

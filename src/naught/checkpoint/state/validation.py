@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -14,14 +14,17 @@ from naught.errors import CheckpointError
 from naught.optim.elementwise import ElementwiseUpdate
 from naught.zero.policy import is_real
 
+# What a checkpoint must have of the model. Only with "none" may it also have names that the model lacks.
+Required = Literal["all", "trainable", "none"]
+
 
 def some(names: Iterable[str], limit: int = 5) -> str:
     names = list(names)
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def match_models(checkpoint: CheckpointReader, stateful: Stateful) -> dict[Weight, str]:
-    """Return the key of each parameter's tensor."""
+def match_models(checkpoint: CheckpointReader, stateful: Stateful, required: Required) -> dict[Weight, str]:
+    """Return the key of the tensor of each parameter that the checkpoint has."""
     records = checkpoint.contents["models"]
     if len(records) != len(stateful.models):
         raise CheckpointError(
@@ -31,8 +34,10 @@ def match_models(checkpoint: CheckpointReader, stateful: Stateful) -> dict[Weigh
     keys: dict[Weight, str] = {}
     owners: dict[str, Weight] = {}
     for model, record in zip(stateful.models, records, strict=True):
-        problems = _differences(checkpoint, model, record)
+        problems = _differences(checkpoint, model, record, required)
         for name, weight in model.weights.items() if not problems else ():
+            if name not in record["parameters"]:
+                continue
             key = record["parameters"][name]["tensor"]
             if keys.setdefault(weight, key) != key:
                 problems.append(f"{name} is tied to {weight.name} in the model, but not in the checkpoint")
@@ -47,13 +52,18 @@ def match_models(checkpoint: CheckpointReader, stateful: Stateful) -> dict[Weigh
     return keys
 
 
-def _differences(checkpoint: CheckpointReader, model: Model, record: Mapping[str, Any]) -> list[str]:
+def _differences(
+    checkpoint: CheckpointReader, model: Model, record: Mapping[str, Any], required: Required
+) -> list[str]:
     problems = []
+    trainable = {weight.name for weight in model.weights.values() if weight.parameter.requires_grad}
     for kind, ours, theirs in (
         ("parameter", model.weights, record["parameters"]),
         ("buffer", model.buffers, record["buffers"]),
     ):
-        if missing := [name for name in ours if name not in theirs]:
+        if required == "none":
+            break
+        if missing := [name for name in ours if name not in theirs and (required == "all" or name in trainable)]:
             problems.append(f"it lacks the {kind} {some(missing)}")
         if unknown := [name for name in theirs if name not in ours]:
             problems.append(f"the model lacks the {kind} {some(unknown)}")
@@ -101,7 +111,7 @@ def match_optimizers(checkpoint: CheckpointReader, stateful: Stateful, keys: Map
     for kind, optimizer, record in zip(given, stateful.optimizers, records, strict=True):
         if (count := len(record["groups"])) != len(optimizer.param_groups):
             raise refusal(f"has {count} group(s) of parameters in {kind}, not {len(optimizer.param_groups)}")
-        groups = {keys[weight]: group for group, weight in stateful.members(optimizer)}
+        groups = {keys[weight]: group for group, weight in stateful.members(optimizer) if weight in keys}
         for key, group in groups.items():
             if record["parameters"].get(key, group) != group:
                 raise refusal(f"has {names[key]} in group {record['parameters'][key]} of {kind}, not in group {group}")
@@ -120,6 +130,6 @@ def match_optimizers(checkpoint: CheckpointReader, stateful: Stateful, keys: Map
                 )
         if new := [names[key] for key in groups if key not in record["parameters"]]:
             notes.append(f"{kind} did not train {some(new)} when it was saved, so their state starts afresh.")
-        if gone := [names[key] for key in record["state"] if key not in groups]:
+        if gone := [names.get(key, key) for key in record["state"] if key not in groups]:
             notes.append(f"{kind} no longer trains {some(gone)}, so their saved state is not used.")
     return notes

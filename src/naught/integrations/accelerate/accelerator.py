@@ -16,9 +16,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from naught import api, deepspeed_config
 from naught.config import Config, Precision
 from naught.errors import ConfigError, UsageError
-from naught.integrations import choice, stepwise
+from naught.integrations import choice, releases, stepwise
 from naught.integrations.accelerate import dummies, launch, states
 
+releases.check_overrides(accelerate, accelerate.Accelerator, "_prepare_device_mesh")
 _PLUGINS = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "torch_tp_plugin")
 _NAMES = {"precision": "mixed_precision", "accumulation": "gradient_accumulation_steps"}
 
@@ -214,14 +215,6 @@ class Accelerator(accelerate.Accelerator):
     def load_state(self, input_dir: states.Folder | None = None, **options: Any) -> None:
         _refuse("load_state", options)
         states.load(self, input_dir)
-
-    def register_save_state_pre_hook(self, hook: Any) -> NoReturn:
-        raise UsageError(
-            "register_save_state_pre_hook and register_load_state_pre_hook hand whole weights to a hook, and naught "
-            "gathers none for a checkpoint. Use save_model beside save_state, or register_for_checkpointing."
-        )
-
-    register_load_state_pre_hook = register_save_state_pre_hook
 
 
 def _refuse(call: str, options: dict[str, Any]) -> None:

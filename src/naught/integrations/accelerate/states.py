@@ -43,6 +43,12 @@ def save(accelerator: Any, folder: Folder | None) -> Path:
     elif folder is None:
         raise ConfigError("save_state needs output_dir, or ProjectConfiguration(automatic_checkpoint_naming=True).")
     models, optimizers, others = _parts(accelerator)
+    if hooks := accelerator._save_model_state_pre_hook.values():
+        # The tensors stay sharded until a hook reads them. Whatever it takes out of the list is saved all the same.
+        weights = [model.state_dict(keep_vars=True) for model in models]
+        os.makedirs(folder, exist_ok=True)
+        for hook in hooks:
+            hook(list(models), weights, os.fspath(folder))
     extra = {kind: [each.state_dict() for each in objects] for kind, objects in others.items()}
     api.save(folder, models, optimizers, extra | {"micro_step": accelerator.step, "iteration": project.iteration})
     project.iteration += 1
@@ -62,6 +68,9 @@ def load(accelerator: Any, folder: Folder | None) -> None:
             raise CheckpointError(f"{Path(accelerator.project_dir, 'checkpoints')} holds no finished checkpoint.")
         folder = found[-1]
     models, optimizers, others = _parts(accelerator)
+    unloaded = list(models)  # a hook takes out what it has loaded. The checkpoint's master weights then replace that
+    for hook in accelerator._load_model_state_pre_hook.values():
+        hook(unloaded, os.fspath(folder))
     extra = api.load(folder, models, optimizers)
     if not isinstance(extra, dict) or "micro_step" not in extra:
         raise CheckpointError(f"save_state did not write {folder}, so it has no schedulers. Read it with naught.load.")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import warnings
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -16,7 +18,7 @@ from torch import nn
 
 from naught import api
 from naught.config import Config, configured
-from naught.errors import ConfigError, UsageError, require
+from naught.errors import ConfigError, NaughtWarning, UsageError, require
 from naught.integrations import choice, stepwise
 from naught.integrations.lightning import checkpoints
 from naught.integrations.lightning.precision import NaughtPrecision
@@ -164,6 +166,7 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
         if fitting:
             self.setup_optimizers(trainer)
         self._sharded, self._trained = [], []
+        self._compared_epoch, self._same_lengths = -1, False
         self._shard([model], self._real_optimizers() if fitting else [])
 
     def _real_optimizers(self) -> list[Optimizer]:
@@ -178,6 +181,28 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
         stepwise.catch_up(self._sharded)
         for part in self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io:
             part.teardown()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """End the epoch on all ranks when the first runs out of batches, since all must make the same steps."""
+        model = self.lightning_module
+        trainer, epoch_loop = model.trainer, model.trainer.fit_loop.epoch_loop
+        if self.world_size == 1 or not self._sharded:
+            return
+        if self._compared_epoch != trainer.current_epoch:
+            self._compared_epoch, mine = trainer.current_epoch, (trainer.num_training_batches, trainer.val_check_batch)
+            lengths, intervals = zip(*stepwise.from_all(model, "the start of an epoch", mine), strict=True)
+            self._same_lengths = len(set(lengths)) == 1 and math.isfinite(lengths[0])
+            trainer.val_check_batch = intervals[lengths.index(min(lengths))]
+        if not self._same_lengths:
+            last = stepwise.from_all(model, "the start of a batch", epoch_loop.batch_progress.is_last_batch)
+            epoch_loop.batch_progress.is_last_batch = any(last)
+            if any(last) and not all(last) and self.is_global_zero:
+                warnings.warn(
+                    f"The training data of rank {last.index(True)} ends before the others', so the epoch ends there on "
+                    "all ranks. To use all the data, give every rank the same number of batches.",
+                    NaughtWarning,
+                    stacklevel=1,
+                )
 
     # Fabric's setup.
 

@@ -20,7 +20,6 @@ from naught.integrations.accelerate.accelerator import precision_of
 _REFUSED = {
     "fsdp": "naught takes FSDP's place. Leave it out, and set the stage in naught=naught.Config(...)",
     "parallelism_config": "naught has its own mesh. Set tensor_parallel or replicas in naught=naught.Config(...)",
-    "auto_find_batch_size": "one rank would start again without the others. Set per_device_train_batch_size",
     "save_on_each_node": "all ranks write one checkpoint together. Give an output_dir that all hosts share",
     "enable_jit_checkpoint": "the signal reaches the ranks in different steps. Set save_steps",
     "ddp_broadcast_buffers": "after the start each rank keeps its own buffers, and rank 0's are saved. Leave it out",

@@ -5,18 +5,25 @@ from __future__ import annotations
 import os
 import re
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from naught import api
+from naught.checkpoint import loading
 from naught.checkpoint.format import manifest
 from naught.checkpoint.state import randomness
 from naught.errors import CheckpointError, NaughtWarning
+from naught.integrations import releases
+from naught.integrations.transformers import own_save
+from naught.zero.guard import find_info
 
+_ALL_RANKS_SAVE = releases.release_of(transformers) >= (5, 23)  # before, save_model calls _save on rank 0 alone
 _BEST = "best-weights"  # where a checkpoint without an optimizer keeps the weights for load_best_model_at_end
 
 
@@ -27,20 +34,32 @@ def last_finished(output_dir: str) -> str | None:
     return str(steps[max(steps)]) if steps else None
 
 
-def _trained_part(model: nn.Module) -> nn.Module:
-    """What a checkpoint must hold. Of a model with adapters that is what trains, under the same names."""
-    if not getattr(model, "peft_config", None):
+def _without_base(model: nn.Module) -> nn.Module:
+    """What a checkpoint must hold, under the same names. That leaves out the frozen base weights of a peft model."""
+    if not (adapters := getattr(model, "peft_config", None)):
         return model
     root = nn.Module()
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            module, (*path, leaf) = root, name.split(".")
-            for part in path:
-                if part not in dict(module.named_children()):
-                    module.add_module(part, nn.Module())
-                module = module.get_submodule(part)
-            module.register_parameter(leaf, parameter)
+    for name, value in model.state_dict(keep_vars=True).items():
+        module, (*path, leaf) = root, name.split(".")
+        if isinstance(value, nn.Parameter):
+            has_trained = value.requires_grad or ((info := find_info(value)) is not None and info.flat.trainable)
+            if not has_trained and adapters.keys().isdisjoint([*path, leaf]):
+                continue
+        elif not isinstance(value, torch.Tensor):
+            continue
+        for part in path:
+            if part not in dict(module.named_children()):
+                module.add_module(part, nn.Module())
+            module = module.get_submodule(part)
+        if isinstance(value, nn.Parameter):
+            module.register_parameter(leaf, value)
+        else:
+            module.register_buffer(leaf, value)
     return root
+
+
+def _load(folder: str | Path, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
+    return loading.load(folder, model, optimizer, "trainable" if getattr(model, "peft_config", None) else "all")
 
 
 class CheckpointMixin:
@@ -55,6 +74,7 @@ class CheckpointMixin:
     processing_class: Any
     data_collator: Any
     train_dataset: Any
+    _train_batch_size: int
     _random_states: dict[str, Any]
 
     def _shard_model(self) -> None:
@@ -63,9 +83,19 @@ class CheckpointMixin:
         if prepared is not self.model:
             self.model_wrapped = prepared
 
-    def _save(self, output_dir: str | None = None, state_dict: None = None) -> None:
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        trainer: Any = super()
+        if not _ALL_RANKS_SAVE and not self.args.should_save:
+            self._save(output_dir)
+        trainer.save_model(output_dir, *args, **kwargs)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        trainer: Any = super()
         folder = self.args.output_dir if output_dir is None else output_dir
         self._shard_model()
+        if state_dict is not None or trainer._save.__module__ != "transformers.trainer":
+            own_save.run(self.model, partial(trainer._save, folder, state_dict), self.args.should_save)
+            return
         api.export(folder, self.model)
         if self.args.should_save:
             processor = self.processing_class
@@ -78,16 +108,16 @@ class CheckpointMixin:
         trainer: Any = super()
         if self.args.save_only_model and self.args.load_best_model_at_end:
             folder = Path(trainer._get_output_dir(trial), f"checkpoint-{self.state.global_step}", _BEST)
-            api.save(folder, _trained_part(self.model))
+            api.save(folder, _without_base(self.model))
         trainer._save_checkpoint(model, trial)
         self.accelerator.wait_for_everyone()  # rank 0 alone finishes the folder, and deletes older ones
 
     def _batch(self) -> int:
-        return self.args.train_batch_size * self.args.gradient_accumulation_steps * api.data_size(self.model)
+        return self._train_batch_size * self.args.gradient_accumulation_steps * api.data_size(self.model)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"step": self.state.global_step, "scheduler": self.lr_scheduler.state_dict(), "batch": self._batch()}
-        api.save(output_dir, _trained_part(self.model), self.optimizer.optimizer, extra)
+        api.save(output_dir, _without_base(self.model), self.optimizer.optimizer, extra)
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The random states are in naught's checkpoint."""
@@ -110,7 +140,7 @@ class CheckpointMixin:
             )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        extra = api.load(checkpoint, _trained_part(self.model), self.optimizer.optimizer)
+        extra = _load(checkpoint, self.model, self.optimizer.optimizer)
         self.lr_scheduler.load_state_dict(extra["scheduler"])
         self._random_states = randomness.capture(self.accelerator.device)
         if extra["batch"] != self._batch():
@@ -131,4 +161,4 @@ class CheckpointMixin:
 
     def _load_best_model(self) -> None:
         folder = Path(self.state.best_model_checkpoint)
-        api.load(folder / _BEST if (folder / _BEST).is_dir() else folder, _trained_part(self.model))
+        _load(folder / _BEST if (folder / _BEST).is_dir() else folder, self.model)

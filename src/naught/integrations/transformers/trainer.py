@@ -9,20 +9,30 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils.memory import should_reduce_batch_size
 from torch import nn
 
 from naught import api
 from naught.config import Config, Precision
 from naught.errors import ConfigError
-from naught.integrations import choice
+from naught.integrations import choice, releases, stepwise
 from naught.integrations.accelerate import Accelerator, launch
 from naught.integrations.transformers import arguments, checkpoints, rounds
+
+releases.check_overrides(
+    transformers,
+    transformers.Trainer,
+    """_build_accelerator_args create_accelerator_and_postprocess _move_model_to_device _clip_grad_norm _get_grad_norm
+    get_tp_size _get_num_items_in_batch get_batch_samples _maybe_log_save_evaluate store_flos _save _save_checkpoint
+    _get_output_dir _save_optimizer_and_scheduler _save_rng_state _load_from_checkpoint _load_optimizer_and_scheduler
+    _load_scaler _load_rng_state _load_best_model""",
+)
+_DIVIDES_ITEMS = releases.release_of(transformers) >= (5, 19)
 
 
 class _Accelerator(Accelerator):
     def _configure(self, given: choice.Choice | None, precision: Precision | None) -> Config:
         assert isinstance(given, Config)
-        self.native_amp = False  # as under DeepSpeed: the weights are in half precision, and autocast adds only copies
         return given
 
 
@@ -117,6 +127,22 @@ class TrainerMixin(checkpoints.CheckpointMixin):
         self.accelerator.catch_up()
         return result
 
+    def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """With `auto_find_batch_size`, all ranks start again with a smaller batch if one runs out of memory."""
+        if not self.args.auto_find_batch_size:
+            return self._stock.training_step(model, *args, **kwargs)
+        loss = problem = None
+        try:
+            loss = self._stock.training_step(model, *args, **kwargs)
+        except RuntimeError as error:
+            if not should_reduce_batch_size(error):
+                raise
+            problem = str(error)  # the error itself would keep the activations alive
+        for found in filter(None, stepwise.from_all(model, "the end of a micro-batch", problem)):
+            model.zero_grad()
+            raise torch.OutOfMemoryError(found)
+        return loss
+
     def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
         return api.clip_grad_norm_(model, self.args.max_grad_norm)
 
@@ -138,7 +164,7 @@ class TrainerMixin(checkpoints.CheckpointMixin):
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """The Trainer divides by the tensor ranks, whose copies the Accelerator has left out already."""
         count = self._stock._get_num_items_in_batch(batch_samples, device)
-        return count * self.get_tp_size() if isinstance(count, torch.Tensor) else count
+        return count * self.get_tp_size() if _DIVIDES_ITEMS and isinstance(count, torch.Tensor) else count
 
     # The Trainer starts collectives of its own in these, while a rank may still be generating.
 

@@ -362,6 +362,7 @@ def supervised(folder, file, **changes):
     trainer = kind(model_of(), args, train_dataset=table(prompt=0, completion=1), processing_class=tokenizer())
     trainer.train()
     trainer.save_model()
+    assert (trainer.model.model.layers[0]._compiled_call_impl is not None) == args.torch_compile
     return outcome(trainer, (*FIGURES, "num_tokens"))
 
 

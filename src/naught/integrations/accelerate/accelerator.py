@@ -10,6 +10,7 @@ import accelerate
 import torch
 import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DynamoBackend
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -18,6 +19,8 @@ from naught.config import Config, Precision
 from naught.errors import ConfigError, UsageError
 from naught.integrations import choice, releases, stepwise
 from naught.integrations.accelerate import dummies, launch, states
+from naught.patching import Patches
+from naught.zero.scopes import find_scopes
 
 releases.check_overrides(accelerate, accelerate.Accelerator, "_prepare_device_mesh")
 _PLUGINS = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "torch_tp_plugin")
@@ -101,7 +104,16 @@ class Accelerator(accelerate.Accelerator):
                 "not divide the data among them. Start the program with torchrun or accelerate launch."
             )
         bare = [each.optimizer if isinstance(each, AcceleratedOptimizer) else each for each in optimizers]
+        for model in (model for model in models if not hasattr(model, "_orig_mod") and not stepwise.is_sharded(model)):
+            self._compile_blocks(model)
         stepwise.shard([getattr(model, "_orig_mod", model) for model in models], bare, self.naught_config)
+
+    def _compile_blocks(self, model: nn.Module) -> None:
+        """The code between the blocks stays eager. It may read a sharded weight, as TRL's loss does the head's."""
+        if (dynamo := self.state.dynamo_plugin).backend != DynamoBackend.NO:
+            scopes = find_scopes([("", model)], self.naught_config.units)
+            for scope in [scope for scope in scopes if scope.is_block] or scopes:
+                scope.module.compile(**dynamo.to_kwargs())
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
         # Frozen for a moment, a model that only evaluates gets no master weights.
@@ -112,7 +124,11 @@ class Accelerator(accelerate.Accelerator):
         finally:
             stepwise.as_module(frozen).requires_grad_(True)
         # To accelerate, evaluation_mode only means that it wraps nothing in DDP.
-        return super().prepare_model(model, False if stepwise.is_sharded(model) else device_placement, True)
+        if not stepwise.is_sharded(model):
+            return super().prepare_model(model, device_placement, True)
+        with Patches() as patches:
+            patches.replace(self.state.dynamo_plugin, "backend", DynamoBackend.NO)  # its blocks are compiled already
+            return super().prepare_model(model, False, True)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: Any = None) -> Any:
         self._shard([], [optimizer])

@@ -35,7 +35,7 @@ def run(model: nn.Module, save: Callable[[], None], first: bool) -> None:
     """All ranks call it. The one that is `first` runs `save`, and the others do what it requests."""
     parts = list(dict.fromkeys(_pretrained_parts(model)))
 
-    def request(message: tuple[int, str] | str | None = None) -> Any:
+    def request(message: list[Any] | str | None = None) -> Any:
         """A part and its folder, or an error message, or None at the end."""
         return stepwise.from_all(model, "the trainer's _save()", message)[0]
 
@@ -43,13 +43,13 @@ def run(model: nn.Module, save: Callable[[], None], first: bool) -> None:
         if options.get("state_dict") is not None or options.get("selected_adapters") or options.get("variant"):
             stock(save_directory, *args, **options)  # it has chosen the tensors or the files itself
         else:
-            request((index, os.fspath(save_directory)))
+            request([index, os.fspath(save_directory)])
             api.export(save_directory, parts[index])
 
     inside = {id(parameter) for part in parts for parameter in part.parameters()}
     with api.gathered(stepwise.as_module(each for each in model.parameters() if id(each) not in inside)):
         if not first:
-            while isinstance(message := request(), tuple):
+            while isinstance(message := request(), list):
                 api.export(message[1], parts[message[0]])
             if message is not None:
                 raise CheckpointError(f"The trainer's _save failed on rank 0: {message}")

@@ -140,7 +140,7 @@ def test_checkpoints_that_cannot_work_are_refused_on_all_ranks(ranks, tmp_path):
 
     def script(rank):
         engine = start()
-        with pytest.raises(naught.CheckpointError, match="checkpoint of DeepSpeed's.*zero_to_fp32.py"):
+        with pytest.raises(naught.CheckpointError, match="mp_rank_00_model_states.pt is truncated or altered"):
             engine.load_checkpoint(tmp_path)
         with pytest.raises(naught.CheckpointError, match="different tags"):
             engine.save_checkpoint(tmp_path, tag=rank)

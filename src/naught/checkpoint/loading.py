@@ -11,8 +11,9 @@ import torch
 
 from naught import private
 from naught.checkpoint import background
+from naught.checkpoint.foreign import matching
+from naught.checkpoint.foreign.reader import open_checkpoint
 from naught.checkpoint.format import boxes, folder
-from naught.checkpoint.format.reader import CheckpointReader
 from naught.checkpoint.state import frozen, randomness, shards, validation
 from naught.checkpoint.state.stateful import EXTRA_STATE, Model, Stateful, Weight, plain_name
 from naught.errors import CheckpointError, NaughtWarning
@@ -61,9 +62,10 @@ class _Loader:
     def match(self) -> str:
         stateful = self._stateful
         stateful.survey()
-        self._checkpoint = checkpoint = CheckpointReader(self._path)
+        self._checkpoint = checkpoint = open_checkpoint(self._path)
         with checkpoint.parsing():
             self._left_out = frozen.take_left_out(checkpoint, stateful)
+            matching.fit(checkpoint, stateful)
             self._keys = validation.match_models(checkpoint, stateful, self._required)
             self.notes = validation.match_optimizers(checkpoint, stateful, self._keys)
         return checkpoint.contents["data"]

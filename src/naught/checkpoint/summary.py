@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from naught.checkpoint.foreign.reader import open_checkpoint
 from naught.checkpoint.format import folder, values
 from naught.checkpoint.format.reader import CheckpointReader
 from naught.sizes import bytes_cell
@@ -84,16 +85,9 @@ def inspect(where: folder.Folder, verify: bool = True, progress: Callable[[int, 
 
     `progress(done, total)` is called with the bytes verified so far.
     """
-    checkpoint, done = CheckpointReader(folder.path_of(where)), 0
-
-    def advance(nbytes: int) -> None:
-        nonlocal done
-        done += nbytes
-        if progress is not None:
-            progress(done, checkpoint.nbytes)
-
+    checkpoint = open_checkpoint(folder.path_of(where))
     if verify:
-        checkpoint.verify(advance=advance)
+        checkpoint.verify(advance=checkpoint.meter(progress))
     contents = checkpoint.contents
     with checkpoint.parsing():
         scales = [record["loss_scale"]["value"] for record in contents["models"] if record["loss_scale"]]

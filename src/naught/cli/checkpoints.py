@@ -1,4 +1,4 @@
-"""`naught export` and `naught inspect`: what can be done with a checkpoint in one process."""
+"""`naught import`, `naught export` and `naught inspect`: what can be done with a checkpoint in one process."""
 
 from __future__ import annotations
 
@@ -11,10 +11,20 @@ from naught.console.progress import Progress, counted
 from naught.errors import ConfigError
 from naught.sizes import in_bytes
 
-_CHECKPOINT_HELP = "a folder that naught.save wrote, or the output of naught train for its last checkpoint"
+_CHECKPOINT_HELP = (
+    "a folder that naught.save, DeepSpeed or torch.distributed.checkpoint wrote, or the output of naught train for "
+    "its last checkpoint"
+)
 
 
 def add_to(commands: Any) -> None:
+    about = "write a checkpoint of DeepSpeed or torch.distributed.checkpoint in naught's format, with its optimizer"
+    parser = commands.add_parser("import", help=about, description=f"Verify the checksums, and {about}.")
+    parser.set_defaults(run=import_)
+    parser.add_argument("source", metavar="SOURCE", help="a folder that has latest, *_model_states.pt or .metadata")
+    parser.add_argument("folder", metavar="FOLDER", help="where naught's checkpoint goes")
+    parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint that FOLDER holds")
+
     about = "write the weights in a checkpoint as safetensors that from_pretrained or load_state_dict reads"
     parser = commands.add_parser("export", help=about, description=f"Verify the checksums, and {about}.")
     parser.set_defaults(run=export)
@@ -38,6 +48,26 @@ def _found(path: str) -> Path:
         raise ConfigError("CHECKPOINT is empty. Give the path of a folder.")
     run = Output(path)
     return run.checkpoint(steps[-1]) if (steps := run.saved_steps()) else run.folder
+
+
+def import_(given: dict[str, Any]) -> int:
+    from naught import checkpoint
+    from naught.checkpoint.format import manifest
+
+    if not given["source"] or not given["folder"]:
+        raise ConfigError("SOURCE or FOLDER is empty. Give the paths of two folders.")
+    source, folder, progress = Path(given["source"]).expanduser(), Path(given["folder"]).expanduser(), Progress()
+    if not given["overwrite"] and (folder / manifest.NAME).exists():
+        raise ConfigError(
+            f"{folder} holds a checkpoint already. Choose another folder, or replace it with --overwrite."
+        )
+    with progress.task(f"Importing {source}") as meter:
+        notes = checkpoint.import_checkpoint(source, folder, meter.update)
+    summary = checkpoint.inspect(folder, verify=False)
+    parts = f"{counted(len(summary.tensors), 'tensor')} and {counted(len(summary.optimizers), 'optimizer')}"
+    step = "" if summary.step is None else f" at step {summary.step}"
+    progress.say("\n".join([f"Imported {source} to {folder}: {parts}{step}, {in_bytes(summary.nbytes)}", *notes]))
+    return 0
 
 
 def export(given: dict[str, Any]) -> int:

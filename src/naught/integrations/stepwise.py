@@ -117,6 +117,17 @@ def from_all(model: nn.Module, call: str, value: Any) -> list[Any]:
     return engine.groups.world.control.all_gather_object(value)
 
 
+def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
+    """`load_state_dict`, also for a state from DeepSpeed, which has dropped the optimizer's empty groups."""
+    groups, now = scheduler.optimizer.param_groups if hasattr(scheduler, "optimizer") else [], scheduler.state_dict()
+    used = [index for index, group in enumerate(groups) if group["params"]]
+    for key in "base_lrs", "_last_lr", "lr_lambdas", "min_lrs":
+        if len(state.get(key, groups)) == len(used) < len(now.get(key, ())):
+            saved = dict(zip(used, state[key], strict=True))
+            state = state | {key: [saved.get(index, value) for index, value in enumerate(now[key])]}
+    scheduler.load_state_dict(state)
+
+
 def clip(parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2) -> torch.Tensor:
     if float(norm_type) != 2:
         raise ConfigError(f"norm_type={norm_type!r}, but naught clips by the 2-norm alone. Leave norm_type out.")

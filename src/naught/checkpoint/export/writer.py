@@ -19,9 +19,9 @@ from naught.checkpoint import background
 from naught.checkpoint.contents import pieces_of_weight
 from naught.checkpoint.export.description import describe
 from naught.checkpoint.export.plan import Destination, ExportPlan
+from naught.checkpoint.foreign.reader import open_checkpoint
 from naught.checkpoint.format import boxes, files, folder
 from naught.checkpoint.format.boxes import Box
-from naught.checkpoint.format.reader import CheckpointReader
 from naught.checkpoint.state import shards
 from naught.checkpoint.state.shards import Piece
 from naught.checkpoint.state.stateful import Stateful, key_of
@@ -73,7 +73,7 @@ def export_checkpoint(
 
     It needs one process, little memory and none of the model's code. `progress(done, total)` counts bytes.
     """
-    path, dtype, source = folder.path_of(where), _dtype_of(precision), CheckpointReader(folder.path_of(checkpoint))
+    path, dtype, source = folder.path_of(where), _dtype_of(precision), open_checkpoint(folder.path_of(checkpoint))
     with source.parsing():
         records = source.contents["models"]
         plan = ExportPlan([record["export"] for record in records], dtype)
@@ -81,13 +81,7 @@ def export_checkpoint(
         parameters = {entry["tensor"] for record in records for entry in record["parameters"].values()}
         if any(target.span.stop > tensors[key].numel for key in tensors for target in plan.targets[key]):
             raise ValueError("its export names elements that it does not have")
-    done, total = 0, source.nbytes + sum(tensor.nbytes for tensor in tensors.values())
-
-    def advance(nbytes: int) -> None:
-        nonlocal done
-        done += nbytes
-        if progress is not None:
-            progress(done, total)
+    advance = source.meter(progress, tensors)
 
     def chunks(key: str, box: Box) -> Iterator[tuple[Box, torch.Tensor]]:
         for slab in boxes.slabs(box, tensors[key].shape, files.CHUNK):

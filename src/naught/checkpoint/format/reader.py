@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,12 +72,26 @@ class CheckpointReader:
         except OSError as error:
             raise CheckpointError(f"Cannot read {error.filename or self.folder}: {error.strerror}.") from error
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-            problem = f"does not follow its format ({type(error).__name__}: {error})"
-            raise files.damaged(self.folder / manifest.NAME, problem) from error
+            raise self._malformed(f"does not follow its format ({type(error).__name__}: {error})") from error
+
+    def _malformed(self, problem: str) -> CheckpointError:
+        return files.damaged(self.folder / manifest.NAME, problem)
 
     @property
     def nbytes(self) -> int:
         return sum(entry["size"] for entry in self.files)
+
+    def meter(self, progress: Callable[[int, int], object] | None, keys: Iterable[str] = ()) -> Callable[[int], None]:
+        """Return what adds up bytes for `progress(done, total)`. The total is the files and these tensors."""
+        done, total = 0, self.nbytes + sum(self.tensors[key].nbytes for key in keys)
+
+        def advance(nbytes: int) -> None:
+            nonlocal done
+            done += nbytes
+            if progress is not None:
+                progress(done, total)
+
+        return advance
 
     def verify(self, rank: int = 0, ranks: int = 1, advance: Callable[[int], object] | None = None) -> None:
         """Check one rank's share of all checksums. With as many ranks as files, that is the file it will read."""
@@ -95,10 +109,10 @@ class CheckpointReader:
                     if advance is not None:
                         advance(nbytes)
 
-    def _file(self, number: int) -> SafetensorsFile:
+    def _read(self, number: int, entry: str, span: Span, out: torch.Tensor) -> None:
         if number not in self._open:
             self._open[number] = SafetensorsFile(self.paths[number])
-        return self._open[number]
+        self._open[number].read(entry, *span, out=out)
 
     def fill(self, key: str, box: Box, out: torch.Tensor) -> None:
         """Read a box of a tensor into `out`, which has the box's shape, and any strides, dtype and device."""
@@ -114,11 +128,11 @@ class CheckpointReader:
                     and target.is_contiguous()
                     and (target.dtype, target.numel()) == (tensor.dtype, span.size)
                 ):
-                    self._file(number).read(entry, *span, out=target.as_strided((span.size,), (1,)))
+                    self._read(number, entry, span, target.as_strided((span.size,), (1,)))
                 else:
                     # Torch does not reuse pinned memory until the copy that reads it has finished.
                     flat = torch.empty(span.size, dtype=tensor.dtype, device="cpu", pin_memory=target.is_cuda)
-                    self._file(number).read(entry, *span, out=flat)
+                    self._read(number, entry, span, flat)
                     target.copy_(flat.as_strided(target.shape, boxes.strides(shape)), non_blocking=target.is_cuda)
 
     def tensor(self, key: str, box: Box | None = None) -> torch.Tensor:

@@ -101,6 +101,8 @@ def decode(data: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
     match tag, decode(inner, tensor):
         case "tensor", key:
             return tensor(key)
+        case "count", number:  # never written: it turns an imported optimizer's step into torch's kind
+            return torch.tensor(number, dtype=torch.float32, device="cpu")
         case "int", text:
             return int(text, 16)
         case "float", text:

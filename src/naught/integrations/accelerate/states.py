@@ -5,21 +5,25 @@ from __future__ import annotations
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from naught import api
+from naught.checkpoint.foreign import folders
 from naught.checkpoint.format import manifest
 from naught.errors import CheckpointError, ConfigError
+from naught.integrations import stepwise
 
 Folder = str | os.PathLike[str]
 
 
 def _numbered(accelerator: Any) -> list[Path]:
     """The finished checkpoints that have automatic names, oldest first."""
-    found = Path(accelerator.project_dir, "checkpoints").glob(f"checkpoint_*/{manifest.NAME}")
-    folders = [path.parent for path in found if re.fullmatch(r"checkpoint_\d+", path.parent.name)]
-    return sorted(folders, key=lambda folder: int(folder.name.partition("_")[2]))
+    found = Path(accelerator.project_dir, "checkpoints").glob("checkpoint_*")
+    named = [path for path in found if re.fullmatch(r"checkpoint_\d+", path.name)]
+    finished = [path for path in named if (path / manifest.NAME).exists() or folders.is_foreign(path)]
+    return sorted(finished, key=lambda folder: int(folder.name.partition("_")[2]))
 
 
 def _parts(accelerator: Any) -> tuple[list[Any], list[Any], dict[str, list[Any]]]:
@@ -59,6 +63,17 @@ def save(accelerator: Any, folder: Folder | None) -> Path:
     return Path(folder)
 
 
+def _in_own_form(extra: dict[str, Any], folder: Path, kinds: Iterable[str]) -> dict[str, Any]:
+    """What the stock `save_state` wrote under DeepSpeed or FSDP. DeepSpeed keeps its own scheduler's state itself."""
+    if extra.get("scheduler") is not None:
+        extra.setdefault("schedulers", [extra["scheduler"]])
+    number = re.fullmatch(r"checkpoint_(\d+)", folder.name)
+    return {kind: extra.get(kind, []) for kind in kinds} | {
+        "micro_step": 0,
+        "iteration": int(number[1]) if number else -1,
+    }
+
+
 def load(accelerator: Any, folder: Folder | None) -> None:
     project = accelerator.project_configuration
     if folder is None:
@@ -72,6 +87,8 @@ def load(accelerator: Any, folder: Folder | None) -> None:
     for hook in accelerator._load_model_state_pre_hook.values():
         hook(unloaded, os.fspath(folder))
     extra = api.load(folder, models, optimizers)
+    if folders.is_foreign(Path(folder).expanduser()):
+        extra = _in_own_form(extra, Path(folder), others)
     if not isinstance(extra, dict) or "micro_step" not in extra:
         raise CheckpointError(f"save_state did not write {folder}, so it has no schedulers. Read it with naught.load.")
     for kind, objects in others.items():
@@ -81,5 +98,8 @@ def load(accelerator: Any, folder: Folder | None) -> None:
                 "register the same objects as when it was saved."
             )
         for each, state in zip(objects, extra[kind], strict=True):
-            each.load_state_dict(state)
+            if kind == "schedulers":
+                stepwise.restore_scheduler(each.scheduler, state)
+            else:
+                each.load_state_dict(state)
     accelerator.step, project.iteration = extra["micro_step"], extra["iteration"] + 1

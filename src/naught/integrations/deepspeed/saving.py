@@ -12,12 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from naught import api, textfile
+from naught import api
+from naught.checkpoint.foreign.folders import LATEST, latest_tag
 from naught.checkpoint.format.folder import Folder, path_of, sync
 from naught.engine.lookup import engine_of
-from naught.errors import CheckpointError, ConfigError, NaughtWarning
-
-LATEST = "latest"
+from naught.errors import CheckpointError, NaughtWarning
 
 
 def save(
@@ -36,25 +35,10 @@ def save(
 def find(root: Folder, tag: object, model: nn.Module) -> Path | None:
     """Return the folder of `tag`, or else of the latest one, as rank 0 sees it."""
     root = path_of(root)
-    tag = _on_first(model, "load_checkpoint", lambda: _tag_to_load(root, tag))
+    tag = _on_first(model, "load_checkpoint", lambda: latest_tag(root) if tag is None else str(tag))
     if tag is None:
         warnings.warn(f"There is no file {root / LATEST}, so no checkpoint was loaded.", NaughtWarning, stacklevel=3)
     return None if tag is None else root / tag
-
-
-def _tag_to_load(root: Path, tag: object) -> str | None:
-    if tag is None and not (root / LATEST).is_file():
-        return None
-    try:
-        name = textfile.read_text(root / LATEST, 4096).strip() if tag is None else str(tag)
-    except ConfigError as error:
-        raise CheckpointError(str(error)) from None
-    if any((root / name).glob("*_model_states.pt")):
-        raise CheckpointError(
-            f"{root / name} is a checkpoint of DeepSpeed's, which is pickled, and naught does not unpickle. Convert it "
-            "with the zero_to_fp32.py beside it, and load those weights into the model before initialize."
-        )
-    return name
 
 
 def save_whole(folder: Folder, name: str, model: nn.Module, without_frozen: bool) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from naught import api
+from naught.checkpoint.foreign import folders
 from naught.checkpoint.format import values
 from naught.errors import CheckpointError, ConfigError
 from naught.integrations import stepwise
@@ -36,6 +37,9 @@ def _load(path: Folder, models: Sequence[nn.Module], optimizers: Optimizers, mar
             "weights into the model before it is sharded, and start a new run."
         )
     extra = api.load(path, models, optimizers)
+    if folders.is_foreign(Path(path).expanduser()):
+        extra = extra.get("client_state", extra)  # DeepSpeed keeps Lightning's dict there
+        extra = {"fabric": extra} if mark == "fabric" else {"state_dict": {}, "optimizer_states": []} | extra
     if not isinstance(extra, dict) or mark not in extra:
         raise CheckpointError(f"{writer} did not write {path}. Read it with naught.load.")
     return extra

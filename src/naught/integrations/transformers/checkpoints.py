@@ -16,10 +16,11 @@ from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from naught import api
 from naught.checkpoint import loading
+from naught.checkpoint.foreign import folders
 from naught.checkpoint.format import manifest
 from naught.checkpoint.state import randomness
 from naught.errors import CheckpointError, NaughtWarning
-from naught.integrations import releases
+from naught.integrations import releases, stepwise
 from naught.integrations.transformers import own_save
 from naught.zero.guard import find_info
 
@@ -133,17 +134,22 @@ class CheckpointMixin:
             inner = last_finished(str(folder))
             advice = f"Did you mean {inner}?" if inner else "If the job died while saving it, resume from an older one."
             raise CheckpointError(f"{folder} is no finished checkpoint: {TRAINER_STATE_NAME} is missing. {advice}")
-        if not (folder / manifest.NAME).is_file():
+        if not (folders.tag_folder(folder) / manifest.NAME).is_file() and not folders.is_foreign(folder):
             raise CheckpointError(
                 f"{folder} has no optimizer state that naught reads: it was saved with save_only_model, or by another "
-                "trainer, whose files are pickles. Load its weights with from_pretrained, and start a new run."
+                "trainer that used neither DeepSpeed nor FSDP. Load its weights with from_pretrained, and start a new "
+                "run."
             )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         extra = _load(checkpoint, self.model, self.optimizer.optimizer)
-        self.lr_scheduler.load_state_dict(extra["scheduler"])
+        if extra.get("scheduler") is None:
+            raise CheckpointError(f"{checkpoint} has no state of the scheduler. Copy scheduler.pt with it.")
+        stepwise.restore_scheduler(self.lr_scheduler, extra["scheduler"])
         self._random_states = randomness.capture(self.accelerator.device)
-        if extra["batch"] != self._batch():
+        if (counters := extra.get("counters")) and counters["global_steps"]:  # DeepSpeed's
+            extra["batch"] = counters["global_samples"] // counters["global_steps"]
+        if extra.get("batch", self._batch()) != self._batch():
             warnings.warn(
                 f"{checkpoint} was trained on {extra['batch']} examples a step, and this run takes {self._batch()}, so "
                 "it does not go on at the same place in the data. To keep the batch, change "

@@ -17,6 +17,7 @@ from naught.checkpoint.background import Saving
 from naught.checkpoint.background import finish as finish_saving
 from naught.checkpoint.export.writer import export as export_weights
 from naught.config import Config, Precision
+from naught.engine import eviction, streaming
 from naught.engine.changes import shard_if_added
 from naught.engine.engine import Engine
 from naught.engine.lookup import Models, engine_of, extend, infos_of
@@ -132,6 +133,34 @@ def full_state_dict(model: Models, rank: int | None = None) -> Any:
             made[id(value)] = value.detach().to(cpu, copy=True)
         state[name] = made.get(id(value), value)
     return state if keep else {}
+
+
+def named_weights(model: nn.Module, merge: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each parameter's name with a whole copy of it, one at a time, on the device and in the compute dtype.
+
+    Every rank iterates to the end. With `merge`, a peft model gives the names and values of `merge_and_unload()`, and
+    stays as it is.
+    """
+    return streaming.named_weights(model, merge)
+
+
+def offload_states(model: Models, include: Iterable[str] | None = None, pin_memory: bool = True) -> None:
+    """Move model states from the GPU to CPU memory until `reload_states`. Meanwhile the model runs, but cannot train.
+
+    `include` is some of "parameters", "gradients" and "optimizer", which has the master weights; by default all.
+    Parameters move only where they are sharded. On a CPU nothing moves.
+    """
+    kinds = set(eviction.STATE_KINDS if include is None else [include] if isinstance(include, str) else include)
+    for kind in kinds.difference(eviction.STATE_KINDS):
+        raise UsageError(f"include has {kind!r}, which is not one of {', '.join(map(repr, eviction.STATE_KINDS))}.")
+    for engine in infos_of(model):
+        eviction.offload(engine, kinds, pin_memory)
+
+
+def reload_states(model: Models) -> None:
+    """Bring back to the GPU all that `offload_states` has moved."""
+    for engine in infos_of(model):
+        eviction.reload(engine)
 
 
 def full_grad(parameter: nn.Parameter) -> torch.Tensor | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -102,6 +103,7 @@ class Arena:
         self.tier = tier
         self.reserved = 0
         self._free = zeroed(0, device)
+        self._allocated: list[weakref.ref[torch.Tensor]] = []
 
     def fits(self, nbytes: int) -> bool:
         return nbytes <= self._free.numel()
@@ -119,9 +121,18 @@ class Arena:
         nbytes = numel * dtype.itemsize
         self.reserve(aligned(nbytes))
         with torch.inference_mode(False):
-            tensor = self._free[:nbytes].view(dtype) if numel else self._free.new_empty(0, dtype=dtype)
+            tensor = self._free[:nbytes].view(dtype).data if numel else self._free.new_empty(0, dtype=dtype)
             self._free = self._free[aligned(nbytes) :]
+        self._allocated.append(weakref.ref(tensor))
         return Resident(tensor)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The allocations that are still in use."""
+        return [tensor for each in self._allocated if (tensor := each()) is not None]
+
+    def end_block(self) -> None:
+        """Cut nothing more from the current block, so that it is freed with the last tensor in it."""
+        self._free = zeroed(0, self.device)
 
     def close(self) -> None:
         self.reserved = 0

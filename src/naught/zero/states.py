@@ -11,6 +11,7 @@ from naught import private
 from naught.activations.verification import Verifier
 from naught.comm.scheduler import Schedulable
 from naught.comm.shared import Shared
+from naught.errors import UsageError
 from naught.zero.communicators import Communicators
 from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.grad_sync import GradSync
@@ -41,6 +42,7 @@ class ModelStates:
         self.closed = False
         self.backward_passes = self.rounds = 0
         self._in_backward = self._in_round = False
+        self.offloaded: list[list[torch.Tensor]] = []  # what `naught.offload_states` has moved to the CPU
         self._number = self.add(units)
 
     def add(self, units: Sequence[Unit]) -> int:
@@ -64,6 +66,10 @@ class ModelStates:
         if self.closed:
             raise closed("this model")
 
+    def _check_on_device(self, what: str) -> None:
+        if self.offloaded:
+            raise UsageError(f"{what} needs the states that offload_states has moved. Call reload_states first.")
+
     def track_backward(self) -> None:
         """Notice the start of a backward pass. One that raised never ran its final callback, so its end too."""
         if self._in_round:
@@ -71,6 +77,7 @@ class ModelStates:
         if private.backward_id() is None:
             self._in_backward = False
         elif not self._in_backward:
+            self._check_on_device("A backward pass")
             self._in_backward = True
             self.backward_passes += 1
             self.grad_sync.begin_pass()
@@ -110,6 +117,8 @@ class ModelStates:
     def finalize(self, call: str, step: bool = False) -> None:
         """A barrier after which every gradient is reduced. `step` says that it ends a step's accumulation."""
         self.check_open()
+        if step:
+            self._check_on_device(call)
         self.track_backward()
         self.follow_changes(False)
         self.verifier.start()
@@ -147,6 +156,7 @@ class ModelStates:
 
     def close(self) -> None:
         self.closed = True
+        self.offloaded.clear()
         self.comms.groups.scheduler.unregister(self._scheduled)
         self.residency.close()
         self.grad_sync.close()

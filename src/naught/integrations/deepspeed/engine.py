@@ -27,6 +27,11 @@ from naught.integrations.deepspeed.reporting import ThroughputTimer
 from naught.patching import Patches
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+_STATE_KINDS = {
+    **dict.fromkeys(("optim_states", "hp_params"), "optimizer"),
+    **dict.fromkeys(("lp_grads", "contiguous_grad_buffer"), "gradients"),
+    "lp_params": "parameters",
+}
 
 
 class DeepSpeedEngine(nn.Module):
@@ -261,6 +266,18 @@ class DeepSpeedEngine(nn.Module):
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return True
+
+    def offload_states(
+        self, include: Any = None, device: Any = "cpu", pin_memory: bool = True, non_blocking: bool = False
+    ) -> None:
+        """`naught.offload_states`, with DeepSpeed's names for the kinds. It returns when the GPU's memory is free."""
+        if getattr(device, "value", device) != "cpu":
+            raise UsageError(f'offload_states moves states to CPU memory alone, not to {device!r}. Pass device="cpu".')
+        names = None if include is None else [getattr(each, "name", each) for each in include]
+        api.offload_states(self.module, names and [_STATE_KINDS.get(name, name) for name in names], pin_memory)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        api.reload_states(self.module)
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` updates the weights."""

@@ -80,6 +80,25 @@ def test_a_16_bit_checkpoint_gives_its_exact_masters_and_states(ranks, name):
     assert_peers_losses(name, ranks(2).run(resumed_engine, name, DATA / name, {}), rounding)
 
 
+def test_a_load_that_is_not_strict_takes_what_matches_and_one_of_weights_leaves_the_random_state(ranks, tmp_path):
+    def script(rank):
+        whole, model = cases.model_of(1), cases.model_of(1)
+        naught.load(DATA / "zero3", whole)
+        model.blocks.pop(1)
+        model.added = torch.nn.Linear(2, 2)
+        expected = {name: whole.state_dict().get(name, value).clone() for name, value in model.state_dict().items()}
+        config = {"train_batch_size": 2, "optimizer": {"type": "Adam"}, "zero_optimization": {"stage": 3}}
+        engine = deepspeed.initialize(model=model, config=config)[0]
+        engine.load_checkpoint(DATA / "zero3", load_module_strict=False, load_module_only=True)
+        torch.testing.assert_close(dict(naught.full_state_dict(model)), expected, rtol=0, atol=0)
+        engine.save_checkpoint(tmp_path)
+        before = torch.manual_seed(5).get_state()
+        engine.load_checkpoint(tmp_path, load_module_only=True)
+        assert torch.get_rng_state().equal(before)
+
+    ranks(2).run(script)
+
+
 def resumed_loop(rank, folder, fields):
     model = cases.model_of(1)
     scheduler = cases.scheduler_of(optimizer := cases.optimizer_of(model))

@@ -135,7 +135,8 @@ def _partitioned(folder: Path, saved: Saved, groups: Sequence[Shapes], sharded: 
     saved.loss_scale = _loss_scale(in_memory(first.get("loss_scaler")))
     inner = [_by_flat_group(each["optimizer_state_dict" if sharded else "base_optimizer_state"]) for each in ranks]
     options, group_of, _ = inner[0]
-    optimizer, masters = SavedOptimizer(in_memory(options)), {}
+    optimizer = SavedOptimizer(in_memory(options))
+    masters: dict[str, Scattered] = {}
     paddings = first.get("param_alignment_paddings") or [None] * len(groups)
     for index, (shapes, padding, group) in enumerate(zip(groups, paddings, group_of, strict=True)):
         flats = [each["fp32_flat_groups" if sharded else "single_partition_of_fp32_groups"][index] for each in ranks]

@@ -15,7 +15,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from naught import api
+from naught.checkpoint import loading
 from naught.checkpoint.format.folder import Folder
+from naught.checkpoint.state.validation import Required
 from naught.deepspeed_config import Batch, Settings
 from naught.engine.lookup import engine_of
 from naught.errors import UsageError
@@ -24,6 +26,7 @@ from naught.integrations.deepspeed.backward import BareBackward
 from naught.integrations.deepspeed.comm import get_local_rank
 from naught.integrations.deepspeed.dataloader import loader_for
 from naught.integrations.deepspeed.reporting import ThroughputTimer
+from naught.integrations.stepwise import restore_scheduler
 from naught.patching import Patches
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
@@ -227,7 +230,7 @@ class DeepSpeedEngine(nn.Module):
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
         """Return the checkpoint's folder and its `client_state`, or two Nones if there is neither `tag` nor a latest.
 
-        A checkpoint that does not fit the model is refused, whatever `load_module_strict` says.
+        Without `load_module_strict`, it loads the names that both have. The random states come with the optimizer's.
         """
         if custom_load_fn is not None:
             raise UsageError(
@@ -235,15 +238,15 @@ class DeepSpeedEngine(nn.Module):
             )
         if (folder := saving.find(load_dir, tag, self.module)) is None:
             return None, None
-        extra = api.load(
-            folder, self.module, self.optimizer if load_optimizer_states and not load_module_only else None
-        )
+        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        required: Required = "all" if load_module_strict else "none"
+        extra = loading.load(folder, self.module, optimizer, required, random=optimizer is not None)
         extra = extra if isinstance(extra, dict) and "counters" in extra else {}
         if extra and not load_module_only:
             for name in _COUNTERS:
                 setattr(self, name, extra["counters"][name])
             if load_lr_scheduler_states and self.lr_scheduler is not None and extra["scheduler"] is not None:
-                self.lr_scheduler.load_state_dict(extra["scheduler"])
+                restore_scheduler(self.lr_scheduler, extra["scheduler"])
         self.micro_steps = self.global_steps * self._accumulation  # A load drops the gradients, so a step begins.
         self._describe_step(overflow=False)
         return str(folder), extra.get("client_state", {})

@@ -22,7 +22,6 @@ from naught.checkpoint.state import randomness
 from naught.errors import CheckpointError, NaughtWarning
 from naught.integrations import releases, stepwise
 from naught.integrations.transformers import own_save
-from naught.zero.guard import find_info
 
 _ALL_RANKS_SAVE = releases.release_of(transformers) >= (5, 23)  # before, save_model calls _save on rank 0 alone
 _BEST = "best-weights"  # where a checkpoint without an optimizer keeps the weights for load_best_model_at_end
@@ -35,32 +34,13 @@ def last_finished(output_dir: str) -> str | None:
     return str(steps[max(steps)]) if steps else None
 
 
-def _without_base(model: nn.Module) -> nn.Module:
-    """What a checkpoint must hold, under the same names. That leaves out the frozen base weights of a peft model."""
-    if not (adapters := getattr(model, "peft_config", None)):
-        return model
-    root = nn.Module()
-    for name, value in model.state_dict(keep_vars=True).items():
-        module, (*path, leaf) = root, name.split(".")
-        if isinstance(value, nn.Parameter):
-            has_trained = value.requires_grad or ((info := find_info(value)) is not None and info.flat.trainable)
-            if not has_trained and adapters.keys().isdisjoint([*path, leaf]):
-                continue
-        elif not isinstance(value, torch.Tensor):
-            continue
-        for part in path:
-            if part not in dict(module.named_children()):
-                module.add_module(part, nn.Module())
-            module = module.get_submodule(part)
-        if isinstance(value, nn.Parameter):
-            module.register_parameter(leaf, value)
-        else:
-            module.register_buffer(leaf, value)
-    return root
+def _has_adapters(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
 
 
 def _load(folder: str | Path, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
-    return loading.load(folder, model, optimizer, "trainable" if getattr(model, "peft_config", None) else "all")
+    """DeepSpeed's checkpoints of a peft model, and those of naught 0.1, have only what trains."""
+    return loading.load(folder, model, optimizer, "trainable" if _has_adapters(model) else "all")
 
 
 class CheckpointMixin:
@@ -109,7 +89,7 @@ class CheckpointMixin:
         trainer: Any = super()
         if self.args.save_only_model and self.args.load_best_model_at_end:
             folder = Path(trainer._get_output_dir(trial), f"checkpoint-{self.state.global_step}", _BEST)
-            api.save(folder, _without_base(self.model))
+            api.save(folder, self.model, frozen=not _has_adapters(self.model))
         trainer._save_checkpoint(model, trial)
         self.accelerator.wait_for_everyone()  # rank 0 alone finishes the folder, and deletes older ones
 
@@ -118,7 +98,7 @@ class CheckpointMixin:
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"step": self.state.global_step, "scheduler": self.lr_scheduler.state_dict(), "batch": self._batch()}
-        api.save(output_dir, _without_base(self.model), self.optimizer.optimizer, extra)
+        api.save(output_dir, self.model, self.optimizer.optimizer, extra, frozen=not _has_adapters(self.model))
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The random states are in naught's checkpoint."""

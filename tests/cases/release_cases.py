@@ -44,9 +44,9 @@ def is_ours(value):
     return isinstance(name, str) and name.partition(".")[0] == "naught"
 
 
-def parameters_of(value):
+def parameters_of(value, inherited=False):
     """Return each parameter as Python writes it, with "*" before keyword-only ones and `...` for a complex default."""
-    if not (callable(value) and is_ours(value)):
+    if not (callable(value) and (is_ours(value) or (inherited and inspect.isfunction(value)))):
         return None
     if isinstance(value, type):  # Parameters that come from another library are that library's to keep.
         foreign = [each for each in value.__mro__ if not is_ours(each)]

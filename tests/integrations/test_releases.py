@@ -33,7 +33,8 @@ def test_every_public_name_is_there_and_takes_the_same_calls(release):
         except (AttributeError, ImportError) as error:
             broken.append(f"{path}: {error}")
         else:
-            broken += [f"{path}: {each}" for each in incompatibilities(old, parameters_of(value) or [])] if old else []
+            new = parameters_of(value, inherited=True) or []  # an override may have given way to the library's method
+            broken += [f"{path}: {each}" for each in incompatibilities(old, new)] if old else []
     assert not broken, "\n".join(broken)
 
 

@@ -100,6 +100,13 @@ def test_qlora_trains_like_torchao_in_one_process(ranks, bases, backend, deferre
     ranks(2).runs_like_one_process(loop, backend)
 
 
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_model_that_was_saved_quantized_is_read_as_it_is(ranks, bases, tmp_path, kind):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    load(bases / "llama", quantization_config=config_of(kind)).save_pretrained(tmp_path)
+    ranks(2).runs_like_one_process(loop_of(lambda sharded: adapted(tmp_path, None, sharded)))
+
+
 def test_transposed_layers_are_quantized_as_transformers_does(ranks, bases):
     ranks(1).runs_like_one_process(loop_of(lambda sharded: adapted(bases / "gpt2", "nf4", sharded)))
 

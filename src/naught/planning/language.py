@@ -16,7 +16,9 @@ from naught.planning.logits import Logits
 from naught.planning.transformer import MOST_LAYERS
 from naught.planning.workload import Workload
 from naught.textfile import read_text
+from naught.weights.prequantized import take_saved_quantization
 from naught.weights.pretrained import _config as read_config
+from naught.weights.quantizing import quantize
 
 _LONGEST_CONFIG = 10**7
 
@@ -43,8 +45,12 @@ def skeleton_of(name: str) -> Any:
             )
         if (layers := getattr(config.get_text_config(), "num_hidden_layers", 0)) > MOST_LAYERS:
             raise ConfigError(f"{name} has {layers:,} layers, and a plan takes up to {MOST_LAYERS}. Check its config.")
+        saved = take_saved_quantization(config, None)
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        if saved is not None:
+            quantize(model, saved)
+        return model
     except ConfigError:
         raise
     except Exception as error:

@@ -18,6 +18,7 @@ from torch import nn
 from naught.errors import CheckpointError, ConfigError, NaughtError, NaughtWarning, require
 from naught.weights.cell import Cell
 from naught.weights.deferral import deferred, wrap
+from naught.weights.prequantized import as_matrices, is_bitsandbytes, take_saved_quantization
 from naught.weights.quantizing import quantize
 from naught.weights.recipe import CPU, FromFile
 from naught.weights.safetensors_file import SafetensorsFile
@@ -58,8 +59,11 @@ def from_pretrained(
     if use_kernels is not None:
         loading["use_kernels"] = use_kernels
     config = _config(name, hub, trust_remote_code, options)
+    saved = take_saved_quantization(config, quantization_config)
     chosen, config = _model_class(name, config, model_class, hub, trust_remote_code)
     stored = stored_tensors(_weight_files(name, config, hub))
+    if saved is not None:
+        stored, quantization_config = as_matrices(name, stored, config.dtype or torch.float16), saved
 
     with _own_report() as report, deferred():
         try:
@@ -118,10 +122,10 @@ def _config(name: str, hub: dict[str, Any], trust_remote_code: bool, overrides: 
             f"{_some(unknown)}: neither a field of {type(config).__name__} nor an option of naught.from_pretrained. "
             "Check the spelling. naught.shard decides where the weights go."
         )
-    if getattr(config, "quantization_config", None):
+    if getattr(config, "quantization_config", None) and not is_bitsandbytes(config):
         raise ConfigError(
-            f"{name} is quantized, and naught reads floating-point weights from files. Quantize an unquantized copy "
-            "with quantization_config or --base-precision, or pass the model that transformers loads to naught.shard."
+            f"{name} is quantized, but not by bitsandbytes, whose files alone naught reads. Use an unquantized copy, "
+            "with quantization_config or --base-precision for QLoRA."
         )
     return config
 

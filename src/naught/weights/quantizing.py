@@ -14,6 +14,7 @@ from naught.quantized.formats import Bnb4Bit, Bnb8Bit, PackedFormat, QuantizedWe
 from naught.quantized.layers import PackedLinear, packed_linear, packed_parameter
 from naught.weights.cell import Cell, view_of
 from naught.weights.deferral import wrap
+from naught.weights.prequantized import packed_source
 from naught.weights.recipe import CPU, Recipe, View
 
 Quantize = Callable[[Tensor], QuantizedWeight | None]  # None for a matrix that the library leaves as it is
@@ -109,9 +110,11 @@ def quantize(model: Any, config: Any) -> None:
             formats[key] = found and found.format
         if (kept := formats[key]) is None:
             continue
+        stored = None if matrix.is_meta else packed_source(view_of(matrix))
+        kept = stored.format if stored else kept
         packed = torch.empty(kept.nbytes, dtype=kept.storage, device="meta")
         if not matrix.is_meta:
-            packed = wrap(Cell(_Packed(view_of(matrix), kept, how)), packed, CPU)
+            packed = wrap(Cell(stored or _Packed(view_of(matrix), kept, how)), packed, CPU)
         module.weight, module.bias = packed_parameter(packed, module.weight), old.bias
         vars(module)["forward"] = PackedLinear(module, kept)
         if module is not old:
@@ -127,6 +130,8 @@ def quantize_base(model: Any, precision: str) -> None:
     from transformers import BitsAndBytesConfig
 
     require("bitsandbytes", "qlora", "--base-precision")
+    if any(map(packed_linear, model.modules())):
+        raise ConfigError("The model is quantized already. Leave --base-precision out.")
     if precision == "int8":
         quantize(model, BitsAndBytesConfig(load_in_8bit=True))
         return

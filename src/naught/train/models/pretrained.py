@@ -26,6 +26,7 @@ from naught.train.data.tokenizer import Example, Marked, Template, mark_by_offse
 from naught.train.models.head import find_head
 from naught.train.models.language import TEMPERATURE, TOP_K, ModelShape
 from naught.train.options import Options
+from naught.weights.prequantized import is_bitsandbytes
 from naught.weights.quantizing import quantize_base
 
 transformers = require("transformers", "transformers", "--model")
@@ -118,6 +119,8 @@ class Pretrained:
             raise ConfigError(f"--model {name} has no tokenizer files. Save the tokenizer into the same folder.")
         self.tokenizer = PretrainedTokenizer(tokenizer, options.chat_template)
         self._model: Any = naught.from_pretrained(name, transformers.AutoModelForCausalLM)
+        if is_bitsandbytes(config) and not options.lora:
+            raise ConfigError(f"--model {name} is quantized, so its own weights cannot be trained. Add --lora 16.")
         if options.base_precision:
             quantize_base(self._model, options.base_precision)
         # peft puts its layers into the model itself, and wraps that.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -80,6 +81,11 @@ def before_collectives(callback: Callable[[str, torch.distributed.ProcessGroup],
         if "process_group" in (names := [argument.name for argument in operator._schema.arguments]):
             at = names.index("process_group")
             library.impl(name, functools.partial(kernel, operator, at), "BackendSelect", with_keyset=True)
+
+
+def before_threads_end(callback: Callable[[], None]) -> None:
+    """Call `callback` when the program ends. By the time of `atexit`, thread pools take no more work."""
+    threading._register_atexit(callback)  # type: ignore[attr-defined]
 
 
 def group_ranks(group: torch.distributed.ProcessGroup) -> Collection[int]:

@@ -25,8 +25,8 @@ _GRACE = 2.0  # seconds in which the other ranks can report what they were doing
 _CONNECTION_ERRORS = RuntimeError, ConnectionError  # gloo's and a pipe's; NCCL and CUDA raise subclasses
 SILENT = "did not answer (dead, stuck, cut off, or busy outside naught)"
 ADVICE = (
-    "Look at the output of a rank that failed or did not answer. If it had finished, end the program with "
-    "naught.close(model). If it went on to wait for something else, put the code before that in "
+    "Look at the output of a rank that failed or did not answer. If it had finished, call naught.close(model) before "
+    "destroy_process_group. If it went on to wait for something else, put the code before that in "
     "`with naught.uneven(model):`. If it is only slow, raise `timeout`."
 )
 

@@ -1,4 +1,4 @@
-"""Keeps a rank serving the others when the program calls a collective of its own.
+"""Keeps a rank serving the others when the program calls a collective of its own, or ends.
 
 Note [Users' collectives]
 A rank that blocks in a collective of the user's cannot send its shard, so a slower rank would wait for it for ever.
@@ -10,6 +10,9 @@ it has deferred.
 
 from __future__ import annotations
 
+import contextlib
+import os
+import sys
 import threading
 import weakref
 
@@ -17,6 +20,7 @@ import torch.distributed as dist
 
 from naught import private
 from naught.comm.scheduler import CollectiveScheduler
+from naught.errors import RankError
 
 OWN_GROUP = "naught"  # the description of every process group that naught makes
 _POINT_TO_POINT = ("send", "recv")
@@ -36,7 +40,17 @@ class _Interceptor:
     def follow(self, scheduler: CollectiveScheduler) -> None:
         if self._scheduler is None:
             private.before_collectives(self._before)
+            private.before_threads_end(self._at_exit)
         self._scheduler, self._thread = weakref.ref(scheduler), threading.current_thread()
+        self._process, self._default_group = os.getpid(), dist.group.WORLD
+
+    def _at_exit(self) -> None:
+        """Another rank may still be saving the model, or evaluating it. A rank that failed leaves at once."""
+        scheduler = None if self._scheduler is None else self._scheduler()
+        connected = os.getpid() == self._process and dist.group.WORLD is self._default_group
+        if scheduler is not None and connected and not hasattr(sys, "last_value"):
+            with contextlib.suppress(RankError):
+                scheduler.before_exit()
 
     def _before(self, operator: str, group: dist.ProcessGroup) -> None:
         scheduler = None if self._scheduler is None else self._scheduler()

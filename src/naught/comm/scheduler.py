@@ -269,6 +269,12 @@ class CollectiveScheduler:
                     scheduler.shard_group_barrier(call)
         self._stop_serving()
 
+    def before_exit(self) -> None:
+        """Serve the others until they end too, or wait in a call that this rank will never make."""
+        for scheduler in self._family:
+            if scheduler._models and scheduler.control.size > 1 and not self.control.failure:
+                scheduler.optional_barrier("the end of the program")
+
     def _stop_serving(self, but: CollectiveScheduler | None = None) -> None:
         """Do the waiting that was deferred. To one scheduler, the collectives of another mesh's are like the user's."""
         for scheduler in self._family:

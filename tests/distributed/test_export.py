@@ -151,9 +151,10 @@ def test_an_export_replaces_an_earlier_one_and_leaves_all_else(tmp_path, monkeyp
     for shard_bytes, count in (10**9, 1), (500, 3), (1000, 2), (10**9, 1):
         monkeypatch.setattr(plan, "SHARD_BYTES", shard_bytes)
         naught.export(tmp_path, model)
-        shards = set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())
+        index = tmp_path / "model.safetensors.index.json"
+        shards = set(json.loads(index.read_text())["weight_map"].values()) if count > 1 else {"model.safetensors"}
         assert len(shards) == count
-        assert set(contents(tmp_path)) == {*others, *shards, "model.safetensors.index.json"}
+        assert set(contents(tmp_path)) == {*others, *shards, *[index.name] * (count > 1)}
         assert contents(tmp_path).items() >= others.items()
 
 

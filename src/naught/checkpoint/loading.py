@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,8 @@ from naught.errors import CheckpointError, NaughtWarning
 from naught.optim.update import State, Update, first_state
 from naught.zero.policy import master_dtype
 
+_ATTEMPTS = 10  # to open the same checkpoint on all ranks, while another job saves to the folder
+
 
 def load(
     where: folder.Folder, model: Any, optimizer: Any, required: validation.Required = "all", random: bool = True
@@ -27,11 +30,18 @@ def load(
     """`required` is what the checkpoint must have of the model. Without `random` the random states stay as they are."""
     path = folder.path_of(where)
     stateful = Stateful(model, optimizer, "naught.load()")
+    with contextlib.closing(_Loader(stateful, path, required, random)) as loader:
+        _load(stateful, loader, path)
+    for note in loader.notes:
+        warnings.warn(note, NaughtWarning, stacklevel=3)
+    return loader.extra
+
+
+def _load(stateful: Stateful, loader: _Loader, path: Path) -> None:
     control = stateful.control
     failed = f"Could not load {path}"
     stateful.run_on_all_ranks(background.finish, failed)
-    loader = _Loader(stateful, path, required, random)
-    if len(set(stateful.run_on_all_ranks(loader.match, failed))) > 1:
+    if all(len(set(stateful.run_on_all_ranks(loader.match, failed))) > 1 for _ in range(_ATTEMPTS)):
         raise CheckpointError(f"The ranks see different checkpoints in {path}. Give all the same, shared folder.")
     loader.check_base()
     stateful.run_on_all_ranks(loader.verify, failed)
@@ -50,19 +60,21 @@ def load(
         if not control.failure:
             for engine in stateful.engines:
                 engine.end_load(infos[engine])
-    for note in loader.notes:
-        warnings.warn(note, NaughtWarning, stacklevel=3)
-    return loader.extra
 
 
 class _Loader:
     def __init__(self, stateful: Stateful, path: Path, required: validation.Required, random: bool) -> None:
         self._stateful, self._path, self._required, self._with_random = stateful, path, required, random
+        self._opened = contextlib.ExitStack()
+
+    def close(self) -> None:
+        self._opened.close()
 
     def match(self) -> str:
         stateful = self._stateful
         stateful.survey()
         self._checkpoint = checkpoint = open_checkpoint(self._path)
+        self._opened.callback(checkpoint.close)
         with checkpoint.parsing():
             self._left_out = frozen.take_left_out(checkpoint, stateful)
             matching.fit(checkpoint, stateful)

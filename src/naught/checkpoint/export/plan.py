@@ -78,7 +78,7 @@ class ExportPlan:
                 span = Span(0, math.prod(shape)).shifted(tensors[name]["start"])
                 self.targets[tensors[name]["tensor"]].append(Destination(name, span, dtype, path, offsets[name]))
                 places[name] = PurePosixPath(path).name
-        if split:
+        if len(shards) > 1:
             index = {"metadata": {"total_size": total}, "weight_map": places}
             self._text(f"{file}.index.json", json.dumps(index, indent=2) + "\n")
 

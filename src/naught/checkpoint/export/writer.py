@@ -182,9 +182,9 @@ def _scatter(data: memoryview, runs: Iterable[Span], target: Destination, sink: 
 def _publish(unfinished: Path, path: Path, plan: ExportPlan) -> None:
     """Move the files into place. An earlier index goes first and the new one comes last, so shards never mix."""
     indexes = [name for name in plan.heads if name.endswith(".index.json")]
-    for index in indexes:
-        (path / index).unlink(missing_ok=True)
-        for earlier in (path / index).parent.glob("model*"):
+    for place in {(path / name).parent for name in plan.heads if _EARLIER.fullmatch(Path(name).name)}:
+        (place / "model.safetensors.index.json").unlink(missing_ok=True)
+        for earlier in place.glob("model*"):
             if _EARLIER.fullmatch(earlier.name) and earlier.relative_to(path).as_posix() not in plan.heads:
                 earlier.unlink()
     for name in sorted(plan.heads, key=lambda name: (name in indexes, name.endswith(".safetensors"))):

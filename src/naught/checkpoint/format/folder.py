@@ -2,7 +2,8 @@
 
 Note [Commits]
 A save writes into a new data folder that nothing refers to. Once every rank's file is on the disk, one rename
-replaces the manifest. Only then is the data folder of the old manifest deleted.
+replaces the manifest. Only then is the data folder of the old manifest deleted. A reader holds a shared lock on its
+data folder, and a locked one is left for a later save to delete.
 """
 
 from __future__ import annotations
@@ -72,6 +73,22 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def locked(data: Path, mode: int = fcntl.LOCK_SH) -> Iterator[None]:
+    """Lock a data folder, if it exists and its file system has locks. With `LOCK_NB`, a conflict raises."""
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = os.open(data, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, mode)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass
+        yield
+
+
+@contextlib.contextmanager
 def new_data_folder(folder: Path) -> Iterator[str]:
     """Yield the name of an empty data folder. Afterwards only the one that the manifest names is left."""
     with claimed(folder):
@@ -102,7 +119,7 @@ def _sweep(folder: Path, newest: str) -> None:
         except CheckpointError:  # a damaged or newer manifest may refer to any of the older data folders
             used, found = None, [folder / newest]
         for data in (path for path in found if path.name != used and not path.is_symlink()):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), locked(data, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 for path in data.iterdir():
                     if manifest.DATA_FILE.fullmatch(path.name) or path.name == _UNCOMMITTED:
                         path.unlink()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 from naught.checkpoint.format import boxes, files, manifest, values
 from naught.checkpoint.format.boxes import Box
+from naught.checkpoint.format.folder import locked
 from naught.errors import CheckpointError, NaughtError
 from naught.layout import Span
 from naught.weights.safetensors_file import DTYPES, SafetensorsFile
@@ -44,16 +46,27 @@ def tensor_from(record: dict[str, Any]) -> StoredTensor:
 
 
 class CheckpointReader:
-    """An open checkpoint: its manifest, and its data files, which are opened on demand."""
+    """An open checkpoint: its manifest, and its data files, which no save deletes until `close`."""
+
+    _unlock: Callable[[], object] | None = None  # Another system's folder is not locked.
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._open: dict[int, SafetensorsFile] = {}
+        lock = contextlib.ExitStack()
+        self._unlock = weakref.finalize(self, lock.close)
         with self.parsing():
+            data = None
             self.contents, self.version = manifest.read(folder)
+            while data != self.contents["data"]:
+                lock.close()
+                data = self.contents["data"]
+                if not manifest.DATA_FOLDER.fullmatch(data):
+                    raise ValueError(f"{data!r} is no data folder")
+                lock.enter_context(locked(folder / data))
+                if not (folder / data).exists():  # a save may have replaced it since the manifest was read
+                    self.contents, self.version = manifest.read(folder)
             data, self.files = self.contents["data"], self.contents["files"]
-            if not manifest.DATA_FOLDER.fullmatch(data):
-                raise ValueError(f"{data!r} is no data folder")
             for entry in self.files:
                 if not manifest.DATA_FILE.fullmatch(entry["name"]):
                     raise ValueError(f"{entry['name']!r} is no data file")
@@ -61,6 +74,10 @@ class CheckpointReader:
                     raise ValueError(f"{entry['name']} lacks checksums")
             self.paths = [folder / data / entry["name"] for entry in self.files]
             self.tensors = {key: tensor_from(record) for key, record in self.contents["tensors"].items()}
+
+    def close(self) -> None:
+        if self._unlock:
+            self._unlock()
 
     @contextlib.contextmanager
     def parsing(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """`naught plan` as a user runs it, and the ZeRO paper's figures."""
 
+import dataclasses
 import json
 import shlex
 import subprocess
@@ -9,6 +10,7 @@ from decimal import Decimal
 import pytest
 import torch
 import transformers
+from train_models import saved
 
 import naught
 from naught import ConfigError
@@ -19,8 +21,11 @@ from naught.planning.machines import known_as
 from naught.planning.plan import Plan
 from naught.planning.search import Space, estimate
 from naught.planning.states import model_states, on_device
+from naught.planning.timing import compute_seconds
 from naught.planning.transformer import transformer_of
 from naught.sizes import byte_count, byte_rate, parameter_count
+from naught.train.models.pretrained import Pretrained
+from naught.train.options import Options
 
 PAPER = {"precision": "bf16", "grad_precision": "bf16"}
 # Rajbhandari et al., ZeRO, Table 1: GB at stages 1 to 3, for 1, 4, 16, 64, 256 and 1024 devices.
@@ -119,8 +124,8 @@ def test_sizes_are_read_as_people_type_them():
     assert {byte_count(each, "") for each in ("80GB", "80 gb", "80G", "8e10", 80 * 10**9)} == {80e9}
     assert byte_count("80 GiB", "") == 80 * 2**30
     assert {byte_rate(each, "") for each in ("100GB/s", "800Gb/s", "800 Gbps", "800Gbit/s")} == {100e9}
-    names = "H100", "NVIDIA A100-SXM4-40GB", "a100 80GB", "RTX 4090", "a1000"
-    assert list(map(known_as, names)) == ["h100", "a100-40gb", "a100", "rtx4090", None]
+    names = "H100", "NVIDIA A100-SXM4-40GB", "a100 80GB", "RTX 4090", "4090", "NVIDIA H100 PCIe", "a1000"
+    assert list(map(known_as, names)) == ["h100", "a100-40gb", "a100", "rtx4090", "rtx4090", "h100-pcie", None]
     for wrong in "80", "1,5GB", "-1GB", "nan", "1e400", "80 GBs", "", True:
         with pytest.raises(ConfigError, match="such as 80GB"):
             byte_count(wrong, "memory")
@@ -134,7 +139,8 @@ def test_sizes_are_read_as_people_type_them():
         ("--parameters 7.5", "such as 125M"),
         ("--parameters 7B --memory 80", "with its unit"),
         ("--parameters 7B --devices 0", "above 0"),
-        ("--parameters 7B --device h1000", "h100, h200"),
+        ("--parameters 7B --device h1000", "h100-pcie, h200"),
+        ("--parameters 7B --device 5090", "h100-pcie, h200"),
         ("--parameters 1M --layers 48 --width 1600", "far more than"),
         ("--parameters 1T --width 64", "up to 1024"),
         (f"{TINY} --devices 6 --tensor-parallel 4", "does not divide 6 devices"),
@@ -173,6 +179,36 @@ def test_the_table_has_bars_and_the_plot_is_drawn(command, tmp_path):
     text = command(f"{TINY} --devices 4 --memory '16 GiB' --plot {tmp_path}/plan.svg")
     assert all(part in text for part in ("17.2 GB", "█", "naught train --ranks 4", "naught.shard(", "simulated"))
     assert "<svg" in (tmp_path / "plan.svg").read_text()
+
+
+def test_the_verdict_comes_first_and_one_device_gets_one_column(command):
+    line = "--parameters 3B --layers 4 --device 4090 --host-memory 128GB --tokens 1B"
+    text, best = command(line), command(f"{line} --json")["best"]
+    assert text.startswith("It fits") and text.index("naught train") < text.index("Per device")
+    assert "stage 3" in text and "stage 0" not in text and "1B tokens take" in text
+    assert best["tokens_per_second"] == pytest.approx(4 * 1024 / best["seconds"])
+    assert best["run_seconds"] == pytest.approx(1e9 / best["tokens_per_second"])
+    assert best["mfu"] == pytest.approx(6 * 3e9 * best["tokens_per_second"] / 165e12, rel=0.02)
+    assert command(f"{line} --memory 1GB").startswith("Nothing fits")
+
+
+def test_small_products_and_fp32_reach_less_of_a_data_sheet():
+    def flops(width, rows, half=True):
+        space = Space(workload_of(512, layers=2, width=width, vocabulary=64), machine_of("h100", half), {}, rows, rows)
+        costs = space.setting(PAPER).costs
+        alone = dataclasses.replace(costs, moved=0, operators=0, attention=0)
+        return costs.matmul[:-1].sum() / compute_seconds(alone, space.machine.speeds)[0][:-1].sum()
+
+    assert flops(512, 16) < 0.8 * flops(8192, 16) and flops(8192, 1) < 0.8 * flops(8192, 16) < 989e12
+    assert flops(8192, 16, half=False) < 67e12
+
+
+def test_lora_counts_the_experts_adapters_as_naught_train_makes_them(command, tmp_path):
+    saved(tmp_path, "mixtral", num_local_experts=3)
+    trained = Pretrained(str(tmp_path), Options(model=str(tmp_path), data=["x"], lora=2)).module.named_parameters()
+    sizes = {name: each.numel() for name, each in trained if each.requires_grad}
+    assert any("experts" in name for name in sizes)
+    assert command(f"{tmp_path} --device a100 --lora 2 --json")["model"]["trainable"] == sum(sizes.values())
 
 
 def test_the_search_finds_what_trying_everything_would():

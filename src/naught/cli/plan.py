@@ -84,6 +84,7 @@ _FLAGS: dict[str, list[tuple[str, Any, str, str]]] = {
             "sequences in a step (default: a micro-batch, or else 4, for each device)",
         ),
         ("micro_batch", _count, "N", "sequences that a rank runs at once (default: searched)"),
+        ("tokens", parameter_count, "N", "in the whole run, such as 500M or 2T, to predict how long it takes"),
         ("optimizer", None, "NAME", "adamw (the default), adam, sgd, sgd-momentum, adagrad, rmsprop or adafactor"),
         ("lora", _number(int, 2**16), "RANK", "freeze the model, and train adapters on its linear layers"),
         ("base_precision", None, "|".join(BASE_PRECISIONS), "quantize the frozen weights of --lora, for QLoRA"),

@@ -66,4 +66,5 @@ def plan_for(given: Mapping[str, Any]) -> Plan:
     flags = {"model": name or "MODEL", "data": "FILE", "sequence": sequence}
     flags |= {key: given[key] for key in ("lora", "base_precision") if key in given}
     space = Space(workload, machine, fields, batch_size, given.get("micro_batch"))
-    return plan_of(space, name or f"a plain decoder, {model.title}", as_flags(flags))
+    plan = plan_of(space, name or f"a plain decoder, {model.title}", as_flags(flags))
+    return dataclasses.replace(plan, tokens=given.get("tokens"))

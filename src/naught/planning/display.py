@@ -28,18 +28,25 @@ def _table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[st
     ]
 
 
+def _shown(plan: PlanResult) -> dict[int, Estimate]:
+    """One device has nothing to shard among, so one stage stands for all."""
+    stage = plan.space.fixed.get("stage", 3)
+    return dict(plan.stages) if plan.space.machine.devices > 1 else {stage: plan.stages[stage]}
+
+
 def _stages(plan: PlanResult) -> list[str]:
-    stages = list(plan.stages.values())
+    shown = _shown(plan)
+    stages = list(shown.values())
 
     def sizes(name: str, label: str = "") -> list[str]:
         return [label or name, *(bytes_cell(getattr(each.memory, name)) for each in stages)]
 
-    rows = [["Per device", *(f"stage {stage}" for stage in plan.stages)]]
+    rows = [["Per device", *(f"stage {stage}" for stage in shown)]]
     rows += [sizes(kind, f"  {kind}") for kind in KINDS[:3]] + [sizes("model_states", "model states")]
     rows += [sizes(kind, f"  {kind}") for kind in KINDS[3:]] + [sizes("peak")]
     if plan.space.machine.memory is not None:
         rows.append(["fits", *("yes" if each.fits else "no" for each in stages)])
-        most = map(plan.max_parameters, plan.stages)
+        most = map(plan.max_parameters, shown)
         rows.append(["states fit up to", *(in_parameters(each) if each else "any" for each in most)])
     rows += [sizes("host", "host memory")] * plan.space.machine.gpu + [sizes("disk")]
     rows.append(["sent a step", *(bytes_cell(each.sent) for each in stages)])
@@ -56,10 +63,10 @@ def _bar(memory: Memory, scale: float, marks: dict[str, str]) -> str:
 
 def _bars(plan: PlanResult, marks: dict[str, str]) -> list[str]:
     limit = plan.space.machine.memory
-    scale = max(limit or 0, *(each.memory.peak for each in plan.stages.values())) / _BAR
+    scale = max(limit or 0, *(each.memory.peak for each in _shown(plan).values())) / _BAR
     rows = [
         [f"stage {stage}", _bar(each.memory, scale, marks), bytes_cell(each.memory.peak)]
-        for stage, each in plan.stages.items()
+        for stage, each in _shown(plan).items()
     ]
     rows += [["device", "=" * max(1, round(limit / scale)), bytes_cell(limit)]] if limit else []
     legend = (f"{mark} {', '.join(kinds)}" for mark, kinds in itertools.groupby(KINDS, marks.__getitem__))
@@ -75,24 +82,33 @@ def _savings(each: Estimate) -> str:
     return ", ".join(words + [f"{name} on {tier}" for name, tier in tiers.items() if tier]) or "-"
 
 
-def _fastest(plan: PlanResult) -> Iterator[str]:
-    if plan.best is None:
+def _speed(plan: PlanResult, each: Estimate) -> dict[str, str]:
+    """The cells for a configuration's throughput, by their headings."""
+    figures = plan.throughput(each)
+    speed, mfu = figures["tokens_per_second"], figures["mfu"]
+    return ({"tokens/s": f"{speed:,.0f}"} if speed else {}) | ({"MFU": f"{mfu:.0%}"} if mfu else {})
+
+
+def _long(seconds: float) -> str:
+    unit, name = next(
+        (each for each in ((86400, "days"), (3600, "hours"), (60, "minutes")) if seconds >= 2 * each[0]), (1, "s")
+    )
+    return f"{seconds / unit:,.1f} {name}"
+
+
+def _verdict(plan: PlanResult) -> Iterator[str]:
+    if (best := plan.best) is None:
         yield "Nothing fits."
         yield from (f"  {line}" for line in plan.remedies)
         return
-    yield (
-        "The fastest that fit"
-        if plan.best.fits
-        else "The fastest, whatever their memory: give the device's to see which fit"
-    )
-    rows = [["stage", "tensor", "pipeline", "replicas", "micro-batch", "peak", "sent", "step", "savings"]]
-    for each in plan.fastest:
-        degrees = each.config.stage, each.config.tensor_parallel, each.config.pipeline_parallel, each.config.replicas
-        costs = bytes_cell(each.memory.peak), bytes_cell(each.sent), in_seconds(each.seconds)
-        rows.append([*map(str, degrees), f"{each.micro_batches} x {each.micro_batch}", *costs, _savings(each)])
-    yield from _table(rows, left=(8,))
-    yield from ["", plan.command(plan.best), plan.call(plan.best)]
-    memory, local = plan.best.memory, plan.space.machine.local
+    peak, limit = bytes_cell(best.memory.peak), plan.space.machine.memory
+    yield f"It fits, with a peak of {peak} of {bytes_cell(limit)}." if limit else f"The fastest needs {peak} a device."
+    speed = "".join(f", {value} {name}" for name, value in _speed(plan, best).items())
+    seconds = plan.throughput(best)["run_seconds"]
+    run = f" {in_parameters(plan.tokens)} tokens take {_long(seconds)}." if plan.tokens and seconds else ""
+    yield f"A step takes {in_seconds(best.seconds)}{speed}.{run}"
+    yield from ["", plan.command(best), plan.call(best)]
+    memory, local = best.memory, plan.space.machine.local
     if any(getattr(plan.config, f"offload_{name}") for name in ("optimizer", "parameters", "activations")):
         needs = [
             f"{bytes_cell(n * local)} of {what}" for n, what in ((memory.host, "memory"), (memory.disk, "disk")) if n
@@ -102,6 +118,25 @@ def _fastest(plan: PlanResult) -> Iterator[str]:
         yield "A pipeline takes its micro-batches through naught.forward_backward."
     elif plan.config.round_size:
         yield "Rounds take their micro-batches through naught.forward_backward, or from the Trainer."
+
+
+def _fastest(plan: PlanResult) -> Iterator[str]:
+    if plan.best is None:
+        return
+    yield (
+        "The fastest that fit"
+        if plan.best.fits
+        else "The fastest, whatever their memory: give the device's to see which fit"
+    )
+    headings = ["stage", "tensor", "pipeline", "replicas", "micro-batch", "peak", "sent", "step"]
+    rows = [[*headings, *_speed(plan, plan.best), "savings"]]
+    for each in plan.fastest:
+        degrees = each.config.stage, each.config.tensor_parallel, each.config.pipeline_parallel, each.config.replicas
+        costs = bytes_cell(each.memory.peak), bytes_cell(each.sent), in_seconds(each.seconds)
+        batches = f"{each.micro_batches} x {each.micro_batch}"
+        rows.append([*map(str, degrees), batches, *costs, *_speed(plan, each).values(), _savings(each)])
+    yield from _table(rows, left=(len(rows[0]) - 1,))
+    yield ""
 
 
 def render(plan: PlanResult, blocks: bool = True) -> str:
@@ -121,19 +156,21 @@ def render(plan: PlanResult, blocks: bool = True) -> str:
         note += " Model states are counted as in the ZeRO paper. Leave out --paper for what naught holds."
     return "\n".join(
         [
+            *_verdict(plan),
+            "",
             f"Model    {plan.title}, {in_parameters(space.workload.size)} parameters"
             + f", {in_parameters(trained)} trained" * (trained < space.workload.size),
             f"Devices  {devices}",
             f"Step     {space.batch_size:,}{tokens}, in {first.config.precision or 'the precision of the weights'}",
             "",
+            *_fastest(plan),
+            "Before the search, with only the settings that were given",
             *_stages(plan),
             "",
             *_bars(plan, _BLOCKS if blocks else _MARKS),
             "",
             f"Activations at micro-batch {first.micro_batch}: "
             + ", ".join(f"{bytes_cell(nbytes)} {way}" for way, nbytes in plan.activations.items()),
-            "",
-            *_fastest(plan),
             "",
             *textwrap.wrap(note + " No figure for a GPU has been checked on one." * machine.gpu, _WIDTH),
         ]

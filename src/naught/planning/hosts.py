@@ -30,7 +30,7 @@ def device_kind(device: Any, devices: int | None, memory: Any) -> str:
             return "cuda"
         return "cpu" if memory is None and devices is None else ""
     name = str(device).lower()
-    if name == "cpu" or name.startswith("cuda") or name.isdigit():
+    if name == "cpu" or name.startswith("cuda") or (name.isdigit() and int(name) < torch.cuda.device_count()):
         return hardware.compute_device(int(name) if name.isdigit() else name, ()).type
     if (key := known_as(name)) is None:
         raise ConfigError(
@@ -65,6 +65,7 @@ def machine_of(
     if kind in ("cpu", "cuda"):
         host_memory = host_memory or hardware.available_memory()
         disk = shutil.disk_usage(".").free if disk is None else disk
+    peak = None
     if kind == "cpu":
         devices = devices or 1
         per_host = per_host or devices
@@ -84,6 +85,7 @@ def machine_of(
         memory = memory or (sheet.memory * 10**9 if kind else None)
         host_memory = host_memory or (memory and _HOST_MEMORY * memory * min(devices, per_host))
         speeds, share = sheet.speeds(half), sheet.network * 1e9
+        peak = sheet.peak(half) if known_as(name) else None
     return Machine(
         name=name,
         gpu=kind != "cpu",
@@ -94,4 +96,5 @@ def machine_of(
         disk=disk or 0,
         network=share if network is None else byte_rate(network, "network") / per_host,
         speeds=speeds,
+        peak=peak,
     )

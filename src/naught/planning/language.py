@@ -60,13 +60,15 @@ def skeleton_of(name: str) -> Any:
 
 
 def with_lora(model: nn.Module, rank: int) -> nn.Module:
-    """Freeze the model, and add adapters to all its linear layers but the head, in place."""
+    """Freeze the model, and add adapters to the layers that `naught train` adapts, in place."""
     peft = require("peft", "lora", "LoRA")
     head = head_of(model)
     kinds = "Linear", "Conv1D", "Linear4bit", "Linear8bitLt"
     linear = {name: m for name, m in model.named_modules() if type(m).__name__ in kinds and m is not head}
     transposed = any(type(module).__name__ == "Conv1D" for module in linear.values())
-    settings = peft.LoraConfig(r=rank, target_modules=list(linear), fan_in_fan_out=transposed)
+    # For a model of transformers, peft's own choice includes the experts of a mixture.
+    targets = "all-linear" if hasattr(model, "get_output_embeddings") else list(linear)
+    settings = peft.LoraConfig(r=rank, target_modules=targets, fan_in_fan_out=transposed)
     return peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
 
 

@@ -9,8 +9,19 @@ from typing import NamedTuple
 
 from naught.errors import ConfigError
 
-# The fraction of a data sheet's figure that a transformer is assumed to reach.
-_MATMUL, _ATTENTION, _BANDWIDTH = 0.6, 0.35, 0.75
+_BANDWIDTH = 0.75  # the fraction of a data sheet's figure that is assumed to be reached
+
+
+class Efficiency(NamedTuple):
+    """The fractions of a data sheet's TFLOPS that large matrix products and attention reach."""
+
+    matmul: float
+    attention: float
+
+
+# Fitted to other systems' runs on A100s and H100s, by benchmarks/plan_published.py. The older and the smaller GPUs are
+# assumed to be like the first, and the newer ones like the second.
+AMPERE, HOPPER = Efficiency(0.72, 0.32), Efficiency(0.61, 0.18)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,45 +44,56 @@ class Speeds:
     host: float = 20e9  # bytes between a GPU and its host
     host_update: float = 10e9
     disk: float = 1e9
+    operand: float = 0  # seconds for each byte that a matrix product reads or writes, which slows the small ones
 
 
 class DataSheet(NamedTuple):
-    """A vendor's figures: GB, dense 16-bit TFLOPS, GB/s of memory and to other GPUs, and a typical host."""
+    """A vendor's figures: GB, dense TFLOPS in 16 bits and in fp32, GB/s of memory and to other GPUs, a typical host."""
 
     memory: int
     tflops: float
+    fp32: float  # without TF32, as in torch by default
     bandwidth: float
     link: float
     per_host: int = 8
     network: float = 25  # GB/s out of a host, for each of its devices
     bf16: bool = True
+    efficiency: Efficiency = AMPERE
+
+    def peak(self, half: bool) -> float:
+        return (self.tflops if half else self.fp32) * 1e12
 
     def speeds(self, half: bool) -> Speeds:
-        flops, memory = self.tflops * 1e12 / (1 if half else 8), self.bandwidth * 1e9 * _BANDWIDTH
+        flops, memory = self.peak(half), self.bandwidth * 1e9 * _BANDWIDTH
         link = self.link * 1e9 * _BANDWIDTH
         return Speeds(
-            **{"matmul": flops * _MATMUL, "attention": flops * _ATTENTION},
-            **{"memory": memory, "accumulate": memory / 4, "update": memory / 3},
+            **{"matmul": flops * self.efficiency.matmul, "attention": flops * self.efficiency.attention},
+            **{"memory": memory, "accumulate": memory / 4, "update": memory / 3, "operand": 1 / memory},
             **{"gather": link, "reduce": link, "shared_reduce": link},
             **{"operator": 5e-6, "unit": 1e-4, "latency": 5e-5, "sum": 5e-5, "handover": 1e-3},
         )
 
 
-KNOWN = {
-    "v100": DataSheet(32, 125, 900, 150, per_host=16, network=6.25, bf16=False),  # the paper's DGX-2
-    "v100-16gb": DataSheet(16, 125, 900, 150, network=6.25, bf16=False),
-    "t4": DataSheet(16, 65, 320, 12, per_host=4, network=1.5, bf16=False),
-    "a10": DataSheet(24, 125, 600, 25, per_host=4, network=3),
-    "l4": DataSheet(24, 121, 300, 25, network=1.5),
-    "l40s": DataSheet(48, 362, 864, 25, network=6.25),
-    "a100": DataSheet(80, 312, 2039, 300),
-    "a100-40gb": DataSheet(40, 312, 1555, 300),
-    "h100": DataSheet(80, 989, 3350, 450, network=50),
-    "h200": DataSheet(141, 989, 4800, 450, network=50),
-    "b200": DataSheet(180, 2250, 7700, 900, network=50),
-    "mi300x": DataSheet(192, 1307, 5300, 448, network=50),
-    "rtx3090": DataSheet(24, 71, 936, 12, per_host=4, network=0.3),
-    "rtx4090": DataSheet(24, 165, 1008, 12, per_host=4, network=0.3),
+KNOWN = {  # A name without "pcie" is the SXM module, where there is one.
+    "v100": DataSheet(32, 125, 15.7, 900, 150, per_host=16, network=6.25, bf16=False),  # the paper's DGX-2
+    "v100-16gb": DataSheet(16, 125, 15.7, 900, 150, network=6.25, bf16=False),
+    "v100-pcie": DataSheet(32, 112, 14, 900, 12, per_host=4, network=3, bf16=False),
+    "v100-pcie-16gb": DataSheet(16, 112, 14, 900, 12, per_host=4, network=3, bf16=False),
+    "t4": DataSheet(16, 65, 8.1, 320, 12, per_host=4, network=1.5, bf16=False),
+    "a10": DataSheet(24, 125, 31.2, 600, 25, per_host=4, network=3),
+    "l4": DataSheet(24, 121, 30.3, 300, 25, network=1.5),
+    "l40s": DataSheet(48, 362, 91.6, 864, 25, network=6.25),
+    "a100": DataSheet(80, 312, 19.5, 2039, 300),
+    "a100-40gb": DataSheet(40, 312, 19.5, 1555, 300),
+    "a100-pcie": DataSheet(80, 312, 19.5, 1935, 25, network=6.25),
+    "a100-pcie-40gb": DataSheet(40, 312, 19.5, 1555, 25, network=6.25),
+    "h100": DataSheet(80, 989, 67, 3350, 450, network=50, efficiency=HOPPER),
+    "h100-pcie": DataSheet(80, 756, 51, 2000, 50, network=12.5, efficiency=HOPPER),
+    "h200": DataSheet(141, 989, 67, 4800, 450, network=50, efficiency=HOPPER),
+    "b200": DataSheet(180, 2250, 75, 7700, 900, network=50, efficiency=HOPPER),
+    "mi300x": DataSheet(192, 1307, 163, 5300, 448, network=50, efficiency=HOPPER),
+    "rtx3090": DataSheet(24, 71, 35.6, 936, 12, per_host=4, network=0.3),
+    "rtx4090": DataSheet(24, 165, 82.6, 1008, 12, per_host=4, network=0.3),
 }
 ASSUMED = "a100"  # for devices that are not named
 
@@ -87,9 +109,9 @@ def cpu_speeds(cores: float) -> Speeds:
 
 
 def known_as(name: str) -> str | None:
-    """The entry for a name such as "H100", "A100 40GB" or "NVIDIA GeForce RTX 4090"."""
+    """The entry for a name such as "H100", "A100 40GB", "4090" or "NVIDIA GeForce RTX 4090"."""
     words = re.findall(r"[a-z0-9]+", re.sub(r"rtx[ _-]*", "rtx", re.sub(r"(?<=\d) ?gi?b?\b", "gb", name.lower())))
-    matches = [key for key in KNOWN if set(key.split("-")) <= set(words)]
+    matches = [key for key in KNOWN if set(key.split("-")) <= {*words, *(f"rtx{word}" for word in words)}]
     return max(matches, key=len, default=None)
 
 
@@ -107,6 +129,7 @@ class Machine:
     network: float  # bytes a second out of a host, for each of its devices
     speeds: Speeds
     calibrated: bool = False
+    peak: float | None = None  # operations a second on the data sheet, if the device is known
 
     def __post_init__(self) -> None:
         if self.devices > self.per_host and self.devices % self.per_host:

@@ -47,6 +47,7 @@ class PlanResult:
     fastest: Sequence[Estimate]
     remedies: Sequence[str]  # if nothing fits
     train_flags: Sequence[str] = ()  # what `naught train` needs besides the configuration
+    tokens: int | None = None  # of the whole run, to give its duration
 
     @property
     def best(self) -> Estimate | None:
@@ -63,6 +64,18 @@ class PlanResult:
         """The largest model of this architecture whose model states alone fill the device."""
         memory, held = self.space.machine.memory, self.model_states[stage]
         return memory * self.space.workload.size // held if memory and held else None
+
+    def throughput(self, each: Estimate) -> dict[str, float | None]:
+        """Tokens a second on all devices, model FLOPs utilisation, and the seconds for `tokens`. None if unknown."""
+        space, logits = self.space, self.space.workload.logits
+        costs = space.workload.costs(1, 1)
+        operations = space.batch_size * float((costs.matmul + costs.matmul_backward + 3 * costs.attention).sum())
+        speed = space.batch_size * logits.sequence / each.seconds if logits else None
+        return {
+            "tokens_per_second": speed,
+            "mfu": space.machine.peak and operations / (each.seconds * space.machine.devices * space.machine.peak),
+            "run_seconds": self.tokens / speed if self.tokens and speed else None,
+        }
 
     def command(self, each: Estimate) -> str:
         machine, batches = self.space.machine, {"batch_size": self.space.batch_size, "micro_batch": each.micro_batch}
@@ -93,7 +106,7 @@ class PlanResult:
         fields = json.loads(json.dumps(changed_fields(each.config), default=str))
         sizes = {"model_states": each.memory.model_states, **dataclasses.asdict(each.memory), "peak": each.memory.peak}
         sizes["needed"] = round(needed(each.memory.peak))
-        step = {name: getattr(each, name) for name in ("fits", "sent", "seconds", "bubble")}
+        step = {name: getattr(each, name) for name in ("fits", "sent", "seconds", "bubble")} | self.throughput(each)
         return {"config": fields, "micro_batch": each.micro_batch, "micro_batches": each.micro_batches, **sizes, **step}
 
     def as_dict(self) -> dict[str, Any]:

@@ -35,8 +35,9 @@ def compute_seconds(costs: Segment, speeds: Speeds) -> tuple[np.ndarray, np.ndar
         costs.attention / speeds.attention,
         costs.moved / speeds.memory + costs.operators * speeds.operator,
     )
-    forward = costs.matmul / speeds.matmul + attention + rest
-    return forward, costs.matmul_backward / speeds.matmul + 2.5 * attention + 1.5 * rest
+    products = costs.matmul / speeds.matmul + costs.operands * speeds.operand
+    backward = products * costs.matmul_backward / np.maximum(costs.matmul, 1)
+    return products + attention + rest, backward + 2.5 * attention + 1.5 * rest
 
 
 def update_bytes(setting: Setting, rank: int = 0) -> float:

@@ -50,6 +50,7 @@ class Segment:
     inputs: np.ndarray = field(default_factory=_zeros)  # bytes that recomputation would keep in their place
     matmul: np.ndarray = field(default_factory=_zeros)  # operations
     matmul_backward: np.ndarray = field(default_factory=_zeros)
+    operands: np.ndarray = field(default_factory=_zeros)  # bytes that the matrix products read and write
     attention: np.ndarray = field(default_factory=_zeros)
     moved: np.ndarray = field(default_factory=_zeros)  # bytes that the other operators read and write
     operators: np.ndarray = field(default_factory=_zeros)
@@ -146,6 +147,8 @@ class _Tracer:
             differentiable = sum(each.requires_grad and each.ndim > 1 for each in inputs) * torch.is_grad_enabled()
             segment.matmul[marks] += operations
             segment.matmul_backward[marks] += operations * min(2, differentiable)
+            for tensor in inputs + outputs:
+                segment.operands[self._of(tensor).marks] += min(tensor.nbytes, self._of(tensor).nbytes)
         elif not func.is_view and "empty" not in name and name != "_unsafe_view":
             for tensor in outputs if name in _LOOKUPS else inputs + outputs:
                 segment.moved[self._of(tensor).marks] += min(tensor.nbytes, self._of(tensor).nbytes)

@@ -16,6 +16,7 @@ from naught.train.prepare import prepared
 # Eleven sequences of 16 bytes, the last one short, so that ranks and micro-batches hold unequal numbers of tokens.
 TEXT = "".join(f"{i} squared is {i * i}.\n" for i in range(10))
 TINY = {"layers": 2, "width": 32, "sequence": 16, "batch_size": 5, "held_out": 2, "precision": "fp32", "sample": 4}
+RECIPES = sorted((Path(__file__).parents[2] / "examples").glob("*.yaml"))
 
 
 def tiny(folder, **changes):

@@ -2,58 +2,20 @@ import json
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import transformers
-from train_cases import TEXT, metrics, prepare, run_job, sgd, tiny, train, write_records
+from train_cases import TEXT, metrics, prepare, run_job, sgd, train, write_records
+from train_models import ASKING, CHATS, TEMPLATE, TURNS, fine_tuning, said, saved
 
 import naught
+from naught.train.data import reading
 from naught.train.data.batches import IGNORED, SampleOrder, Sequences, TokenBatch
 from naught.train.data.chat import Chats
 from naught.train.data.records import BadRecord, Schema
 from naught.train.models.pretrained import Pretrained, PretrainedTokenizer
+from naught.train.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:The loss of .* needs all the logits")
-
-SIZES = {
-    "vocab_size": 300,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 64,
-    "initializer_range": 0.3,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-    "pad_token_id": None,
-}
-
-TURNS = "{% for m in messages %}<t>{{ m.role }}\n{{ CONTENT }}</t>\n{% endfor %}"
-ASKING = "{% if add_generation_prompt %}<t>assistant\n{% endif %}"
-TEMPLATE = TURNS.replace("CONTENT", "m.content") + ASKING
-
-
-def saved(folder, kind="llama", tokenizer=True, **settings):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **{**SIZES, **settings})
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    model.save_pretrained(folder)
-    if tokenizer:
-        inner = tokenizers.ByteLevelBPETokenizer()
-        inner.train_from_iterator(
-            [TEXT + "\n\n"], vocab_size=272, special_tokens=["<|endoftext|>", "<t>", "</t>"], show_progress=False
-        )
-        inner = tokenizers.Tokenizer.from_str(inner.to_str())
-        fast = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|endoftext|>")
-        fast.chat_template = TEMPLATE
-        fast.save_pretrained(folder)
-    return model
-
-
-def fine_tuning(tmp_path, **changes):
-    defaults = {"model": str(tmp_path / "base"), "layers": None, "width": None, "sequence": 8}
-    return tiny(tmp_path, **{**defaults, **changes})
 
 
 @pytest.mark.parametrize(
@@ -118,6 +80,10 @@ def test_tokenizing_in_pieces_gives_the_tokens_of_the_whole_file_and_an_end_toke
         ({}, {"sequence": 65}, "--sequence is 65, but the model has 64 positions"),
         ({}, {"units": ["LlamaLayer"]}, "--units names LlamaLayer, but .* LlamaDecoderLayer"),
         ({}, {"lora": 2, "lora_targets": ["query"]}, "--lora-targets names query, but .* q_proj"),
+        ({}, {"lora": 2, "train_whole": ["head"]}, "--train-whole names head, but .* lm_head"),
+        ({}, {"attn_implementation": "fast"}, "--attn-implementation fast cannot be used"),
+        ({"kind": "bloom"}, {"pack": True}, "does not build its attention mask from the positions"),
+        ({"kind": "lfm2", "layer_types": ["conv", "full_attention"]}, {"pack": True}, "its conv layers do not stop"),
         ({}, {"chat_template": __file__}, "--chat-template .* Give a Jinja template|Fix the template"),
         ({}, {"model": "./nowhere"}, "--model ./nowhere is not a folder"),
         ({"vocab_size": 100}, {}, "the model embeds only 100"),
@@ -133,10 +99,6 @@ def test_a_model_that_cannot_be_trained_is_refused_before_any_rank_starts(tmp_pa
     assert not (tmp_path / "run").exists()
 
 
-def said(*contents):
-    return [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
-
-
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     saved(folder := tmp_path_factory.mktemp("tokenizer"))
@@ -147,7 +109,7 @@ def learnt(tokenizer, template, record):
     """Return for each example of a record its tokens as text, with the answers in brackets."""
     tokenizer.chat_template = template
     ours, shown = PretrainedTokenizer(tokenizer), []
-    for tokens, answers in ours.mark(list(Chats(ours).examples(Schema({}).read(record), 10**6))):
+    for tokens, answers in ours.mark(list(Chats(ours).examples(Schema({}).read(record).content, 10**6))):
         words = (f"[{tokenizer.decode(t)}]" if a else tokenizer.decode(t) for t, a in zip(tokens, answers, strict=True))
         shown.append("".join(words).replace("][", ""))
     return shown
@@ -188,6 +150,43 @@ def test_a_prompt_goes_through_the_template_if_there_is_one(tokenizer):
     assert learnt(tokenizer, None, record) == ["Q[A<|endoftext|>]"]
 
 
+CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+WITH_CALL = {"messages": [*said("f x?"), {"role": "assistant", "tool_calls": [CALL]}], "tools": [{"name": "f"}]}
+WITH_TOOLS = "{{ tools | tojson }}" + TURNS.replace("CONTENT", "m.content ~ (m.tool_calls or '')") + ASKING
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "seen", "warning"),
+    [
+        (
+            TEMPLATE,
+            WITH_CALL,
+            'Tools: [{"name": "f"}]\n\nf x?</t>\n<t>assistant\n{"name": "f", "arguments": {"x": 1}}',
+            "no place for tools",
+        ),
+        (WITH_TOOLS, WITH_CALL, "'arguments': {'x': 1}", None),
+        (
+            TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
+            {"system": "Q", "messages": said("Q", "A")},
+            "A",
+            "the content of system",
+        ),
+        (
+            TURNS.replace("CONTENT", "m.content.split(';')[-1]") + ASKING,
+            {"messages": said("Q", "R; A")},
+            "A",
+            "the content of assistant",
+        ),
+    ],
+    ids=["no tools", "tools", "no system", "no reasoning"],
+)
+def test_what_a_template_has_no_place_for_is_shown_or_named(tmp_path, tokenizer, template, record, seen, warning):
+    tokenizer.chat_template = template
+    read = reading.read(write_records(tmp_path, [record]), Options(), PretrainedTokenizer(tokenizer), 999, None)
+    assert seen in tokenizer.decode(read.first_example.marked.tokens)
+    assert [warning in each and "records.jsonl, line 1" in each for each in read.warnings] == [True] * bool(warning)
+
+
 def test_a_record_that_the_template_refuses_is_named(tmp_path):
     saved(tmp_path / "base")
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role.') }}{% endif %}"
@@ -195,9 +194,6 @@ def test_a_record_that_the_template_refuses_is_named(tmp_path):
     data = write_records(tmp_path, [{"messages": said("Q", "A")}, {"system": "S", "messages": said("Q", "A")}])
     with pytest.raises(naught.ConfigError, match="line 2: the chat template refuses the record: No system role. Fix"):
         prepare(fine_tuning(tmp_path, data=data, chat_template=str(tmp_path / "chat.jinja")))
-
-
-CHATS = [said(*[f"{i} squared" * (1 + i % 2), f"is {i * i}" + "." * i] * (1 + i % 3 // 2)) for i in range(7)]
 
 
 def test_lora_on_chats_resumes_on_other_ranks_and_peft_loads_the_adapter_of_a_plain_run(tmp_path, ranks, monkeypatch):

@@ -29,7 +29,7 @@ from naught.train.job import Job
 from naught.train.loop import Run
 from naught.train.models.gpt import GPT
 from naught.train.output import Output
-from naught.train.prepare import prepared
+from naught.train.prepare import dry_run, prepared
 
 
 def contents(folder):
@@ -118,11 +118,13 @@ def test_the_plot_and_tensorboard_have_each_step_once_after_a_crash(tmp_path):
     train({"resume": True, "output": given["output"]})
     events = EventAccumulator(str(output.tensorboard)).Reload()
     assert [event.step for event in events.Scalars("loss")] == [1, 2, 3, 4, 5, 6]
-    assert [event.value for event in events.Scalars("held_out_loss")] == pytest.approx(metrics(given, "held_out_loss"))
+    measured = metrics(given, "initial_held_out_loss") + metrics(given, "held_out_loss")
+    assert [event.step for event in events.Scalars("held_out_loss")] == [0, 2, 4, 6]
+    assert [event.value for event in events.Scalars("held_out_loss")] == pytest.approx(measured)
 
     training, held_out = (line.get("points").split() for line in ElementTree.parse(output.plot).findall("{*}polyline"))
     heights = torch.tensor([[-float(point.split(",")[1]) for point in training], metrics(given)])
-    assert len(held_out) == 3 and heights.corrcoef()[0, 1] > 0.999
+    assert len(held_out) == 4 and heights.corrcoef()[0, 1] > 0.999
 
 
 def test_data_is_tokenized_again_only_when_it_has_changed(tmp_path):
@@ -173,7 +175,7 @@ def test_a_stopped_run_resumes_bit_for_bit_with_dropout_and_its_own_flags(tmp_pa
     os.remove(given["data"][0])
     train({"resume": True, "output": given["output"]})
     assert metrics(given) == metrics(whole)
-    assert list(contents(tmp_path / "run/model").values()) == list(contents(tmp_path / "whole/model").values())
+    assert len({(tmp_path / run / "model/model.safetensors").read_bytes() for run in ("run", "whole")}) == 1
 
 
 def test_after_a_crash_the_steps_since_the_last_checkpoint_are_recorded_once(tmp_path):
@@ -187,10 +189,20 @@ def test_after_a_crash_the_steps_since_the_last_checkpoint_are_recorded_once(tmp
     assert metrics(given) == before and output.saved_steps() == [4, 6]
 
 
-def test_a_finished_run_can_be_made_longer(tmp_path):
+def test_a_finished_run_can_be_made_longer_and_keeps_the_users_files(tmp_path):
     train(given := tiny(tmp_path, steps=2))
+    model = tmp_path / "run/model"
+    assert sorted(os.listdir(model)) == ["README.md", "config.json", "model.safetensors"]
+    (model / "notes").mkdir()
+    (model / "notes/mine.txt").write_text("mine")
+    (model / "model-best.safetensors").write_text("mine")
+    train({"resume": True, "output": given["output"], "steps": 3})
+    assert "| Steps | 3 of" in (model / "README.md").read_text()
+    (model / "README.md").write_text((model / "README.md").read_text().replace("# run", "# Mine"))
+    before = contents(model)
     train({"resume": True, "output": given["output"], "epochs": 2})
-    assert metrics(given, "step") == [1, 2, 3, 4]
+    assert metrics(given, "step") == [1, 2, 3, 4] and len(before) == 5
+    assert [path.name for path, data in before.items() if path.read_bytes() != data] == ["model.safetensors"]
 
 
 def test_a_damaged_checkpoint_is_refused_with_the_way_to_the_one_before(tmp_path):
@@ -207,6 +219,8 @@ def test_a_damaged_checkpoint_is_refused_with_the_way_to_the_one_before(tmp_path
         ({}, "holds an earlier run.*--resume.*--overwrite"),
         ({"resume": True, "batch_size": 4}, "--batch-size is 4, but the run in .* has 5"),
         ({"resume": True, "seed": 1}, "--seed is 1"),
+        ({"resume": True, "pack": True}, "--pack is True"),
+        ({"resume": True, "optimizer": "sgd"}, "--optimizer is sgd"),
         ({"resume": True, "width": 64}, "--width is 64"),
         ({"resume": True, "steps": 1}, "at step 2, past its end"),
         ({"resume": True, "data": [__file__]}, "not what the run in .* was trained on"),
@@ -220,6 +234,9 @@ def test_a_refused_run_leaves_the_earlier_one_as_it_was(tmp_path, monkeypatch, c
     before = contents(tmp_path)
     with pytest.raises((ConfigError, CheckpointError), match=message):
         prepare({**given, **changes})
+    if changes.get("resume"):
+        with pytest.raises((ConfigError, CheckpointError), match=message):
+            dry_run({**given, **changes}, Progress(silent=True))
     assert contents(tmp_path) == before
 
 

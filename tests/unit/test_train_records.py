@@ -120,15 +120,39 @@ CALL = {"function": {"name": "f", "arguments": '{"x": 1}'}}
     ("record", "seen"),
     [
         ({"text": "ab"}, "a[b\n\n]"),
-        ({"prompt": "Q", "completion": " A", "text": "unused"}, "Q[ A\n\n]"),
+        ({"prompt": "Q", "completion": " A", "text": " A", "id": 7}, "Q[ A\n\n]"),
         ({"question": "Q", "answer": 42}, "Q[42\n\n]"),
+        ({"question": "Q", "answer": 2.5}, "Q[2.5\n\n]"),
+        ({"question": "Q", "answer": False}, "Q[false\n\n]"),
+        ({"input": "Q", "output": "A"}, "User: Q\n\nAssistant:[ A\n\n]"),
+        ({"instruction": "I", "question": "Q", "answer": "A"}, "User: I\n\nQ\n\nAssistant:[ A\n\n]"),
+        ({"prompt": "Q", "completion": "A", "label": True}, "Q[A\n\n]"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "input_text", "text": "Q"}]}, *said("assistant:A")]},
+            "User: Q\n\nAssistant:[ A\n\n]",
+        ),
+        (
+            {"messages": [*said("user:Q"), {"role": "assistant", "function_call": CALL["function"]}]},
+            'User: Q\n\nAssistant:[ [{"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}]\n\n]',
+        ),
+        (
+            {
+                "messages": [
+                    *said("user:Q"),
+                    {"from": "function_call", "value": '{"name": "f"}'},
+                    *said("observation:O", "gpt:A"),
+                ]
+            },
+            'User: Q\n\nAssistant:[ [{"type": "function", "function": {"name": "f", "arguments": {}}}]\n\n]'
+            "Tool: O\n\nAssistant:[ A\n\n]",
+        ),
         ({"instruction": "Q", "context": "C", "response": "A"}, "User: Q\n\nC\n\nAssistant:[ A\n\n]"),
         (
-            {"system": "S", "history": [["q", "a"]], "instruction": "Q", "output": "A", "answer": "unused"},
+            {"system": "S", "history": [["q", "a"]], "instruction": "Q", "output": "A", "answer": None},
             "System: S\n\nUser: q\n\nAssistant:[ a\n\n]User: Q\n\nAssistant:[ A\n\n]",
         ),
         (
-            {"conversations": said("gpt:hi", "Human:Q", "gpt:A", "human:bye", keys=("From", "value"))},
+            {"conversations": said("gpt:hi", "Human:Q", "gpt:A", keys=("From", "value"))},
             "Assistant: hi\n\nUser: Q\n\nAssistant:[ A\n\n]",
         ),
         (
@@ -159,8 +183,60 @@ def test_each_kind_of_record_learns_its_answers_alone(read, record, seen):
 
 def test_columns_name_other_keys_and_hide_the_usual_ones(read):
     content = "Title\n\nprompt,Ask,reply\nunused,Q,A\n"
-    seen, note = read("a.csv", content, columns=["prompt=ask", "completion=Reply"])
+    seen, note, unread = read("a.csv", content, columns=["prompt=ask", "completion=Reply"])
     assert seen == "Q[A\n\n]" and "the column names are in line 3" in note
+    assert unread == "Not read: the key 'prompt', in 1 record (a.csv, line 4)."
+
+
+def test_a_number_keeps_its_spelling(read):
+    assert read("a.jsonl", '{"prompt": "Q", "completion": 12.50}') == ["Q[12.50\n\n]"]
+
+
+PAIR, TURN = {"prompt": "Q", "completion": "A"}, said("user:Q", "assistant:A")
+
+
+@pytest.mark.parametrize(
+    ("record", "named"),
+    [
+        ({**PAIR, "notes": {"by": ["lost"]}}, "Not read: the key 'notes'"),
+        ({**PAIR, "response": "lost"}, "Not read: the key 'response'"),
+        ({**PAIR, "label": 0}, "Not read: the key 'label'"),
+        ({**PAIR, "tools": [{"name": "lost"}]}, "Not read: the key 'tools'"),
+        ({"text": "T", "title": "lost"}, "Not read: the key 'title'"),
+        ({"messages": said("system:S") + TURN, "system": "lost"}, "Not read: the key 'system'"),
+        ({"messages": TURN + said("user:lost")}, "Not read: messages after the last answer"),
+        ({"messages": [TURN[0], {**TURN[1], "refusal": "lost"}]}, "Not read: the key 'refusal' of a message"),
+        ({"messages": TURN, "chosen": TURN, "rejected": "lost"}, "Not read: the key 'rejected'"),
+        (
+            {"messages": [TURN[0], {**TURN[1], "reasoning": "lost"}]},
+            "The chat template leaves out the reasoning_content of assistant messages, in whole or in part",
+        ),
+    ],
+)
+def test_text_that_the_model_does_not_see_is_named_with_its_place(read, record, named):
+    *seen, warning = read("a.jsonl", lines(PAIR, record))
+    assert "lost" not in "".join(seen) and warning == f"{named}, in 1 record (a.jsonl, line 2)."
+
+
+def test_parquet_names_its_other_text_and_writes_a_short_float_short(read):
+    table = pyarrow.table({"prompt": ["Q"], "completion": pyarrow.array([0.1], "float32"), "hint": ["lost"]})
+    pyarrow.parquet.write_table(table, "a.parquet")
+    assert read("a.parquet", None) == ["Q[0.1\n\n]", "Not read: the key 'hint', in 1 record (a.parquet, row 1)."]
+
+
+STRAY = 'prompt\tcompletion\n"a\tb\nc\td\ne"\tf\n'
+
+
+def test_a_tsv_file_without_quoting_keeps_its_quotes(read):
+    assert read("a.tsv", STRAY, data_format="tsv") == ['"a[b\n\n]', "c[d\n\n]", 'e"[f\n\n]']
+
+
+def test_a_stray_quote_between_commas_gets_a_warning(read):
+    assert "a.csv, line 2: quotes join the lines up to 4" in read("a.csv", STRAY.replace("\t", ","))[-1]
+
+
+def test_code_with_tabs_is_one_cell(read):
+    assert read("a.tsv", 'prompt\tcompletion\nQ\t"if a:\n\tb"\n') == ["Q[if a:\n\tb\n\n]"]
 
 
 GOOD = lines({"text": "fine"})
@@ -177,7 +253,14 @@ BAD = [
     ("a.jsonl", lines({"query": "Q"}), "it has 'query', but none of .*--columns"),
     ("a.jsonl", lines({"instruction": "Q", "text": "T"}), "there is no 'output'"),
     ("a.jsonl", lines({"prompt": "Q", "completion": None}), "'completion' is null"),
-    ("a.jsonl", lines({"prompt": "Q", "completion": 1.5}), "'completion' is 1.5, not text"),
+    ("a.jsonl", '{"prompt": "Q", "completion": NaN}', "'completion' is nan, not text"),
+    ("a.jsonl", lines({**PAIR, "label": False}), "line 1: 'label' is false.*naught run"),
+    ("a.csv", "prompt,completion,label\nQ,A,False\n", "line 2: 'label' is false"),
+    ("a.parquet", parquet([{**PAIR, "label": False}]), "row 1: 'label' is false"),
+    ("a.jsonl", lines({"prompt": "Q", "chosen": "A", "rejected": "B"}), "line 1: .*preference data.*naught run"),
+    ("a.jsonl", lines({"messages": TURN + said("user:R"), "chosen": "B", "rejected": "C"}), "preference data"),
+    ("a.jsonl", lines({"prompt": "Q", "solution": "A"}), "as data for RL does.*naught run"),
+    ("a.tsv", STRAY, "a.tsv, line 2: quotes join the lines up to 4.*--data-format tsv"),
     ("a.jsonl", lines({"messages": said("user:Q")}), "no answer to learn"),
     ("a.jsonl", lines({"messages": said("user:Q", "wizard:A")}), "in message 2, the role 'wizard'"),
     (

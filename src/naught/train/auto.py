@@ -21,6 +21,7 @@ from naught.planning.search import Space
 from naught.sizes import in_bytes
 from naught.train.job import Job
 from naught.train.models.language import LanguageModel
+from naught.train.updates import optimizers_of
 
 
 def space_of(job: Job, language: LanguageModel, memory: int, micro_batch: int | None) -> Space:
@@ -33,8 +34,7 @@ def space_of(job: Job, language: LanguageModel, memory: int, micro_batch: int | 
     per_host = per_host if job.ranks % per_host == 0 else 1
     half = config.precision != "fp32"
     machine = machine_of("cuda" if job.gpu else "cpu", half, job.ranks, per_host, None, memory).replace(disk=disk)
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    optimizer = "adamw" if job.optimizer is None else job.optimizer.build(trained)
+    optimizer = optimizers_of(job, module)
     if options.model:
         details: dict[str, Any] = {"chunked": getattr(language, "head", None) is not None}
     else:

@@ -44,6 +44,9 @@ class DeepSpeedFile:
         for conflict in self._read(**self._flags).conflicts:
             self._refuse(_FLAGS[conflict.name], f"has {conflict.key} {_spelled(conflict.value)}")
         self._check_schedule()
+        for name in ("optimizer", "optimizer_args") if self._own.optimizer else ():
+            if given.get(name):
+                self._refuse(name, "has an optimizer")
 
     def _read(self, ranks: int | None = None, **auto: Any) -> deepspeed_config.Settings:
         return deepspeed_config.read(self._source, deepspeed_config.Auto(**auto), ranks=ranks)
@@ -146,4 +149,6 @@ def _trial(optimizer: deepspeed_config.Optimizer) -> torch.optim.Optimizer:
 
 
 def _spelled(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(str, value))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -27,6 +27,9 @@ class Job:
     batch_size: int
     sequence: int
     held_out: int
+    rows: int  # Those to train on in an epoch,
+    padding: float | None = None  # and under --pack the fraction of them that is empty.
+    eval_tokens: Tokens | None = None
     steps: int
     lr: float
     warmup: int
@@ -40,6 +43,11 @@ class Job:
         ranks = self.options.config().pipeline_parallel
         count = 1 if ranks == 1 else 4 * ranks
         return self.options.micro_batch or math.ceil(self.batch_size / (self.data_ranks * count))
+
+    @property
+    def measured(self) -> int:
+        """The sequences in the held-out loss."""
+        return self.eval_tokens.sequences(self.sequence) if self.eval_tokens else self.held_out
 
     def learning_rate(self, step: int) -> float:
         """Return the rate of a step, counted from 1."""
@@ -55,8 +63,8 @@ class Job:
     @classmethod
     def loads(cls, text: str | bytes) -> Job:
         fields = json.loads(text)
-        for name, kind in (("options", Options), ("shape", ModelShape), ("tokens", Tokens)):
-            fields[name] = kind(**fields[name])
+        for name, kind in (("options", Options), ("shape", ModelShape), ("tokens", Tokens), ("eval_tokens", Tokens)):
+            fields[name] = fields[name] and kind(**fields[name])
         for name, part in (("optimizer", Optimizer), ("scheduler", Scheduler)):
             if found := fields[name]:
                 params = {key: tuple(each) if isinstance(each, list) else each for key, each in found["params"].items()}

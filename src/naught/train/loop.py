@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,14 +26,18 @@ from naught.engine.lookup import engine_of
 from naught.errors import CheckpointError
 from naught.memory.pinned import HostCopy, to_device
 from naught.sizes import in_bytes
+from naught.train.card import model_card
 from naught.train.data.batches import IGNORED, SampleOrder, Sequences, TokenBatch
 from naught.train.data.chat import Chats
+from naught.train.data.packing import Packs
 from naught.train.job import Job
-from naught.train.metrics import Metrics
+from naught.train.metrics import INITIAL_LOSS, Metrics
 from naught.train.models.language import sampled
 from naught.train.models.selection import open_model
-from naught.train.output import COMPANIONS, Output, bytes_under
+from naught.train.output import COMPANIONS, Output, bytes_under, write_unless_edited
+from naught.train.throughput import Operations, peak_flops
 from naught.train.updates import Updates
+from naught.zero.scopes import find_scopes
 
 _PROMPT_TOKENS = 16
 
@@ -57,27 +62,45 @@ class Run:
         self.output = Output(job.output)
         self.sequences = Sequences(self.output.tokens, job.tokens, job.sequence)
         self.order = SampleOrder(len(self.sequences), job.held_out, job.options.seed)
+        self._measured = self.sequences, self.order.held_out
+        if job.eval_tokens:
+            self._measured = Sequences(self.output.eval_tokens, job.eval_tokens, job.sequence), [*range(job.measured)]
+        self._packs = None
+        if self.options.pack:
+            lengths = job.tokens.lengths(self.output.tokens)
+            self._packs = Packs(job.tokens.windows(job.sequence), lengths, job.sequence, job.held_out)
+            self.order = SampleOrder(len(self._packs), 0, job.options.seed)
         with progress.task("Loading the model"):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They were shown when the job was prepared.
                 self.language = open_model(job.options)
             self.model = self.language.module.train()
             self.updates = Updates(job, self.model)
-            self.optimizer = self.updates.optimizer
-            naught.shard(self.model, self.optimizer, job.options.config())
+            self._operations, config = Operations(self.model, job.shape), job.options.config()
+            for scope in find_scopes([("", self.model)], config.units) if self.options.compile else ():
+                if scope.is_block:
+                    scope.module.forward = torch.compile(scope.module.forward)
+            naught.shard(self.model, self.updates.optimizers, config)
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.step = job.resumed
         with self.updates.keeping_options():
-            made = self._load()["updates"] if job.resumed else 0
-        self.updates.begin(made)
-        self.metrics = Metrics(self.output, self.options.tensorboard, job.resumed) if self.rank == 0 else None
+            saved: dict[str, Any] = self._load(job.resumed) if job.resumed else {"updates": 0}
+        self.updates.begin(saved["updates"])
+        # The latest held-out loss, and under --keep-best the lowest with its step.
+        self._loss: float | None = saved.get("held_out_loss")
+        self._best: tuple[float, int] | None = saved.get("best") if self.options.keep_best else None
+        if self._best and self._best[1] not in self.output.saved_steps():
+            self._best = None
+        self.metrics = Metrics(job, self.output) if self.rank == 0 else None
+        self._peak = peak_flops(self.device, config.precision != "fp32")
         self._positions = 0  # In the latest step, without padding.
 
     def train(self, stop_signal: Callable[[], int]) -> int:
         """Train to the last step and export, or save and return the signal that stopped some rank."""
         job, options = self.job, self.options
-        if job.held_out and not job.resumed:
-            self.progress.say(f"Held-out loss before training: {self.held_out_loss():.4f}")
+        initial = {INITIAL_LOSS: self.held_out_loss()} if job.measured and not job.resumed else {}
+        if initial:
+            self.progress.say(f"Held-out loss before training: {initial[INITIAL_LOSS]:.4f}")
         stop, seconds, positions = 0, 0.0, 0.0
         while self.step < job.steps and not stop:
             metrics, stop = self._take_step(stop_signal)
@@ -87,12 +110,15 @@ class Run:
             seconds += (metrics["seconds"] - seconds) * weight
             positions += (self._positions - positions) * weight
             self._show(metrics, seconds, positions, force=last or done == 1)
-            if job.held_out and (last or (_due(self.step, options.eval_every) and not stop)):
-                metrics["held_out_loss"] = self.held_out_loss()
-                self.progress.say(f"Held-out loss after step {self.step}: {metrics['held_out_loss']:.4f}")
+            best, self._loss = False, None
+            if job.measured and (last or (_due(self.step, options.eval_every) and not stop)):
+                self._loss = metrics["held_out_loss"] = self.held_out_loss()
+                self.progress.say(f"Held-out loss after step {self.step}: {self._loss:.4f}")
+                if best := options.keep_best and self._loss < (self._best[0] if self._best else math.inf):
+                    self._best = self._loss, self.step
             if self.metrics:
-                self.metrics.add(metrics)
-            if stop or _due(self.step, options.save_every) or (last and options.save_every):
+                self.metrics.add(metrics | initial if done == 1 else metrics)
+            if stop or best or _due(self.step, options.save_every) or (last and options.save_every):
                 self.save()
         if self.metrics:
             self.metrics.flush()
@@ -100,13 +126,20 @@ class Run:
         if self.step < job.steps:
             self.progress.say(f"Stopped. To go on: naught train --resume --output {shlex.quote(job.output)}")
             return stop
+        if self._best and self._best[1] != self.step:
+            self._loss, self.step = self._best
+            self.progress.say(f"The held-out loss was lowest after step {self.step}, so that is the model to export.")
+            self._load(self.step)
         self.export()
-        self.sample()
+        # Generation would compile each block again for its cache.
+        with torch.compiler.set_stance("force_eager") if options.compile else contextlib.nullcontext():
+            self.sample()
         return 0
 
     def _take_step(self, stop_signal: Callable[[], int]) -> tuple[dict[str, float], int]:
         job, start = self.job, time.perf_counter()
-        batch = self.sequences.batch(self.order.take(self.step * job.batch_size, job.batch_size))
+        rows = self.order.take(self.step * job.batch_size, job.batch_size)
+        batch = self.sequences.packed(self._packs[row] for row in rows) if self._packs else self.sequences.batch(rows)
         self.step += 1
         self._seed(self.step, naught.data_rank(self.model))
         self._positions = int(batch.lengths.sum())
@@ -114,8 +147,7 @@ class Run:
         # The norm is the step's one wait for a GPU, and the loss has reached the host by then.
         loss = HostCopy(self._share_of_loss(batch, batch.tokens))
         norm = clip_gradients(self.model, self.options.clip or math.inf)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.updates.step()
         losses, signals, memory = self._exchange(float(loss.get()), stop_signal(), peak_memory(self.device))
         seconds = time.perf_counter() - start
         metrics = {
@@ -126,7 +158,11 @@ class Run:
             "tokens": batch.tokens,
             "seconds": round(seconds, 6),
             "memory": int(memory.max()),
+            "tokens_per_second": round(self._positions / seconds, 1),
+            "tflops": (flops := self._operations.of(batch) / seconds / job.ranks) / 1e12,
         }
+        if self._peak:
+            metrics["mfu"] = flops / self._peak
         if not math.isfinite(norm):
             metrics["skipped"] = True
         else:
@@ -140,19 +176,20 @@ class Run:
 
         def weighted(model: torch.nn.Module, part: TokenBatch) -> torch.Tensor:
             # The labels stay on the CPU, where the loss can check and filter them without waiting for a GPU.
-            on_device = TokenBatch(to_device(part.inputs, self.device), part.labels)
+            positions = None if part.positions is None else to_device(part.positions, self.device)
+            on_device = TokenBatch(to_device(part.inputs, self.device), part.labels, positions)
             return self.language.loss(on_device) * (ranks * len(parts) * part.tokens / tokens)
 
         mean = naught.forward_backward(self.model, weighted, parts)
         return mean if parts else torch.zeros(())
 
     def held_out_loss(self) -> float:
-        held_out, rows = self.order.held_out, self.job.batch_size
+        (sequences, held_out), rows = self._measured, self.job.batch_size
         batches = [held_out[start : start + rows] for start in range(0, len(held_out), rows)]
-        tokens = sum(self.sequences.batch(indices).tokens for indices in batches)
+        tokens = sum(sequences.batch(indices).tokens for indices in batches)
         self.model.eval()
         with self.progress.task("Measuring the held-out loss"), torch.no_grad(), naught.uneven(self.model):
-            loss = sum(float(self._share_of_loss(self.sequences.batch(indices), tokens)) for indices in batches)
+            loss = sum(float(self._share_of_loss(sequences.batch(indices), tokens)) for indices in batches)
         self.model.train()
         return float(self._exchange(loss)[0].mean())
 
@@ -177,11 +214,11 @@ class Run:
         )
         self.progress.status(f"step {self.step:>{len(str(steps))}}/{steps}", self.step / steps, details, force)
 
-    def _load(self) -> dict[str, int]:
-        folder = self.output.checkpoint(self.step)
+    def _load(self, step: int) -> dict[str, Any]:
+        folder = self.output.checkpoint(step)
         try:
             with self.progress.task(f"Loading {folder}"):
-                return naught.load(folder, self.model, self.optimizer)
+                return naught.load(folder, self.model, self.updates.optimizers)
         except CheckpointError as error:
             if len(self.output.saved_steps()) < 2:
                 raise
@@ -193,29 +230,44 @@ class Run:
             self.metrics.flush()
         # An fp32 value and two moments for each parameter that is trained. A resumed run reads the rest from --model.
         total = 12 * (self.job.shape.trained or self.job.shape.parameters)
-        with self._writing(f"Saving {folder}", folder, total) as unfinished:
-            extra = {"step": self.step, "updates": self.updates.made}
-            naught.save(unfinished, self.model, self.optimizer, extra, frozen=not self.options.lora)
+        extra = {"step": self.step, "updates": self.updates.made, "held_out_loss": self._loss, "best": self._best}
+        with self._writing(f"Saving {folder}", total) as unfinished:
+            naught.save(unfinished, self.model, self.updates.optimizers, extra, frozen=not self.options.lora)
+            self._exchange(0)
             if self.rank == 0:
                 self.language.save_companions(unfinished / COMPANIONS)
+                self.output.finish(folder)
+                self.output.prune(self.options.keep, self._best[1] if self._best else None)
         self.progress.say(f"Saved {folder}")
 
     def export(self) -> None:
-        with self._writing(f"Exporting {self.output.model}", self.output.model) as unfinished:
+        output, adapter = self.output, bool(self.options.lora)
+        target = output.adapter if self.options.merge else output.model
+        with self._writing(f"Exporting {target}") as unfinished:
             naught.export(unfinished, self.model)
-            if self.rank == 0:
-                self.language.save_companions(unfinished)
-        self.progress.say(f"Exported the {'adapter' if self.options.lora else 'model'} to {self.output.model}")
-
-    @contextlib.contextmanager
-    def _writing(self, label: str, target: Path, total: int = 0) -> Iterator[Path]:
-        """Yield a folder that becomes `target` once all ranks have written to it."""
-        with self.progress.task(label, Meter(total, lambda: bytes_under(self.output.unfinished))):
-            yield self.output.unfinished
             self._exchange(0)
             if self.rank == 0:
-                self.output.finish(target)
-                self.output.prune(self.options.keep)
+                self._finish_export(target, adapter)
+        self.progress.say(f"Exported the {'adapter' if adapter else 'model'} to {target}")
+        if self.options.merge:
+            with self._writing(f"Merging into {output.model}") as unfinished:
+                if self.rank == 0:
+                    from naught.train.models.pretrained import write_merged  # transformers is optional
+
+                    write_merged(self.options, target, unfinished)
+                    self._finish_export(output.model, adapter=False)
+            self.progress.say(f"Exported the merged model to {output.model}")
+
+    def _finish_export(self, target: Path, adapter: bool) -> None:
+        self.language.save_companions(self.output.unfinished)
+        self.output.finish_export(target)
+        write_unless_edited(target / "README.md", model_card(self.job, adapter, self.step, self._loss), "<!-- {} -->")
+
+    @contextlib.contextmanager
+    def _writing(self, label: str, total: int = 0) -> Iterator[Path]:
+        """Yield the folder that all ranks write to, and wait until rank 0 has put it in its place."""
+        with self.progress.task(label, Meter(total, lambda: bytes_under(self.output.unfinished))):
+            yield self.output.unfinished
             self._exchange(0)
 
     def sample(self) -> None:
@@ -240,7 +292,8 @@ class Run:
         text, tokenizer = self.options.prompt, self.language.tokenizer
         if text is None:
             # The last sequence is an example if there are any, and the model gets it up to its first answer.
-            first = self.sequences.batch(self.order.held_out[-1:] or [len(self.sequences) - 1])
+            sequences, held_out = self._measured
+            first = sequences.batch(held_out[-1:] or [len(sequences) - 1])
             question = int((first.labels[0] != IGNORED).nonzero()[0])
             return first.inputs[0, : question + 1 if question else _PROMPT_TOKENS].tolist()
         if not self.job.tokens.examples:

@@ -17,14 +17,16 @@ def print_summary(job: Job, progress: Progress) -> None:
     adapters = f", of which LoRA of rank {options.lora} trains {shape.trained:,}" if options.lora else ""
     progress.say(f"Model   {options.model or 'the built-in GPT'}, {counted(shape.parameters, 'parameter')}{adapters}")
     source = counted(tokens.files, "file") + ("" if options.data else " of Python's standard library")
-    progress.say(
-        f"Data    {counted(tokens.count, 'token')} from {source}, {counted(job.held_out, 'sequence')} held out"
-    )
+    measured = counted(job.measured, "sequence") + (" of --eval-data" if job.eval_tokens else " held out")
+    progress.say(f"Data    {counted(tokens.count, 'token')} from {source}, {measured}")
     if tokens.records:
         progress.say(f"        {_records(tokens)}")
-    epochs = job.steps * job.batch_size / (tokens.sequences(job.sequence) - job.held_out)
+    if job.padding is not None:
+        progress.say(f"        packed into {counted(job.rows, 'sequence')}, with {job.padding:.1%} padding")
+    epochs = job.steps * job.batch_size / job.rows
     rows = f"{job.batch_size} x {'up to ' * bool(tokens.examples)}{job.sequence} tokens"
     named = [part.name for part in (job.optimizer, job.scheduler) if part]
+    named += [options.optimizer] * (options.optimizer.lower() != "adamw")
     rate = ", ".join([f"lr {job.lr:.3g}", *named])
     progress.say(f"Steps   {job.steps:,} of {rows} ({epochs:{'.3g' if epochs < 100 else ',.0f'}} epochs), {rate}")
     mesh = Mesh.of(job.ranks, config.pipeline_parallel, config.tensor_parallel, config.replicas)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from naught.train.data.packing import held_out_of
 from naught.train.data.tokens import Tokens
 
 IGNORED = -100  # The label of a position that counts for nothing, as in torch's cross entropy.
@@ -24,6 +26,7 @@ class TokenBatch:
 
     inputs: torch.Tensor
     labels: torch.Tensor
+    positions: torch.Tensor | None = None  # In packed rows: each token's, from 0 in every example.
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -38,6 +41,17 @@ class TokenBatch:
         """For each row, the positions up to the last that counts."""
         return ((self.labels != IGNORED) * torch.arange(1, self.labels.shape[1] + 1)).amax(1)
 
+    @property
+    def attended(self) -> int:
+        """The sum of the examples' squared lengths: the pairs of positions in their attention matrices."""
+        if self.positions is None:
+            return int(self.lengths.square().sum())
+        return int(((2 * self.positions + 1) * (torch.arange(self.labels.shape[1]) < self.lengths[:, None])).sum())
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> TokenBatch:
+        positions = None if self.positions is None else change(self.positions)
+        return TokenBatch(change(self.inputs), change(self.labels), positions)
+
     def split(self, rank: int, ranks: int, micro_batch: int | None) -> list[TokenBatch]:
         """Return one data rank's share, as micro-batches of nearly equal size. A rank without a row gets none."""
         # Assigned by length, so that ranks get similar work, and the rows of a micro-batch need little padding.
@@ -48,7 +62,7 @@ class TokenBatch:
         # Counted for the largest share, so that ranks stay in step wherever they can.
         count = math.ceil(math.ceil(len(self) / ranks) / micro_batch) if micro_batch else 1
         parts = [(rows, int(lengths[rows[0]])) for rows in share.tensor_split(min(count, len(share)))]
-        return [TokenBatch(self.inputs[rows, :width], self.labels[rows, :width]) for rows, width in parts]
+        return [self.map(operator.itemgetter((rows, slice(width)))) for rows, width in parts]
 
 
 class Sequences:
@@ -71,12 +85,21 @@ class Sequences:
         return tokens[:-1], np.where(self._arrays["answers"][span], tokens, IGNORED)[1:]
 
     def batch(self, indices: Iterable[int]) -> TokenBatch:
-        rows = [self._row(index) for index in indices]
-        shape = len(rows), max(len(row) for row, _ in rows)
-        inputs, labels = np.zeros(shape, dtype=np.int64), np.full(shape, IGNORED, dtype=np.int64)
-        for index, (row, following) in enumerate(rows):
-            inputs[index, : len(row)], labels[index, : len(row)] = row, following
-        return TokenBatch(torch.from_numpy(inputs), torch.from_numpy(labels))
+        packed = self.packed([index] for index in indices)
+        return TokenBatch(packed.inputs, packed.labels)
+
+    def packed(self, packs: Iterable[Sequence[int]]) -> TokenBatch:
+        """Return a row for each pack, with its sequences one after another."""
+        rows = [[self._row(index) for index in pack] for pack in packs]
+        shape = len(rows), max(sum(len(tokens) for tokens, _ in row) for row in rows)
+        inputs, labels, positions = (np.full(shape, fill, dtype=np.int64) for fill in (0, IGNORED, 0))
+        for index, row in enumerate(rows):
+            start = 0
+            for tokens, following in row:
+                span = slice(start, start + len(tokens))
+                inputs[index, span], labels[index, span] = tokens, following
+                positions[index, start:], start = np.arange(shape[1] - start), span.stop
+        return TokenBatch(*map(torch.from_numpy, (inputs, labels, positions)))
 
 
 class SampleOrder:
@@ -86,8 +109,7 @@ class SampleOrder:
     """
 
     def __init__(self, sequences: int, held_out: int, seed: int) -> None:
-        # Spread evenly, so that every file is represented and runs with different seeds can be compared.
-        self.held_out = [(2 * i + 1) * sequences // (2 * held_out) for i in range(held_out)]
+        self.held_out = held_out_of(sequences, held_out)
         self._training = np.delete(np.arange(sequences), self.held_out)
         self._seed = seed
         self._epoch = -1

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from naught import textfile
 from naught.errors import ConfigError
 
+HUB = "hf:"  # Begins the name of a data set on the Hugging Face hub.
 _FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
@@ -39,14 +40,29 @@ def format_of(path: str) -> str | None:
     return _FORMATS.get(suffix_of(path))
 
 
+def is_dataset(name: str) -> bool:
+    """Whether `name` is read through `datasets`: it is on the hub, or a folder that `save_to_disk` wrote."""
+    markers = (os.path.join(name, marker) for marker in ("state.json", "dataset_info.json"))
+    return name.startswith(HUB) or has_splits(name) or all(map(os.path.isfile, markers))
+
+
+def has_splits(name: str) -> bool:
+    """Whether `name` is a data set of which a split is still to be chosen."""
+    return "@" not in name if name.startswith(HUB) else os.path.isfile(os.path.join(name, "dataset_dict.json"))
+
+
 def find(names: Sequence[str], output: str | None = None) -> DataFiles:
     """Return the files for paths, folders and patterns, in an order that does not depend on the file system."""
     found = DataFiles([], [])
     for name in map(os.path.expanduser, names):
-        if os.path.isdir(name):
+        if is_dataset(name):
+            found.files.append(name)
+        elif os.path.isdir(name):
             found.files.extend(_in_folder(name, output, found.others))
         elif not os.path.lexists(name) and re.search(r"[*?[]", name):
             found.files.extend(_matching(name, output, found.others))
+        elif not os.path.lexists(name) and re.fullmatch(r"[\w-]+/[\w-]+", name):
+            raise ConfigError(f"There is no file {name}. For the data set of that name on the hub, give {HUB}{name}.")
         else:
             size_of(name)
             found.files.append(name)
@@ -72,7 +88,7 @@ def _in_folder(folder: str, output: str | None, others: list[str]) -> list[str]:
     files: list[str] = []
     for path in _walk(folder, output):
         is_data = format_of(path) and not _ABOUT_DATA.fullmatch(os.path.basename(path)) and size_of(path)
-        (files if is_data else others).append(path)
+        (files if is_data or is_dataset(path) else others).append(path)
     if not files:
         raise ConfigError(
             f"--data {folder} holds no file with data that ends in {', '.join(_FORMATS)}. Name other files by a "
@@ -92,14 +108,18 @@ def _walk(folder: str, output: str | None) -> Iterator[str]:
             folders.clear()
             continue
         seen.add(os.path.realpath(parent))
+        if is_dataset(parent):
+            folders.clear()
+            yield parent
+            continue
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
         yield from (os.path.join(parent, name) for name in sorted(names) if not name.startswith("."))
 
 
 def size_of(path: str) -> int:
-    """Return the bytes in a data file (0 for a pipe), or say why it is not one."""
+    """Return the bytes in a data file (0 for a pipe or a data set), or say why it is not one."""
     try:
-        return os.stat(path).st_size
+        return 0 if is_dataset(path) else os.stat(path).st_size
     except OSError as error:
         raise textfile.unreadable(path, error) from None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 from naught import textfile
 from naught.console.progress import counted
 from naught.errors import ConfigError
-from naught.train.data import files, jsonfile, tables, text
+from naught.train.data import datasets, files, jsonfile, tables, text
 from naught.train.data.chat import Chats
 from naught.train.data.records import BadRecord, Chat, NothingToLearn, Record, Schema
 from naught.train.data.tokenizer import Example, Marked, Tokenizer
@@ -25,6 +25,7 @@ from naught.train.options import Options
 _CHARACTERS_AT_ONCE = 1 << 19  # A fast tokenizer spreads a list of texts over the cores.
 _CHARACTERS_IN_A_TOKEN = 64  # No text averages more, so what lies beyond that many per position is never tokenized.
 _PLACES_SHOWN = 5
+_PARTS_SHOWN = 20
 _LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -43,6 +44,7 @@ class ReadResult:
     first_text: Preview | None
     first_example: Preview | None
     warnings: Sequence[str]
+    lengths: np.ndarray  # The positions that each example takes.
 
 
 class _ProblemCount:
@@ -68,12 +70,13 @@ def read(
     longest: int,
     folder: Path | None,
     advance: Callable[[int], None] = lambda count: None,
+    splits: Sequence[str] = ("train",),
 ) -> ReadResult:
     """Tokenize `paths` into a new `folder`, cutting examples to `longest` positions. `advance` counts bytes read."""
     with Writer(folder, tokenizer.size) as writer:
         reading = _CorpusReader(options, tokenizer, longest, writer, advance)
         for path in paths:
-            reading.add_file(path)
+            reading.add_file(path, splits)
         return reading.finish(len(paths))
 
 
@@ -100,12 +103,16 @@ class _CorpusReader:
             _ProblemCount(),
         )
         self._notes: list[str] = []
+        self._unseen: defaultdict[str, _ProblemCount] = defaultdict(_ProblemCount)  # By what happens to which part.
+        self._as_text = _ProblemCount()
         self._first_text: Preview | None = None
         self._first_example: Preview | None = None
         self._continued: bool | None = None
         self._turns = False
 
-    def add_file(self, path: str) -> None:
+    def add_file(self, path: str, splits: Sequence[str]) -> None:
+        if files.is_dataset(path):
+            return self._add_records(path, datasets.read(path, splits, self._schema, self._notes.append))
         kind = self._options.data_format or files.format_of(path)
         if kind == "parquet":
             return self._add_records(path, tables.read_parquet(path, self._schema, self._advance))
@@ -119,8 +126,9 @@ class _CorpusReader:
         stream, like_json = itertools.chain([start], stream), _LIKE_JSON.match(start)
         if kind == "json" or (like_json and not kind and not files.suffix_of(path)):  # A pipe has no extension.
             return self._add_records(path, jsonfile.read(path, stream))
-        if kind == "csv":
-            return self._add_records(path, tables.read_csv(path, stream, self._schema, self._notes.append))
+        if kind in ("csv", "tsv"):
+            rows = tables.read_csv(path, stream, self._schema, self._notes.append, quoted=kind == "csv")
+            return self._add_records(path, rows)
         if like_json and not self._options.data_format:
             self._notes.append(f"{path} is read as plain text. If it holds JSON records, add --data-format json.")
         self._add_text(path, stream, self._tokenizer.closing)
@@ -129,12 +137,14 @@ class _CorpusReader:
         place = None
         for place, value in records:
             try:
-                meaning = self._schema.read(value)
+                meaning, unread = self._schema.read(value)
                 if isinstance(meaning, Chat):
                     self._add_chat(place, meaning)
                 else:
                     self._add_text(place, [meaning], self._after_record)
                 self._kinds[meaning.kind if isinstance(meaning, Chat) else "text"] += 1
+                for part in unread:
+                    self._unseen[f"Not read: {part}"].add(place)
             except BadRecord as error:
                 if not self._options.skip_bad_records and not isinstance(error, NothingToLearn):
                     advice = "Fix the record, or leave such records out with --skip-bad-records."
@@ -153,7 +163,13 @@ class _CorpusReader:
     def _add_chat(self, place: str, chat: Chat) -> None:
         most = _CHARACTERS_IN_A_TOKEN * (self._longest + 1)
         # All are laid out before any is kept, so that a record is either read or left out.
-        examples = [Example(each.text[:most], each.answers) for each in self._chats.examples(chat, most)]
+        dropped: list[str] = []
+        shown = self._chats.with_tools_as_text(chat)
+        examples = [Example(e.text[:most], e.answers) for e in self._chats.examples(shown, most, dropped.append)]
+        if shown is not chat:
+            self._as_text.add(place)
+        for part in dropped:
+            self._unseen[f"The chat template leaves out {part}, in whole or in part"].add(place)
         if any(self._special.search(message["content"]) for message in chat.messages):
             self._with_specials.add(place)
         self._turns |= not chat.continues
@@ -205,7 +221,7 @@ class _CorpusReader:
         if not tokens.sequences(1):
             cause = " ".join(warnings) or "It is a single token. Give more text."
             raise ConfigError(f"The data leaves nothing to predict. {cause}")
-        return ReadResult(tokens, self._first_text, self._first_example, warnings)
+        return ReadResult(tokens, self._first_text, self._first_example, warnings, self._writer.lengths())
 
     def _warnings(self) -> Iterator[str]:
         options = self._options
@@ -217,6 +233,15 @@ class _CorpusReader:
         yield from self._notes[:_PLACES_SHOWN]
         if len(self._notes) > _PLACES_SHOWN:
             yield f"The like holds for {counted(len(self._notes) - _PLACES_SHOWN, 'more file')}."
+        if self._as_text.count:
+            yield (
+                f"The chat template has no place for tools or their calls, so they are written into the messages as "
+                f"JSON, in {self._as_text}. Prompt the trained model in that way, or give --chat-template FILE."
+            )
+        unseen = list(self._unseen.items())
+        yield from (f"{what}, in {where}." for what, where in unseen[:_PARTS_SHOWN])
+        if rest := unseen[_PARTS_SHOWN:]:
+            yield f"The like holds for {counted(len(rest), 'more part')}, from {rest[0][1].first[0]} on."
         yield from (f"Left out {each}." for each in self._bad.first)
         if self._bad.count > _PLACES_SHOWN:
             yield f"Left out {counted(self._bad.count, 'record')} in all."

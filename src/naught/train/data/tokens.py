@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import hashlib
 import math
@@ -51,6 +52,10 @@ class Tokens:
         sizes = {_path(folder, name): dtype.itemsize * length for name, (dtype, length) in self.arrays().items()}
         return all(path.is_file() and path.stat().st_size == size for path, size in sizes.items())
 
+    def lengths(self, folder: Path) -> np.ndarray:
+        """Return the positions that each example takes."""
+        return np.diff(self.mapped(folder)["ends"], prepend=0) - 1
+
     def mapped(self, folder: Path) -> dict[str, np.ndarray]:
         return {
             name: np.memmap(_path(folder, name), dtype, "r", shape=(length,)) if length else np.empty(0, dtype)
@@ -79,13 +84,14 @@ class Writer(contextlib.ExitStack):
         self._digests = {name: hashlib.sha256() for name in self._dtypes}
         self._lengths = dict.fromkeys(self._dtypes, 0)
         self._largest = self._in_answers = self._longest = 0
+        self._positions = array.array("q")
 
     def _write(self, name: str, values: Sequence[int] | np.ndarray) -> np.ndarray:
-        array = np.ascontiguousarray(values, dtype=self._dtypes[name])
-        self._files[name].write(array.data)
-        self._digests[name].update(array.data)
-        self._lengths[name] += len(array)
-        return array
+        written = np.ascontiguousarray(values, dtype=self._dtypes[name])
+        self._files[name].write(written.data)
+        self._digests[name].update(written.data)
+        self._lengths[name] += len(written)
+        return written
 
     def add_text(self, tokens: Sequence[int]) -> None:
         self._largest = max(self._largest, int(self._write("text", tokens).max(initial=0)))
@@ -95,6 +101,10 @@ class Writer(contextlib.ExitStack):
         self._in_answers += int(self._write("answers", example.answers).sum())
         self._write("ends", [self._lengths["examples"]])
         self._longest = max(self._longest, len(example.tokens) - 1)
+        self._positions.append(len(example.tokens) - 1)
+
+    def lengths(self) -> np.ndarray:
+        return np.asarray(self._positions, dtype=np.int64)
 
     def tokens(self, files: int, records: Mapping[str, int], continued: bool) -> Tokens:
         return Tokens(

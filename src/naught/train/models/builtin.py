@@ -26,7 +26,8 @@ class BuiltIn:
         self.shape = ModelShape(parameters, options.layers, options.width, VOCABULARY)
 
     def loss(self, batch: TokenBatch) -> torch.Tensor:
-        return naught.chunked_cross_entropy(self.module(batch.inputs, logits=False), self.module.head, batch.labels)
+        hidden = self.module(batch.inputs, logits=False, positions=batch.positions)
+        return naught.chunked_cross_entropy(hidden, self.module.head, batch.labels)
 
     def next_logits(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.module(tokens[:, -self._window :])[:, -1]

@@ -29,10 +29,11 @@ class Attention(nn.Module):
         self.v = nn.Linear(width, width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
 
-    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         # The number of heads follows from the shapes, so that a tensor-parallel rank can hold some of them.
         q, k, v = (layer(x).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2) for layer in (self.q, self.k, self.v))
-        mixed = functional.scaled_dot_product_attention(_rotated(q, cos, sin), _rotated(k, cos, sin), v, is_causal=True)
+        q, k = _rotated(q, cos, sin), _rotated(k, cos, sin)
+        mixed = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -55,8 +56,8 @@ class Block(nn.Module):
         self.mlp = MLP(width)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), cos, sin))
+    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), cos, sin, mask))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -83,13 +84,22 @@ class GPT(nn.Module):
                 adds = name.endswith(("out.weight", "down.weight"))
                 nn.init.normal_(parameter, std=0.4 / math.sqrt(width * (2 * layers if adds else 1)))
 
-    def forward(self, tokens: torch.Tensor, logits: bool = True) -> torch.Tensor:
-        """Return the logits for the token after each one, or without `logits` the input of the head."""
-        x = self.embedding(tokens)
+    def forward(self, tokens: torch.Tensor, logits: bool = True, positions: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the logits for the token after each one, or without `logits` the input of the head.
+
+        In packed rows, `positions` start again at 0 with each example, and no example attends to another.
+        """
+        x, mask = self.embedding(tokens), None
+        if positions is None:
+            positions = torch.arange(tokens.shape[1], device=x.device)
+        else:
+            positions = positions[:, None]  # The same for every head.
+            examples = (positions == 0).cumsum(-1)
+            mask = (examples[..., None] == examples[..., None, :]).tril()
         frequencies = 10_000 ** -(torch.arange(0, HEAD_SIZE, 2, device=x.device) / HEAD_SIZE)
-        angles = torch.outer(torch.arange(tokens.shape[1], device=x.device), frequencies)
-        cos, sin = angles.cos().repeat(1, 2).to(x.dtype), torch.cat([-angles.sin(), angles.sin()], 1).to(x.dtype)
+        angles = positions[..., None] * frequencies
+        cos, sin = angles.cos().tile(2).to(x.dtype), torch.cat([-angles.sin(), angles.sin()], -1).to(x.dtype)
         for block in self.blocks:
-            x = block(x, cos, sin)
+            x = block(x, cos, sin, mask)
         x = self.norm(x)
         return self.head(x) if logits else x

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import hashlib
-import importlib
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +23,7 @@ from naught.train.data.records import Message
 from naught.train.data.tokenizer import Example, Marked, Template, mark_by_offsets, mark_by_parts
 from naught.train.models.head import find_head
 from naught.train.models.language import TEMPERATURE, TOP_K, ModelShape
+from naught.train.models.packed import check_packing, knowing_rows
 from naught.train.options import Options
 from naught.weights.prequantized import is_bitsandbytes
 from naught.weights.quantizing import quantize_base
@@ -90,18 +89,6 @@ class PretrainedTokenizer:
         return self.inner.decode(list(tokens), skip_special_tokens=not specials, clean_up_tokenization_spaces=False)
 
 
-@contextlib.contextmanager
-def _without_packing_check() -> Iterator[None]:
-    """Each row is one sequence. transformers would read the positions to find that out, and wait for the GPU."""
-    masking = importlib.import_module("transformers.masking_utils")
-    original = masking.find_packed_sequence_indices
-    vars(masking)["find_packed_sequence_indices"] = lambda position_ids: None
-    try:
-        yield
-    finally:
-        vars(masking)["find_packed_sequence_indices"] = original
-
-
 class Pretrained:
     def __init__(self, name: str, options: Options | None = None) -> None:
         options = options or Options()
@@ -113,12 +100,17 @@ class Pretrained:
                 f"--model {name} is a masked language model: it would see the tokens that it is to predict. "
                 "Choose a causal one."
             )
+        if options.merge and getattr(config, "quantization_config", None):
+            raise ConfigError(
+                f"--merge would round the adapter into the quantized weights of {name}. Give the unquantized model "
+                "with --base-precision, or leave --merge out."
+            )
         tokenizer = _fetch(transformers.AutoTokenizer, name, "tokenizer")
         # Without its files, transformers builds a tokenizer that knows nothing but its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ConfigError(f"--model {name} has no tokenizer files. Save the tokenizer into the same folder.")
         self.tokenizer = PretrainedTokenizer(tokenizer, options.chat_template)
-        self._model: Any = naught.from_pretrained(name, transformers.AutoModelForCausalLM)
+        self._model: Any = _deferred_model(name, options.attn_implementation)
         if is_bitsandbytes(config) and not options.lora:
             raise ConfigError(f"--model {name} is quantized, so its own weights cannot be trained. Add --lora 16.")
         if options.base_precision:
@@ -139,19 +131,27 @@ class Pretrained:
         self._balance = getattr(text, "router_aux_loss_coef", 0) if getattr(text, "output_router_logits", False) else 0
         with torch.device("meta"):
             skeleton = type(self._model)(copy.deepcopy(self._model.config))
+        if options.pack:
+            check_packing(skeleton, name)
         self.head = None if self._balance else find_head(skeleton)
         if self.head is None:
             message = f"The loss of {name} needs all the logits of a micro-batch at once, which takes more memory."
             warnings.warn(message, NaughtWarning, stacklevel=1)
 
-    @_without_packing_check()
     def loss(self, batch: TokenBatch) -> torch.Tensor:
+        if batch.positions is not None and "flash" in self._model.config._attn_implementation:
+            batch = batch.map(lambda rows: rows.reshape(1, -1))  # transformers looks for examples in a single row only
+        inputs = {"input_ids": batch.inputs} | ({} if batch.positions is None else {"position_ids": batch.positions})
+        with knowing_rows(packed=batch.positions is not None):
+            return self._loss(inputs, batch)
+
+    def _loss(self, inputs: dict[str, torch.Tensor], batch: TokenBatch) -> torch.Tensor:
         if self.head is None:
-            output = self.module(input_ids=batch.inputs, use_cache=False)
+            output = self.module(**inputs, use_cache=False)
             logits, labels = output.logits.flatten(0, 1).float(), to_device(batch.labels.flatten(), batch.inputs.device)
             loss = functional.cross_entropy(logits, labels, ignore_index=IGNORED)
             return loss + self._balance * output.aux_loss if self._balance and self.module.training else loss
-        hidden = self._model.get_submodule(self.head.trunk)(input_ids=batch.inputs, use_cache=False)[0]
+        hidden = self._model.get_submodule(self.head.trunk)(**inputs, use_cache=False)[0]
         return naught.chunked_cross_entropy(hidden, self.head.around(self._model.get_output_embeddings()), batch.labels)
 
     def next_logits(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -172,21 +172,42 @@ class Pretrained:
         self.tokenizer.inner.save_pretrained(folder)
 
 
+def _deferred_model(name: str, attention: str | None) -> Any:
+    chosen: dict[str, Any] = {"attn_implementation": attention} if attention else {}
+    try:
+        return naught.from_pretrained(name, transformers.AutoModelForCausalLM, **chosen)
+    except (ImportError, ValueError) as error:
+        if not attention or isinstance(error, ConfigError):
+            raise
+        raise ConfigError(f"--attn-implementation {attention} cannot be used: {error}") from error
+
+
+def write_merged(options: Options, adapter: Path, folder: Path) -> None:
+    """Save the base model with an exported adapter merged in. This process holds all of it, on the CPU."""
+    base = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="auto", use_safetensors=True)
+    adapted = require("peft", "lora", "--merge").PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+    adapted.merge_and_unload(safe_merge=True).save_pretrained(folder)
+
+
 def _with_adapters(model: Any, name: str, options: Options) -> Any:
     peft = require("peft", "lora", "--lora")
     assert options.lora is not None
     names = [each for each, _ in model.named_modules()]
-    for target in options.lora_targets:
+    for target in (*options.lora_targets, *options.train_whole):
         if not any(f".{each}".endswith(f".{target}") for each in names):
             weighted = (each for each, module in model.named_modules() if getattr(module, "weight", None) is not None)
             layers = sorted(
                 {each.rpartition(".")[2] for each in weighted if model.get_submodule(each).weight.ndim == 2}
             )
-            raise ConfigError(f"--lora-targets names {target}, but the model's layers are {', '.join(layers)}.")
+            option = "--lora-targets" if target in options.lora_targets else "--train-whole"
+            raise ConfigError(f"{option} names {target}, but the model's layers are {', '.join(layers)}.")
     config = peft.LoraConfig(
         r=options.lora,
         lora_alpha=options.lora_alpha or 2 * options.lora,
         target_modules=list(options.lora_targets) or "all-linear",
+        lora_dropout=options.lora_dropout,
+        use_dora=options.dora,
+        modules_to_save=list(options.train_whole) or None,
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
         task_type="CAUSAL_LM",
     )

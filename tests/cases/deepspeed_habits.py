@@ -122,6 +122,29 @@ def safe_local_weights(script):
     return part[:-1], whole  # the last element may be padding, which DeepSpeed leaves undefined
 
 
+@at(1, 3)
+def random_state_after_loading_weights(script):
+    engine = script.start()
+    engine.save_checkpoint(script.folder)
+    torch.manual_seed(5 + script.rank)
+    engine.load_checkpoint(script.folder, load_module_only=True)
+    drawn = torch.rand(3)
+    engine.destroy()
+    return drawn
+
+
+@at(2)
+def loading_what_matches(script):
+    script.start(nn.Sequential(nn.Linear(7, 4), nn.Linear(4, 1), nn.Tanh(), nn.LayerNorm(1)))
+    script.train(1)
+    script.engine.save_checkpoint(script.folder)
+    script.engine.destroy()
+    torch.manual_seed(1)
+    script.start(nn.Sequential(nn.Linear(7, 4), nn.Linear(4, 1), nn.Linear(1, 1)))
+    script.engine.load_checkpoint(script.folder, load_module_strict=False, load_module_only=True)
+    return script.weights()
+
+
 @at(3)
 def modifier_rank(script):
     model = script.start().module

@@ -35,7 +35,7 @@ def as_if_imported_inside_the_job():
 def python(folder, *words, device="cpu", status=0):
     """Return all that the command prints."""
     offline = {"CI": "1", "HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache"), "OMP_NUM_THREADS": "1"}
-    offline["USE_HUB_KERNELS"] = "0"
+    offline |= {"USE_HUB_KERNELS": "0", "MODELSCOPE_CACHE": str(folder / "cache")}
     options = {"cwd": folder, "prepare": as_if_imported_inside_the_job}
     if device == "cuda":
         need_virtual_gpu()

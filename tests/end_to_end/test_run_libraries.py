@@ -1,6 +1,10 @@
 """Unchanged programs for other libraries under `naught run`, against the same programs in one plain process."""
 
+import importlib.util
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -43,6 +47,19 @@ def test_a_trainer_script_gives_the_stock_model(tmp_path, base, stock_trainer, o
     said = naught_run(tmp_path, *ours.split(), *program, device=device)
     assert f": stage {stage}\n" in said and f"weights: {'Deferred' if stage == 3 else 'Parameter'}" in said, said
     same(weights(tmp_path / "out"), stock_trainer)
+
+
+@slow
+def test_a_script_that_announces_stage_3_loads_deferred_in_processes_that_have_imported_nothing(tmp_path, base):
+    command = [sys.executable, "-m", "naught", "run", "--ranks", "2", PROGRAMS / "for_rlhf.py", base, tmp_path]
+    done = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.split() == ["Parameter", "Deferred", "Deferred"], done.stderr
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model.resize_token_embeddings(40)
+    model(ids := torch.arange(40).view(4, 10), labels=ids).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    same(torch.load(tmp_path / "pytorch_model.bin", weights_only=True), model.state_dict())
 
 
 def trl_data(folder, script):
@@ -141,3 +158,20 @@ def test_sentence_transformers_saves_the_stock_model(tmp_path, device):
     assert "naught: sharding" in naught_run(tmp_path, "--ranks", 2, *program, *flags, device=device)
     python(tmp_path, *program, *trainer_flags("stock", 1))
     same(*(library.SentenceTransformer(str(tmp_path / name)).state_dict() for name in ("out", "stock")))
+
+
+@slow
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_ms_swift_fine_tunes_with_its_own_config_for_zero_3(tmp_path, base, device):
+    """It needs older releases of transformers and TRL, so run this in an environment of its own."""
+    if importlib.util.find_spec("swift") is None:
+        pytest.skip("ms-swift is not installed")
+    turns = [{"role": "user", "content": "the cat sat"}, {"role": "assistant", "content": "on the mat"}]
+    data = written(tmp_path / "data.jsonl", "\n".join([json.dumps({"messages": turns})] * 16))
+    flags = "--model_type llama --template dummy --tuner_type full --torch_dtype float32 --deepspeed zero3"
+    flags += " --check_model false --use_hf true --add_version false --dataloader_num_workers 0"
+    program = ["-m", "swift.cli.sft", "--model", base, "--dataset", data, *flags.split(), *trainer_flags("out", 2)]
+    said = naught_run(tmp_path, "--ranks", 2, *program, "--save_strategy", "steps", "--save_steps", 2, device=device)
+    assert "naught: sharding LlamaForCausalLM" in said
+    trained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "checkpoint-2").state_dict()
+    assert 1e-3 < (trained["lm_head.weight"] - weights(base)["lm_head.weight"]).abs().max() < 1

@@ -107,7 +107,8 @@ class TrainerMixin(checkpoints.CheckpointMixin):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         if self.optimizer is None and (settings := self._settings()) and settings.optimizer is not None:
-            self.optimizer = settings.optimizer.build(each for each in self.model.parameters() if each.requires_grad)
+            trained = (each for each in self.model.parameters() if each.requires_grad)
+            self.optimizer = settings.optimizer.build(trained, self.model)
         return self._stock.create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:

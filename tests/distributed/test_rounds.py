@@ -41,6 +41,7 @@ def test_an_unmodified_model_equals_the_oracle(ranks, build, backend, stage):
     trains_in_rounds(ranks(2), build, language_loss, tokens, stage=stage, backend=backend)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("backend", ["collective", "cuda"])
 @pytest.mark.parametrize(
     "build", [with_lora, partial(with_checkpoints, True), partial(with_checkpoints, False)], ids=["lora", "re", "not"]
@@ -233,6 +234,11 @@ def test_what_cannot_run_in_rounds_is_told_why_and_errors_leave_the_model_usable
         model.memory = output.mean().detach()
         return output.sum()
 
+    def carrying_in_a_buffer(model, batch):
+        output = model(batch[0] + model.mean)
+        model.mean.copy_(output.mean().detach())
+        return output.sum()
+
     def failing_in_backward(model, batch):
         hidden = model.first(batch[0])
         hidden.register_hook(lambda _: 1 / 0)
@@ -241,11 +247,13 @@ def test_what_cannot_run_in_rounds_is_told_why_and_errors_leave_the_model_usable
     def task(_):
         torch.manual_seed(0)
         model, batches = Stack(), [points(draw(0, 0, micro)) for micro in range(3)]
+        model.register_buffer("mean", torch.zeros(()))
         _, optimizer = naught.shard(model, sgd(model), round_size=3, transport="collective")
         for loss_fn, kind, reason in [
             (through_a_list, naught.UsageError, "two micro-batches depend on the same tensor"),
             (switching, naught.UsageError, "loss_fn switches training"),
             (carrying, naught.UsageError, "keeps a tensor in memory"),
+            (carrying_in_a_buffer, naught.UsageError, "keeps a tensor in mean"),
             (lambda model, _: naught.forward_backward(model, squared_error, []), naught.UsageError, "its own loss_fn"),
             (failing_in_backward, ZeroDivisionError, "zero"),
         ]:

@@ -125,3 +125,24 @@ def test_an_assertion_on_the_device_fails_with_its_message():
     private.assert_on_device(torch.tensor(True), "unseen")
     with pytest.raises(RuntimeError, match="the reason"):
         private.assert_on_device(torch.tensor(False), "the reason")
+
+
+def test_a_graph_shows_its_leaves_and_a_leaf_its_hooks():
+    leaf = torch.ones(2, requires_grad=True)
+    node = leaf.neg().grad_fn
+    assert private.leaf_of(node) is None and private.leaf_of(node.next_functions[0][0]) is leaf
+    assert not private.has_gradient_hooks(leaf)
+    leaf.register_hook(torch.neg)
+    assert private.has_gradient_hooks(leaf)
+
+
+def test_modes_can_be_entered_again_elsewhere():
+    seen = []
+    with (
+        torch.device("meta"),
+        private.dispatch_mode(lambda call, args, kwargs: seen.append(call) or call(*args, **kwargs)),
+    ):
+        modes = private.active_modes()
+    with modes():
+        assert torch.empty(1).is_meta
+    assert torch.empty(1).is_cpu and seen == [torch.ops.aten.empty.memory_format]

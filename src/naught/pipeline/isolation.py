@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from naught import private
+from naught.activations.store import version
 from naught.errors import UsageError
 from naught.patching import Patches
 from naught.zero.guard import tensors_in
@@ -67,13 +68,39 @@ class Attributes:
         self._turns = [0] * count
         self._index = 0  # of the micro-batch that runs
         self._earlier: Set[_Key] = set()  # what it has set in its earlier turns
+        self._buffers: dict[_Key, tuple[Tensor, int]] | None = None  # the parents', once all have begun
         self._refusal: UsageError | None = None
 
     def resume(self, index: int) -> None:
         """Begin a turn of a micro-batch."""
         self._index, self._earlier = index, set(self._written[index])
         self._turns[index] += 1
+        if self._buffers is None and self._watching and self._turns[index] > 1:
+            self._buffers = self._parents_buffers()
         _assign(self._written[index])
+
+    def _parents_buffers(self) -> dict[_Key, tuple[Tensor, int]]:
+        return {
+            (module, name): (buffer, version(buffer))
+            for module in self._parents
+            for name, buffer in module.named_buffers(recurse=False)
+        }
+
+    def _check_buffers(self) -> None:
+        for key, (buffer, now) in self._parents_buffers().items():
+            before, then = (buffer, now) if self._buffers is None else self._buffers.get(key, (None, 0))
+            if before is not buffer or then != now:
+                self._refuse_state(key)
+
+    def _where(self, key: _Key) -> str:
+        return ".".join(filter(None, (self._names[key[0]], key[1])))
+
+    def _refuse_state(self, key: _Key) -> None:
+        self._refusal = self._refusal or cannot_run_in_rounds(
+            f"forward keeps a tensor in {self._where(key)}, which may be state for the next micro-batch, but that one "
+            "has begun by then",
+            "Return the tensor instead",
+        )
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -94,6 +121,7 @@ class Attributes:
             except BaseException:
                 _assign(self._before)
                 raise
+        self._check_buffers()
         for values in self._written if self._refusal is None else [self._before]:
             _assign(values)
         if self._refusal is not None:
@@ -102,20 +130,15 @@ class Attributes:
     def _note(self, key: _Key, before: Any, after: Any) -> None:
         if after is before and key not in self._before:
             return
-        (module, name), own = key, self._written[self._index]
-        where = ".".join(filter(None, (self._names[module], name)))
+        own = self._written[self._index]
         if isinstance(after, bool) and key in self._earlier and own[key] is not after:
             self._refusal = self._refusal or cannot_run_in_rounds(
-                f"loss_fn switches {where} for a part of its call, and the other micro-batches would see that",
+                f"loss_fn switches {self._where(key)} for a part of its call, which other micro-batches would see",
                 "Run that part before forward_backward",
             )
         constants = [not tensor.requires_grad for tensor in tensors_in(after)]
-        if module in self._parents and key not in own and self._turns[self._index] > 1 and any(constants):
-            self._refusal = self._refusal or cannot_run_in_rounds(
-                f"forward keeps a tensor in {where}, which may be state for the next micro-batch, but that one has "
-                "begun by then",
-                "Return the tensor instead",
-            )
+        if key[0] in self._parents and key not in own and self._turns[self._index] > 1 and any(constants):
+            self._refuse_state(key)
         self._before.setdefault(key, before)
         own[key] = after
 

@@ -27,7 +27,6 @@ releases.check_overrides(
     _get_output_dir _save_optimizer_and_scheduler _save_rng_state _load_from_checkpoint _load_optimizer_and_scheduler
     _load_scaler _load_rng_state _load_best_model""",
 )
-_DIVIDES_ITEMS = releases.release_of(transformers) >= (5, 19)
 
 
 class _Accelerator(Accelerator):
@@ -163,9 +162,12 @@ class TrainerMixin(checkpoints.CheckpointMixin):
         return self.accelerator.naught_config.tensor_parallel
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        """The Trainer divides by the tensor ranks, whose copies the Accelerator has left out already."""
+        """The Trainer divides by the tensor ranks, whose copies the Accelerator has left out already.
+
+        Before transformers 5.19 it does not, but multiplies the loss by them, which takes the same correction.
+        """
         count = self._stock._get_num_items_in_batch(batch_samples, device)
-        return count * self.get_tp_size() if _DIVIDES_ITEMS and isinstance(count, torch.Tensor) else count
+        return count * self.get_tp_size() if isinstance(count, torch.Tensor) else count
 
     # The Trainer starts collectives of its own in these, while a rank may still be generating.
 

@@ -53,6 +53,12 @@ def test_qlora_resumes_from_a_checkpoint_of_the_adapter_and_equals_the_stock_lib
     torch.testing.assert_close(exported, peft.get_peft_model_state_dict(plain), rtol=1e-5, atol=1e-5)
 
 
+def test_dora_on_a_quantized_base_is_refused_before_any_rank_starts(tmp_path):
+    saved(tmp_path / "base")
+    with pytest.raises(naught.ConfigError, match="--dora reads the base weights"):
+        prepare(fine_tuning(tmp_path, lora=2, base_precision="nf4", dora=True))
+
+
 def test_the_plan_counts_the_packed_bytes(tmp_path):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 2, "vocab_size": 256}
     transformers.LlamaConfig(**sizes).save_pretrained(tmp_path)

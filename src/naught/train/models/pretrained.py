@@ -113,6 +113,8 @@ class Pretrained:
         self._model: Any = _deferred_model(name, options.attn_implementation)
         if is_bitsandbytes(config) and not options.lora:
             raise ConfigError(f"--model {name} is quantized, so its own weights cannot be trained. Add --lora 16.")
+        if options.dora and (options.base_precision or is_bitsandbytes(config)):
+            raise ConfigError("--dora reads the base weights, which QLoRA keeps packed. Leave --dora out.")
         if options.base_precision:
             quantize_base(self._model, options.base_precision)
         # peft puts its layers into the model itself, and wraps that.

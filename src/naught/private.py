@@ -9,11 +9,12 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
 # Arguments nest in lists, dicts and transformers' outputs, and torch has no public way to walk them.
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
+tree_map_only: Any = _pytree.tree_map_only
 
 # A guarded parameter has to be used as a plain one without calling its guard again.
 unguarded: Any = torch._C.DisableTorchFunctionSubclass
@@ -22,6 +23,18 @@ unguarded: Any = torch._C.DisableTorchFunctionSubclass
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many objects refer to a storage: a buffer may be reused only when no view of it is left."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def is_only_tensor_of_storage(tensor: torch.Tensor) -> bool:
+    """Whether nothing views a tensor's memory, and autograd does not hold it."""
+    held = tensor._use_count() > 1  # type: ignore[attr-defined]
+    return not held and tensor.layout is torch.strided and storage_users(tensor.untyped_storage()) == 2
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give this very object the class and the contents of `other`, which is used up. Its attributes stay."""
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    torch._C._swap_tensor_impl(tensor, other)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -124,16 +137,36 @@ def leaf_of(node: Any) -> Any:
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
 
 
-def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
-    """Run the optimizer's own update. It runs once for each tile, but the user's step hooks once in all."""
-    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    optimizer._optimizer_step_pre_hooks = type(hooks[0])()
-    optimizer._optimizer_step_post_hooks = type(hooks[1])()
-    step: Any = type(optimizer).step
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A wrapper around another optimizer may not have called torch's constructor."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer, step: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the optimizer's own update, or `step`. It runs once for each tile, but the user's step hooks once in all."""
+    if step is None:
+        step = type(optimizer).step
+        step = functools.partial(step.__wrapped__ if getattr(step, "hooked", False) else step, optimizer)
+    attributes = vars(optimizer)
+    hooks = {name: attributes[name] for name in _STEP_HOOKS if name in attributes}
+    attributes.update({name: type(each)() for name, each in hooks.items()})
     try:
-        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+        return step(*args, **kwargs)
     finally:
-        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
+        attributes.update(hooks)
+
+
+_STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+
+# With this attribute a fused optimizer asks GradScaler to leave the unscaling, and the skipping, to its kernel.
+UNSCALES_ITSELF = "_step_supports_amp_scaling"
+
+
+def wrapped_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any] | None:
+    """What the user has put in the place of `optimizer.step`. A scheduler's wrapper, which only counts, is none."""
+    step = vars(optimizer).get("step")
+    of_scheduler = hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+    return None if of_scheduler else step
 
 
 def mark_for_schedulers(step: Any) -> None:
@@ -226,6 +259,8 @@ def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
     declared = operator._schema.arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     names = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
+    if operator.namespace == "c10d" and operator_name(operator) != "c10d::send":
+        names = [declared[0].name]  # The schemas mark nothing.
     if operator_name(operator).endswith("batch_norm") and given.get("training"):
         names += ["running_mean", "running_var"]  # The schemas leave these out.
     return [given.get(name) for name in names]
@@ -233,6 +268,80 @@ def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
 
 # A dispatch key that no tensor of torch's own has, and that comes after a subclass's turn.
 SPARE_DISPATCH_KEY = "CustomRNGKeyId"
+
+
+_SPARE_KEY = torch._C._dispatch_key_parse(SPARE_DISPATCH_KEY)
+_spare_key_users: list[tuple[Callable[[Any], Any], Callable[..., Any]]] = []
+
+
+def has_spare_key(tensor: torch.Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(_SPARE_KEY)
+
+
+def spare_key_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    first = args[0][0] if args and isinstance(args[0], list) and args[0] else args[0] if args else None
+    for leaves in (lambda: [first]), (lambda: tree_leaves((args, kwargs))):
+        for owns, handle in _spare_key_users:
+            if any(isinstance(leaf, torch.Tensor) and owns(leaf) for leaf in leaves()):
+                return handle(operator, args, kwargs)
+    raise RuntimeError(f"{operator} got a tensor that has no memory.")
+
+
+def serve_spare_key(owns: Callable[[Any], Any], handle: Callable[..., Any]) -> None:
+    """Send operators on the tensors without memory that `owns` accepts to `handle(operator, args, kwargs)`.
+
+    The named ones would miss the fallback: most have one kernel for all backends, which would read the null pointer,
+    and `torch.tensor([tensor, ...])` calls the last in a way that fallbacks written in Python do not support.
+    """
+    if not _spare_key_users:
+        _libraries.extend([torch.library.Library("_", "IMPL"), aten := torch.library.Library("aten", "IMPL")])
+        _libraries[-2].fallback(spare_key_kernel, SPARE_DISPATCH_KEY)
+        for name in ("copy_", "clone", "_to_copy", "empty_like", "zeros_like", "full_like", "_local_scalar_dense"):
+            kernel = functools.partial(spare_key_kernel, getattr(torch.ops.aten, name).default)
+            aten.impl(name, kernel, SPARE_DISPATCH_KEY)
+    _spare_key_users.append((owns, handle))
+
+
+def below_spare_key(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator that changes only a tensor's geometry, on a tensor without memory."""
+    with torch._C._DisableTorchDispatch(), torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_SPARE_KEY)):
+        return operator(*args, **kwargs)
+
+
+@functools.cache
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """The kernel that spells an operator out in others. In inference mode nothing above a subclass has called it."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+        return None
+    return functools.partial(operator._op_dk, key)
+
+
+@functools.cache
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def wait_for_work(result: Any) -> None:
+    """Wait for a collective, given what its operator has returned."""
+    for each in tree_leaves(result):
+        if isinstance(each, torch.ScriptObject):
+            torch.distributed.Work.unbox(each).wait()
+
+
+def allow_foreach(kind: type[torch.Tensor]) -> None:
+    """Let torch's clipping use one multi-tensor operator on a subclass, as it does on DTensor."""
+    _foreach_utils._foreach_supported_types.append(kind)
+
+
+def in_custom_function() -> bool:
+    """Whether the forward of an `autograd.Function` is running, which a plain `no_grad` is not. Or inference mode."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+# torch's own `.data`, below the properties that naught puts in its place.
+get_data = vars(torch._C.TensorBase)["data"].__get__
+set_data = vars(torch._C.TensorBase)["data"].__set__
 
 
 def tensor_without_memory(kind: Any, like: torch.Tensor, device: torch.device) -> torch.Tensor:

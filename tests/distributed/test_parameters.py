@@ -173,28 +173,13 @@ def _in_gathered(model, action):
         action()
 
 
-def _write_in_forward(model):
-    model.first.register_forward_pre_hook(lambda module, _: module.weight.detach().mul_(1) is None or None)
-    model(on_device(torch.ones(1, 7)))
-
-
 REFUSED = {
-    "first.weight.*naught.gathered": [
-        lambda model, _: nn.init.zeros_(model.first.weight),
-        lambda model, _: model.first.weight.data.mul_(2),
-        lambda model, _: model.first.weight.detach().view(-1)[3:].__setitem__(0, 1),
-        lambda model, _: torch.add(on_device(torch.ones(6, 7)), 1, out=model.first.weight.data),
-        lambda model, _: setattr(model.first.weight, "data", torch.ones(6, 7)),
+    "first.weight cannot be (given another shape|converted)": [
+        lambda model, _: setattr(model.first.weight, "data", on_device(torch.ones(7, 7))),
         lambda model, _: model.first.double(),
-        lambda model, _: _write_in_forward(model),
     ],
-    "first.weight.*naught.full_grad.*naught.clip_grad_norm_": [
-        lambda model, _: model.first.weight.grad.norm(),
-        lambda model, _: model.first.weight.grad.data.mul_(2),
-        lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1),
-        lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1),
-        lambda model, _: sgd(model).step(),
-    ],
+    "memory of first.weight": [lambda model, _: model.first.weight.data.resize_(3)],
+    "memory of the gradient of first.weight": [lambda model, _: model.first.weight.grad.data_ptr()],
     "pickled or copied.*naught.full_state_dict": [
         lambda model, _: copy.deepcopy(model),
         lambda model, _: torch.save(model, io.BytesIO()),
@@ -207,12 +192,9 @@ REFUSED = {
         lambda _, optimizer: copy.deepcopy(optimizer),
         lambda _, optimizer: torch.save(optimizer, io.BytesIO()),
     ],
-    r"optimizer.state\[parameter\] is sharded": [lambda model, optimizer: optimizer.state[model.first.weight]],
     "cannot be converted.*naught.shard": [lambda model, _: model.half(), lambda model, _: model.to("meta")],
     "assign=True.*first.weight": [lambda model, _: model.load_state_dict(Stack().state_dict(), assign=True)],
-    "first.weight can only be set to None": [
-        lambda model, _: setattr(model.first.weight, "grad", on_device(torch.ones(6, 7)))
-    ],
+    "its new gradient": [lambda model, _: setattr(model.first.weight, "grad", on_device(torch.ones(6)))],
     "never run.*first.weight": [lambda model, _: model.first.weight.register_post_accumulate_grad_hook(print)],
     "first.weight is not its memory": [lambda model, _: model.first.weight.data_ptr()],
     "last.bias was given another shape": [
@@ -269,11 +251,7 @@ def test_a_view_that_outlives_its_gather_is_right_or_refused(ranks, stage, backe
         assert array.tolist() == plain.last.weight.tolist() == model.last.weight.tolist()
         optimizer.step()
         stepped = naught.full_state_dict(model)["first.weight"][1:]
-        if stage == 3 and backend != "shared":
-            with pytest.raises(UsageError, match="first.weight.*stale"):
-                view.sum()
-        else:
-            torch.testing.assert_close(view.clone().cpu(), stepped)
+        torch.testing.assert_close(view.clone().cpu(), stepped)
 
     on_ranks(ranks, check, backend, stage=stage)
 

@@ -170,8 +170,6 @@ def test_the_program_wins_over_the_launch_configuration_and_says_so():
         ({}, lambda: Accelerator(naught=FILE).prepare(model := Stack(), sgd(model)), "has its own optimizer"),
         ({}, lambda: Accelerator().prepare(DummyOptim([])), "DummyOptim"),
         ({}, lambda: Accelerator().prepare(sgd(Stack())), "model that is not sharded yet"),
-        ({}, lambda: Accelerator().clip_grad_value_([], 1), "clip_grad_value_"),
-        ({}, lambda: Accelerator().clip_grad_norm_([], 1, norm_type=1), "norm_type=1"),
         ({}, lambda: Accelerator().save_model(Stack(), "model", max_shard_size="1GB"), "max_shard_size"),
     ],
 )

@@ -241,7 +241,6 @@ class OwnPrecision(MixedPrecision):
 @pytest.mark.parametrize(
     ("fields", "changes", "message"),
     [
-        ({}, {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}, 'gradient_clip_algorithm="value"'),
         ({}, {"callbacks": [StochasticWeightAveraging(0.1)]}, "callback StochasticWeightAveraging"),
         ({}, {"plugins": [AsyncCheckpointIO()]}, "plugin AsyncCheckpointIO"),
         ({}, {"plugins": [OwnPrecision("bf16-mixed", "cpu")]}, "plugin OwnPrecision"),

@@ -12,19 +12,8 @@ import naught
 ORDER = [
     *("errors", "sizes", "textfile", "deepspeed_config", "deepspeed", "config", "console"),
     *("patching", "private", "foreach", "layout", "mesh", "hardware", "trace"),
-    *(
-        "streams",
-        "memory",
-        "comm",
-        "quantized",
-        "weights",
-        "activations",
-        "zero",
-        "optim",
-        "tensor",
-        "engine",
-        "pipeline",
-    ),
+    *("streams", "memory", "comm", "quantized", "weights", "activations", "zero", "proxy", "optim", "tensor"),
+    *("engine", "pipeline"),
     *("checkpoint", "api", "planning", "integrations", "launcher", "run", "train", "doctor", "cli", "__main__"),
 ]
 ROOT = Path(naught.__file__).parent

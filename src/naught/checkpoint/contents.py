@@ -17,7 +17,9 @@ from naught.checkpoint.state import frozen, randomness, shards
 from naught.checkpoint.state.shards import Piece
 from naught.checkpoint.state.stateful import Model, Stateful, Weight, key_of
 from naught.errors import CheckpointError
-from naught.optim.update import Share, Update, is_elementwise
+from naught.optim.lockstep import LockstepUpdate
+from naught.optim.update import Share, Update, is_elementwise, own_state
+from naught.proxy.tensor import Proxy
 
 # Options that choose an optimizer's implementation for the current machine, so a load must not overwrite them.
 UNSAVED_OPTIONS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
@@ -42,7 +44,16 @@ class Contents:
         self._exports = [describe(index, model) for index, model in enumerate(stateful.models)]
         stateful.barrier()
         self._left_out = [] if with_frozen else frozen.leave_out(stateful, [each for each, _ in self._exports], failed)
-        stateful.run_on_all_ranks(self._collect, failed)
+        in_lockstep = [
+            each for each in map(stateful.update_of, stateful.optimizers) if isinstance(each, LockstepUpdate)
+        ]
+        try:
+            for update in in_lockstep:
+                update.gather_for_checkpoint()
+            stateful.run_on_all_ranks(self._collect, failed)
+        finally:
+            for update in in_lockstep:
+                update.forget_gathered()
 
     def _survey(self) -> list[str]:
         self._stateful.survey()
@@ -76,7 +87,12 @@ class Contents:
         tensors: Tensors = {}
         for weight in stateful.weights.values():
             self._add(weight.key, weight.dtype, weight.shape, pieces_of_weight(weight, rank))
-        record["optimizers"] = [self._optimizer(index, each, tensors) for index, each in enumerate(stateful.optimizers)]
+        record["optimizers"] = []
+        for index, optimizer in enumerate(stateful.optimizers):
+            record["optimizers"].append(outer := self._optimizer(str(index), optimizer, tensors))
+            for path, inner in stateful.inner(optimizer).items():
+                shared = inner.state is optimizer.state
+                outer.setdefault("inner", {})[path] = self._optimizer(f"{index}.{path}", inner, tensors, not shared)
         own = {
             "random": values.encode(randomness.capture(stateful.device), "random", f"rank/{rank}/random", tensors),
             "mesh": stateful.mesh,
@@ -123,12 +139,14 @@ class Contents:
                 layout |= {field: value} if (value := getattr(engine.config, field)) not in (None, 1) else {}
         return layout
 
-    def _optimizer(self, index: int, optimizer: torch.optim.Optimizer, tensors: Tensors) -> dict[str, Any]:
+    def _optimizer(
+        self, index: str, optimizer: torch.optim.Optimizer, tensors: Tensors, with_state: bool = True
+    ) -> dict[str, Any]:
         kind, key, update = type(optimizer).__name__, f"optimizer/{index}", self._stateful.update_of(optimizer)
         record: dict[str, Any] = {"class": kind, "parameters": {}, "state": {}}
         for group, weight in self._stateful.members(optimizer):
             record["parameters"][weight.key] = group
-            if state := self._state(f"{key}/{weight.key}", optimizer, update, weight, tensors):
+            if with_state and (state := self._state(f"{key}/{weight.key}", optimizer, update, weight, tensors)):
                 record["state"][weight.key] = state
         if self._stateful.rank == 0:
             groups = [
@@ -136,8 +154,14 @@ class Contents:
                 for group in optimizer.param_groups
             ]
             # An optimizer may keep counters as attributes, or state that belongs to no parameter.
-            numbers = {name: value for name, value in vars(optimizer).items() if type(value) in (int, float)}
-            shared = {name: value for name, value in optimizer.state.items() if isinstance(name, str)}
+            numbers = {
+                name: value
+                for name, value in vars(optimizer).items()
+                if type(value) in (int, float, torch.Tensor, Proxy)
+            }
+            shared = {name: value for name, value in own_state(optimizer).items() if isinstance(name, str)}
+            if isinstance(update, LockstepUpdate):
+                numbers, shared = update.gathered((numbers, shared))
             record["groups"] = values.encode(groups, f"{kind}.param_groups", f"{key}/groups", tensors)
             record["attributes"] = values.encode(numbers, kind, f"{key}/attributes", tensors)
             record["shared"] = values.encode(shared, f"{kind}.state", f"{key}/shared", tensors)
@@ -192,6 +216,8 @@ def merge(records: list[dict[str, Any]]) -> dict[str, Any]:
         for ours, theirs in zip(merged["optimizers"], record["optimizers"], strict=True):
             ours["parameters"] |= theirs["parameters"]
             ours["state"] |= theirs["state"]
+            for path, inner in theirs.get("inner", {}).items():
+                ours["inner"][path]["state"] |= inner["state"]
         for key, tensor in record["tensors"].items():
             if (known := merged["tensors"].setdefault(key, tensor)) is not tensor:
                 if not known["pieces"]:  # a pipeline rank without the tensor does not know its master's dtype

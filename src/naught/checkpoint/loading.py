@@ -18,7 +18,7 @@ from naught.checkpoint.format import boxes, folder
 from naught.checkpoint.state import frozen, randomness, shards, validation
 from naught.checkpoint.state.stateful import EXTRA_STATE, Model, Stateful, Weight, plain_name
 from naught.errors import CheckpointError, NaughtWarning
-from naught.optim.update import State, Update, first_state
+from naught.optim.update import State, Update, first_state, own_state
 from naught.zero.policy import master_dtype
 
 _ATTEMPTS = 10  # to open the same checkpoint on all ranks, while another job saves to the folder
@@ -101,19 +101,23 @@ class _Loader:
             for index, buffers in enumerate(own.get("buffers", [])):
                 if not validation.buffer_differences(checkpoint, stateful.models[index], buffers):
                     self._buffers[index] = self._buffers[index] | buffers
+            self._optimizers = []  # each with its record, and whether its state is its own
+            for outer, record in zip(stateful.optimizers, contents["optimizers"], strict=False):
+                self._optimizers.append((outer, record, True))
+                for path, inner in stateful.inner(outer).items():
+                    if path in record.get("inner", {}):
+                        self._optimizers.append((inner, record["inner"][path], inner.state is not outer.state))
             self._settings = [
                 [checkpoint.value(record[part]) for part in ("groups", "attributes", "shared")]
-                for record in contents["optimizers"][: len(stateful.optimizers)]
+                for _, record, _ in self._optimizers
             ]
 
     def apply(self) -> None:
         stateful, contents = self._stateful, self._checkpoint.contents
-        for optimizer, record, settings in zip(
-            stateful.optimizers, contents["optimizers"], self._settings, strict=False
-        ):
-            _set_options(optimizer, *settings)
+        for (optimizer, record, with_state), settings in zip(self._optimizers, self._settings, strict=True):
             update = stateful.update_of(optimizer)
-            for group, weight in stateful.members(optimizer):
+            _set_options(optimizer, *settings)
+            for group, weight in stateful.members(optimizer) if with_state else ():
                 if weight in self._keys:
                     self._load_state(optimizer, update, group, weight, record["state"].get(self._keys[weight]))
         for weight, key in self._keys.items():
@@ -197,7 +201,12 @@ def _set_options(optimizer: torch.optim.Optimizer, groups: list[State], attribut
             else:
                 group[name] = value
     vars(optimizer).update({name: value for name, value in attributes.items() if type(value) in (int, float)})
-    state: dict[Any, Any] = optimizer.state
+    for name, value in attributes.items():
+        if isinstance(value, torch.Tensor):
+            now = vars(optimizer).get(name)
+            vars(optimizer)[name] = value.to(now.device) if isinstance(now, torch.Tensor) else value
+    state = own_state(optimizer)
     for name in [name for name in state if isinstance(name, str)]:
         del state[name]
-    state.update(shared)
+    device = next((each.device for group in optimizer.param_groups for each in group["params"]), None)
+    state.update(private.tree_map_only(torch.Tensor, lambda each: each.to(device) if each.dim() else each, shared))

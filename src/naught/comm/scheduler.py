@@ -12,6 +12,10 @@ Once a step has repeated exactly, one negotiation plans all its passes, and two 
   when the rank calls torch.distributed itself (comm/interception.py).
 - The barrier of `zero_grad`. The next negotiation checks that all ranks deferred as many; if not, they are made then.
 That leaves three exchanges in a step: the plan, the gradient norm and the optimizer's barrier.
+
+Note [Requests]
+A message may carry a request for a model's `Service`, such as a read of one tensor. All ranks then serve it in place of
+making a plan, and negotiate again. So one rank can read alone, wherever the others are.
 """
 
 from __future__ import annotations
@@ -22,9 +26,9 @@ import itertools
 import struct
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import torch
 
@@ -37,6 +41,7 @@ from naught.trace import Trace
 _LOOKAHEAD = 8  # operations of the plan in which to look for an all-gather to prefetch
 _READ_AHEAD = 3  # operations that have not started, and may already read what they need from a disk
 
+T = TypeVar("T")
 Summand = Callable[[], torch.Tensor]
 
 
@@ -80,12 +85,17 @@ class Reducible(Protocol):
 Schedulable = Gatherable | Reducible
 
 
+class Service(Protocol):
+    def serve(self, request: bytes) -> None: ...
+
+
 class Agreement(NamedTuple):
     """What the ranks learn from a barrier."""
 
     flag: bool  # whether any rank raised it
     most: int  # the largest count that a rank of the shard group gave
     total: torch.Tensor | None  # the sum of the ranks' summands, if all gave one and none had to wait for another
+    notes: frozenset[int]  # the different notes that the ranks gave
 
 
 class _Status(enum.IntEnum):
@@ -103,21 +113,26 @@ class _Message(NamedTuple):
     operations: Sequence[int] = ()
     deferred: int = 0  # barriers that the rank has passed without waiting
     steady: bool = False  # whether its last step was a repeat
+    note: int = 0
+    request: bytes = b""  # for the service of the model `number`. With `flag`, for all the ranks of the job
 
     def encode(self) -> bytes:
         call = self.call.encode()
-        header = _HEADER.pack(self.status, self.flag, self.number, self.deferred, self.steady, len(call))
-        return header + call + array.array("i", self.operations).tobytes()
+        header = _HEADER.pack(
+            self.status, self.flag, self.number, self.deferred, self.steady, self.note, len(call), len(self.request)
+        )
+        return header + call + self.request + array.array("i", self.operations).tobytes()
 
     @staticmethod
     def decode(data: bytes) -> _Message:
-        status, flag, number, deferred, steady, length = _HEADER.unpack_from(data)
-        call, operations = data[_HEADER.size : _HEADER.size + length], data[_HEADER.size + length :]
-        return _Message(_Status(status), call.decode(), flag, number, array.array("i", operations), deferred, steady)
+        status, flag, number, deferred, steady, note, *lengths = _HEADER.unpack_from(data)
+        first, second, third = itertools.accumulate(lengths, initial=_HEADER.size)
+        call, request, operations = data[first:second].decode(), data[second:third], array.array("i", data[third:])
+        return _Message(_Status(status), call, flag, number, operations, deferred, steady, note, request)
 
 
 _Outcome = tuple[list[_Message], torch.Tensor | None]  # every rank's message, and the sum of their summands
-_HEADER = struct.Struct("<B?qI?I")
+_HEADER = struct.Struct("<B?qI?qII")
 
 
 @dataclass
@@ -156,6 +171,8 @@ class CollectiveScheduler:
         self._numbers: weakref.WeakKeyDictionary[Schedulable, int] = weakref.WeakKeyDictionary()
         self._next_number, self._next_model = itertools.count(), itertools.count(1)
         self._models = 0  # that are registered
+        self._services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
+        self._served = 0  # of this rank's own requests
         self._plan: deque[_Entry] = deque()
         self._passes, self._steps = PassPredictor(), StepPredictor()
         self._steady_barrier_at = -1  # the negotiation that completed the last barrier, if all ranks were steady
@@ -202,6 +219,49 @@ class CollectiveScheduler:
             entry.discard()
         return entry.handle
 
+    def add_service(self, model: int, service: Service) -> None:
+        self._family[0]._services[model] = service
+
+    def ask(self, model: int, request: bytes, call: str, job: bool) -> None:
+        """Have all ranks serve a request. See Note [Requests].
+
+        The shard group does so at its next negotiation. With `job`, all ranks do once none is in the middle of a pass.
+        """
+        mine = _Message(_Status.OPTIONAL_BARRIER if job else _Status.WORKING, call, job, model, request=request)
+        self._stop_serving(but=self)
+        if job:
+            self._passes.end()
+            self._steps.end(call)
+            self._passes_ended, self._deferred_drain = 0, None
+        else:
+            self._steps.record_user_collective()
+        self.control.doing, served = call, self._served
+        while self._served == served:
+            self._negotiate(mine)
+
+    def _serve(self, messages: Collection[_Message], mine: _Message) -> bool:
+        """Serve the requests whose time has come, and return whether there were any."""
+        at_rest = all(each.status >= _Status.OPTIONAL_BARRIER for each in messages)
+        due = {
+            (each.number, each.request, each.flag) for each in messages if each.request and (at_rest or not each.flag)
+        }
+        for model, request, job in sorted(due):
+            doing = self.control.doing
+            if job and self._outer is not None:
+                self._outer.ask(model, request, doing, job)
+            else:
+                self._find(self._family[0]._services, model).serve(request)
+            self.control.doing = doing
+        self._served += (mine.number, mine.request, mine.flag) in due
+        return bool(due)
+
+    def _find(self, known: Mapping[int, T], number: int) -> T:
+        if (found := known.get(number)) is None:
+            error = RankError("Another rank is using a model that this rank has deleted. Keep it on every rank.")
+            self.control.abort(error)
+            raise error
+        return found
+
     def end_pass(self, after: str) -> None:
         """Drain, or defer that if the plan covers more than this pass. See Note [Steady steps]."""
         self._stop_serving(but=self)
@@ -220,20 +280,23 @@ class CollectiveScheduler:
         messages, _ = self._end_step(_Message(_Status.DRAINING, call, number=count))
         return max(message.number for message in messages if message.call == call)
 
-    def barrier(self, call: str, flag: bool = False, count: int = 0, summand: Summand | None = None) -> Agreement:
+    def barrier(
+        self, call: str, flag: bool = False, count: int = 0, summand: Summand | None = None, note: int = 0
+    ) -> Agreement:
         """Serve the other ranks until all of the job are in `call`. `summand` is called once the plan is finished."""
         if self._outer is None:
-            return self.shard_group_barrier(call, flag, count, summand)
+            return self.shard_group_barrier(call, flag, count, summand, note)
         inner = self.shard_group_barrier(call, flag, count)
-        return self._outer.barrier(call, inner.flag, summand=summand)._replace(most=inner.most)
+        return self._outer.barrier(call, inner.flag, summand=summand, note=note)._replace(most=inner.most)
 
     def shard_group_barrier(
-        self, call: str, flag: bool = False, count: int = 0, summand: Summand | None = None
+        self, call: str, flag: bool = False, count: int = 0, summand: Summand | None = None, note: int = 0
     ) -> Agreement:
         """Like `barrier`, for a call that does not concern the other shard groups of a mesh."""
-        messages, total = self._end_step(_Message(_Status.BARRIER, call, flag, count), summand)
+        messages, total = self._end_step(_Message(_Status.BARRIER, call, flag, count, note=note), summand)
         self._steady_barrier_at = self.negotiations if all(each.steady for each in messages) else -1
-        return Agreement(any(each.flag for each in messages), max(each.number for each in messages), total)
+        notes = frozenset(each.note for each in messages)
+        return Agreement(any(each.flag for each in messages), max(each.number for each in messages), total, notes)
 
     def optional_barrier(self, call: str) -> bool:
         """Like `shard_group_barrier`, but return False if other ranks are in another call."""
@@ -339,6 +402,7 @@ class CollectiveScheduler:
         """Finish the plan, exchange messages, and make the next plan. See Note [Negotiation].
 
         If the ranks have not deferred the same barriers, each makes its own now instead, and nothing is returned.
+        Nor is anything after requests have been served.
         """
         while self._plan:
             self._advance().discard()
@@ -353,16 +417,15 @@ class CollectiveScheduler:
                 barrier()
             self.control.doing = doing
             return None
+        if any(each.request for each in distinct.values()) and self._serve(distinct.values(), mine):
+            return None
         self._make_plan([each.operations for each in distinct.values() if each.operations])
         return [distinct[data] for data in received], total
 
     def _make_plan(self, predictions: Sequence[Sequence[int]]) -> None:
         for operation in merge(predictions):
             number, op = divmod(operation, len(Op))
-            if (target := self._targets.get(number)) is None and operation != END_OF_PASS:
-                error = RankError("Another rank is using a model that this rank has deleted. Keep it on every rank.")
-                self.control.abort(error)
-                raise error
+            target = None if operation == END_OF_PASS else self._find(self._targets, number)
             self._plan.append(_Entry(target, Op(op)))
 
     def _advance(self) -> _Entry:

@@ -17,6 +17,8 @@ from naught.memory.arena import trim_heap
 from naught.optim.kinds import kind_of
 from naught.optim.step import Optimizers
 from naught.patching import Patches
+from naught.proxy import kept_views
+from naught.proxy.access import TensorAccess
 from naught.tensor.parallel import TensorParallel
 from naught.zero import full, guard
 from naught.zero.backward import BackwardHooks
@@ -60,6 +62,7 @@ class Engine:
         self.forward, self.backward = ForwardHooks(self.states), BackwardHooks(self.states)
         self.casts = Casts(spec.device)
         self.weights = WeightAccess(self.states, self.backward)
+        self.tensors = TensorAccess(self.states, self.forward)
         self.optimizers = Optimizers(self.states, self.forward)
         self.pipeline: Executor | None = None
         self._patches, self._watcher = Patches(), changes.Watcher(self.follow_changes)
@@ -88,12 +91,18 @@ class Engine:
                     states.grad_sync.buffers[flat].allocate()
         self._add_gradients(earlier)
         states.follow_changes = self.follow_changes
+        states.after_write = self._keep_views_live
         self.forward.before_pass = self._before_pass
+
+    def _keep_views_live(self) -> None:
+        if places := self.states.residency.take_viewed():
+            kept_views.make_live(kept_views.find([root for _, root in self.roots], places))
 
     def _load(self, spec: ShardSpec, units: Sequence[Unit]) -> dict[ParamInfo, torch.Tensor]:
         """Move these units' weights into their flat buffers. Return the gradients that the parameters had."""
         infos = [info for unit in units for info in unit.infos]
         earlier = {info: grad for info in infos if (grad := info.parameter.grad) is not None}
+        views = kept_views.find([root for _, root in spec.roots], kept_views.places_of(infos))
         building.allocate(self.states, units, with_gradients=bool(spec.optimizers))
         for info in infos:
             guard.register(info, self)
@@ -101,6 +110,7 @@ class Engine:
             for unit in units:
                 building.load(unit, spec, self.comms.world)
             building.load_buffers(spec, self.comms.world)
+        kept_views.make_live(views)
         trim_heap()
         self.backward.attach(infos)
         return earlier
@@ -212,7 +222,7 @@ class Engine:
                 self.states.grad_sync.wait()
         finally:
             parts = self.forward, self.backward, self.optimizers, self.recompute, self.casts, self.tensor, self.pipeline
-            for part in (*parts, self._patches, self.states):
+            for part in (*parts, self._patches, self.tensors, self.states):
                 if part is not None:
                     part.close()
             self.groups.trace.write(wait=True)

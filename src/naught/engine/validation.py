@@ -180,7 +180,7 @@ def _spec(model: Any, optimizer: Any, config: Config) -> ShardSpec:
     spec = ShardSpec(config, device, roots, parameters, buffers, sources, kinds, scopes, dtypes)
     if config.tensor_parallel > 1:
         spec.plan = make_plan(roots, config.tensor_plan, config.tensor_parallel)
-        for each in (each for each, kind in kinds if kind is not Kind.ELEMENTWISE):
+        for each in (each for each, kind in kinds if kind is Kind.TENSORWISE):
             split = {id(p) for group in each.param_groups for p in group["params"] if id(p) in spec.splits}
             for name in (name for name, parameter in parameters if id(parameter) in split):
                 raise needs_whole(each, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -129,10 +130,20 @@ def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
 
 
 def clip(parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2) -> torch.Tensor:
-    if float(norm_type) != 2:
-        raise ConfigError(f"norm_type={norm_type!r}, but naught clips by the 2-norm alone. Leave norm_type out.")
-    return api.clip_grad_norm_(as_module(parameters), max_norm)
+    if float(norm_type) == 2:
+        return api.clip_grad_norm_(as_module(parameters), max_norm)
+    return nn.utils.clip_grad_norm_(_with_gradients(parameters), max_norm, norm_type)
 
 
-def no_clipping_by_value(asked_as: str, instead: str) -> ConfigError:
-    return ConfigError(f"{asked_as} clips each element, but naught clips by the global norm alone. Use {instead}.")
+def clip_by_value(parameters: Iterable[torch.Tensor], clip_value: float) -> None:
+    """A gradient that is not finite is left so, or the step would not be skipped."""
+    if (parameters := _with_gradients(parameters)) and math.isfinite(
+        api.clip_gradients(as_module(parameters), math.inf)
+    ):
+        nn.utils.clip_grad_value_(parameters, clip_value)
+
+
+def _with_gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The same on all ranks, also on one that has had no batch in this step."""
+    api.clip_gradients(model := as_module(parameters), math.inf)
+    return [parameter for parameter in model.parameters() if parameter.grad is not None]

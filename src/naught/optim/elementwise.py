@@ -21,7 +21,16 @@ from naught.memory.arena import aligned, trim_heap, zeroed
 from naught.memory.precision import Encoded, state_bytes, state_format
 from naught.memory.store import Access, Stored, walk, write_from
 from naught.optim.kinds import state_precision_of
-from naught.optim.update import ShardParam, Share, State, first_state, is_elementwise, placed_scalar, swap_params
+from naught.optim.update import (
+    ShardParam,
+    Share,
+    State,
+    first_state,
+    is_elementwise,
+    placed_scalar,
+    restore,
+    swap_params,
+)
 from naught.weights import made_real
 from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.guard import tensors_in
@@ -162,11 +171,11 @@ class ElementwiseUpdate:
                         self._update(opened, group_of)
                     for index in {0, *(1 + group_of[info] for tile in tiles for info, _ in tile.members)}:
                         after[index] = dict(counters[index])
-                    _restore(counters, before)
+                    restore(counters, before)
                 if any(tile.last and len(tile.buffer.stored) > len(tile.keys) for tile in tiles):
                     trim_heap()  # the optimizer made its first state on the heap, and left holes that grow with depth
             yield from finished
-        _restore(counters, after)
+        restore(counters, after)
 
     def _tiles(self, buffer: StateBuffer, group_of: Mapping[ParamInfo, int]) -> list[_UpdateTile]:
         if not any(info in group_of for info in buffer.flat.infos):
@@ -280,6 +289,9 @@ class ElementwiseUpdate:
     def speaks_for(self, info: ParamInfo) -> bool:
         return info.first_rank == info.flat.group.rank
 
+    def owner(self, info: ParamInfo) -> None:
+        return None
+
     def reset(self, info: ParamInfo, other: State, elementwise: Mapping[str, torch.dtype]) -> State:
         for key, dtype in elementwise.items():
             self._stored(self._buffers[info], key, dtype)
@@ -333,9 +345,3 @@ def _opened(tiles: Sequence[_UpdateTile], tensors: Sequence[torch.Tensor]) -> It
     for tile in (tile for tile in tiles if tile.members):
         gradient, master, state = next(rest), next(rest), {key: next(rest) for key in tile.keys}
         yield _Opened(tile, gradient, master, state, None if tile.buffer.flat.master is None else next(rest))
-
-
-def _restore(targets: list[dict[str, Any]], contents: list[dict[str, Any]]) -> None:
-    for target, content in zip(targets, contents, strict=True):
-        target.clear()
-        target.update(content)

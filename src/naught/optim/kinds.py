@@ -6,6 +6,7 @@ import enum
 
 import torch
 
+from naught import private
 from naught.errors import ConfigError
 
 _optim = torch.optim
@@ -21,7 +22,7 @@ _WEIGHT_COPIES = {"ax", "z", "x0", "p0", "slow_buffer"}
 class Kind(enum.Enum):
     ELEMENTWISE = enum.auto()  # any slice can be updated by itself
     TENSORWISE = enum.auto()  # any full tensor can
-    UNKNOWN = enum.auto()  # gets full tensors, in one call of its `step`
+    UNKNOWN = enum.auto()  # runs on proxies, in lockstep
 
 
 def kind_of(optimizer: torch.optim.Optimizer, declared: bool | None) -> Kind:
@@ -33,8 +34,12 @@ def kind_of(optimizer: torch.optim.Optimizer, declared: bool | None) -> Kind:
         )
     if isinstance(optimizer, _optim.SparseAdam):
         raise ConfigError(f"{name} needs sparse gradients, but naught reduces them as dense ones. Use Adam or SGD.")
+    if type(optimizer).__module__.startswith("torch.distributed."):
+        raise ConfigError(f"{name} runs collectives of its own, which naught already does. Pass the plain optimizer.")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ConfigError(f"{name} has differentiable=True, but a sharded step has no graph. Leave it out.")
+    if private.wrapped_step(optimizer) is not None:  # nothing can come between that and the step that it calls
+        return Kind.UNKNOWN
     if type(optimizer) in _TENSORWISE:
         if declared:
             raise ConfigError(
@@ -44,7 +49,31 @@ def kind_of(optimizer: torch.optim.Optimizer, declared: bool | None) -> Kind:
         return Kind.TENSORWISE
     if type(optimizer) in _ELEMENTWISE:
         return Kind.TENSORWISE if declared is False else Kind.ELEMENTWISE
-    return Kind.ELEMENTWISE if declared else Kind.UNKNOWN
+    return Kind.UNKNOWN if declared is None else Kind.ELEMENTWISE if declared else Kind.TENSORWISE
+
+
+def is_torchs_own(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) in _ELEMENTWISE or type(optimizer) in _TENSORWISE
+
+
+def inner_optimizers(optimizer: torch.optim.Optimizer) -> dict[str, torch.optim.Optimizer]:
+    """The optimizers that this one holds, at any depth, by the path of their attribute."""
+    found: dict[str, torch.optim.Optimizer] = {}
+
+    def visit(path: str, value: object) -> None:
+        if isinstance(value, _optim.Optimizer):
+            if value is not optimizer and all(value is not each for each in found.values()):
+                found[path] = value
+                for name, each in vars(value).items():
+                    visit(f"{path}.{name}", each)
+        elif type(value) in (list, tuple, dict) and not path.endswith(("param_groups", "state")):
+            for key, each in value.items() if isinstance(value, dict) else enumerate(value):  # type: ignore[arg-type]
+                if isinstance(each, _optim.Optimizer) and isinstance(key, str | int):
+                    visit(f"{path}.{key}", each)
+
+    for name, each in vars(optimizer).items():
+        visit(name, each)
+    return found
 
 
 def state_precision_of(key: str, asked: str) -> str:

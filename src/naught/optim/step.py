@@ -31,7 +31,7 @@ class Optimizers:
     def add(self, optimizer: torch.optim.Optimizer, kind: Kind) -> ShardedOptimizer:
         if kind is not Kind.ELEMENTWISE and self._states.policy.config.state_precision != "fp32":
             warnings.warn(
-                f"state_precision changes nothing for {type(optimizer).__name__}, which is given whole tensors. "
+                f"state_precision changes nothing for {type(optimizer).__name__}, which is not known as elementwise. "
                 "If it treats each value alone, pass elementwise=True.",
                 NaughtWarning,
                 stacklevel=1,
@@ -59,7 +59,7 @@ class Optimizers:
         self._forward.unwind()
         group_of = optimizer.group_of()
         call = f"optimizer[{self.all.index(optimizer)}].step()" if len(self.all) > 1 else "optimizer.step()"
-        states.finalize(call, step=True)
+        optimizer.agree(call)
         self._warn_of_idle_rounds()
         group_of = {info: group for info, group in group_of.items() if states.grad_sync.state(info).used}
         if not group_of or self._must_skip(group_of):

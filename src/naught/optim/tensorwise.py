@@ -169,6 +169,9 @@ class TensorwiseUpdate:
     def speaks_for(self, info: ParamInfo) -> bool:
         return self._transport.rank == (info.first_rank if self._alone else self.owners[info])
 
+    def owner(self, info: ParamInfo) -> int | None:
+        return None if self._alone else self.owners.get(info, 0)
+
     def reset(self, info: ParamInfo, other: State, elementwise: Mapping[str, torch.dtype]) -> State:
         # The tensors in memory go before new ones come; those on the disk keep their places.
         self.states[info] = {key: value for key, value in self.states[info].items() if isinstance(value, Parked)}

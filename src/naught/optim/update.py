@@ -1,16 +1,14 @@
-"""What the two ways to update have in common: showing the optimizer other tensors than the user's parameters."""
+"""What the ways to update have in common: showing the optimizer other tensors than the user's parameters."""
 
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from naught import private
-from naught.errors import UsageError
 from naught.layout import Span
 from naught.memory.store import Stored
 from naught.optim.kinds import can_fuse
@@ -54,6 +52,12 @@ def options_on_cpu(optimizer: torch.optim.Optimizer) -> Iterator[None]:
             group[key] = value
 
 
+def restore(targets: Sequence[dict[Any, Any]], contents: Sequence[dict[Any, Any]]) -> None:
+    for target, content in zip(targets, contents, strict=True):
+        target.clear()
+        target.update(content)
+
+
 def first_state(optimizer: torch.optim.Optimizer, like: torch.Tensor) -> State:
     """The state before the first step. Adagrad makes it when it is built, and others in that step."""
     if type(optimizer) is not torch.optim.Adagrad:
@@ -88,6 +92,9 @@ class Update(Protocol):
     def speaks_for(self, info: ParamInfo) -> bool:
         """True on one of the ranks that keep a parameter's state."""
 
+    def owner(self, info: ParamInfo) -> int | None:
+        """The rank of the shard group that keeps all of a parameter's state, unless that is cut like the weights."""
+
     def reset(self, info: ParamInfo, other: State, elementwise: Mapping[str, torch.dtype]) -> State:
         """Replace the state that this rank keeps, and return it as `held` does. The caller fills its shares."""
 
@@ -109,17 +116,70 @@ class ShardParam(NamedTuple):
     state: State
 
 
-def _no_state() -> NoReturn:
-    raise UsageError(
-        "optimizer.state[parameter] is sharded, and only the optimizer's own step can use it. "
-        "naught.save writes it whole."
-    )
+class LazyDict(dict[Any, Any]):
+    """A dict that calls `fill` before any use. One that a library builds, as a copy of its kind, has none."""
+
+    fill: Callable[[], None] = staticmethod(lambda: None)
+
+    @staticmethod
+    def filled_by(fill: Callable[[], None]) -> LazyDict:
+        lazy = LazyDict()
+        lazy.fill = fill
+        return lazy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self.items()),)
 
 
-def lock_state(optimizer: torch.optim.Optimizer, locked: bool) -> None:
-    """Between steps a parameter's state must not pass for an empty one."""
-    if isinstance(optimizer.state, defaultdict):
-        optimizer.state.default_factory = _no_state if locked else dict
+def _filling(name: str) -> Callable[..., Any]:
+    def method(self: LazyDict, *args: Any, **kwargs: Any) -> Any:
+        self.fill()
+        return getattr(dict, name)(self, *args, **kwargs)
+
+    return method
+
+
+for _name in (
+    *(
+        "__getitem__",
+        "__setitem__",
+        "__delitem__",
+        "__contains__",
+        "__iter__",
+        "__len__",
+        "__eq__",
+        "__or__",
+        "__ior__",
+    ),
+    *("__repr__", "get", "setdefault", "pop", "popitem", "keys", "values", "items", "update", "clear", "copy"),
+):
+    setattr(LazyDict, _name, _filling(_name))
+
+
+class LazyState(LazyDict):
+    """`optimizer.state` between steps (optim/state_view.py). `own` is the dict that the optimizer's step gets."""
+
+    own: Any
+
+    def __missing__(self, key: Any) -> Any:
+        return self.own[key] if isinstance(key, str) else self.setdefault(key, {})
+
+
+def own_state(optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
+    """The optimizer's dict of state, which can be read without asking other ranks."""
+    return optimizer.state.own if isinstance(optimizer.state, LazyState) else optimizer.state
+
+
+@contextlib.contextmanager
+def with_own_state(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    if not isinstance(shown := optimizer.state, LazyState):
+        yield
+        return
+    optimizer.state = shown.own
+    try:
+        yield
+    finally:
+        optimizer.state = shown
 
 
 @contextlib.contextmanager
@@ -136,7 +196,7 @@ def swap_params(optimizer: torch.optim.Optimizer, shard_params: Sequence[ShardPa
         group["params"] = []
         if can_fuse(optimizer, group):
             group["fused"] = True
-    lock_state(optimizer, False)
+    by_tensor = own_state(optimizer)
     try:
         for tensor, info, index, state in shard_params:
             groups[index]["params"].append(tensor)
@@ -145,13 +205,13 @@ def swap_params(optimizer: torch.optim.Optimizer, shard_params: Sequence[ShardPa
             if "step" in state and (groups[index].get("fused") or groups[index].get("capturable")):
                 state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=tensor.device)
             if state:
-                optimizer.state[tensor] = state
-        yield
+                by_tensor[tensor] = state
+        with with_own_state(optimizer):
+            yield
     finally:
-        lock_state(optimizer, True)
         for group, kept in zip(groups, own, strict=True):
             group.update(kept)
         for tensor, _, _, state in shard_params:
-            if (left := optimizer.state.pop(tensor, state)) is not state:
+            if (left := by_tensor.pop(tensor, state)) is not state:
                 state.clear()
                 state.update(left)

@@ -148,7 +148,7 @@ class Tracker(TorchFunctionMode):
 
     def _without_values(self, func: Any, name: str, args: Any, kwargs: Any, written: list[Tensor], origin: str) -> Any:
         def blank(value: Any) -> Any:
-            weight = isinstance(value, nn.Parameter | guard.ReadOnly)
+            weight = isinstance(value, nn.Parameter | guard.Borrowed)
             return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape) if weight else value
 
         needs = f"{name}() outside the blocks needs the values of {origin}, which another chunk has"

@@ -42,8 +42,8 @@ def states_of(model: nn.Module, given: Any, elementwise: bool | None) -> dict[in
     if isinstance(given, str):
         if given.lower() not in NAMED:
             raise ConfigError(f"There is no optimizer {given!r}. Choose one of {', '.join(NAMED)}.")
-        kind, settings = NAMED[given.lower()]
-        optimizer = kind([torch.zeros(1)], **settings)
+        named, settings = NAMED[given.lower()]
+        optimizer = named([torch.zeros(1)], **settings)
         members = [(optimizer, {**optimizer.param_groups[0], "params": list(model.parameters())})]
     else:
         members = [
@@ -51,7 +51,12 @@ def states_of(model: nn.Module, given: Any, elementwise: bool | None) -> dict[in
         ]
     found, known = {}, {id(parameter) for parameter in model.parameters()}
     for optimizer, group in members:
-        sharded = kind_of(optimizer, elementwise) is Kind.ELEMENTWISE
+        kind = kind_of(optimizer, elementwise)
+        # In lockstep, state with a value for each element is sharded evenly too.
+        in_lockstep = kind is Kind.UNKNOWN and all(
+            size == math.prod(_PRIMES[:2]) for _, size in _probe(optimizer, group, 2)
+        )
+        sharded = kind is Kind.ELEMENTWISE or in_lockstep
         sizes: dict[int, list[tuple[str, int]]] = {}
         for parameter in (each for each in group["params"] if each.requires_grad):
             if id(parameter) not in known:
@@ -63,7 +68,7 @@ def states_of(model: nn.Module, given: Any, elementwise: bool | None) -> dict[in
                 math.prod(length for length, prime in zip(shape, _PRIMES, strict=False) if size % prime == 0)
                 for _, size in sizes[len(shape)]
             )
-            exact = sum(state_precision_of(key, "int8") == "fp32" for key, _ in sizes[len(shape)])
+            exact = sum(in_lockstep or state_precision_of(key, "int8") == "fp32" for key, _ in sizes[len(shape)])
             found[id(parameter)] = StateSize(len(sizes[1]), exact=exact) if sharded else StateSize(total=values)
     if not found:
         raise ConfigError("No parameter is trained: all are frozen, or outside the optimizer. Unfreeze some.")

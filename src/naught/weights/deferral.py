@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -166,17 +165,13 @@ def _dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return Operation(operator, args, kwargs, wrap, in_block()).result()
 
 
-def _kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    return _dispatch(operator, args, kwargs)
+def _has_cell(tensor: torch.Tensor) -> bool:
+    with private.unguarded():
+        return "naught_cell" in vars(torch.Tensor.untyped_storage(tensor))
 
 
-# An ordinary tensor that was given deferred `.data` has a cell but not the class, and its operators arrive here.
-# The named ones would miss the fallback: most have one kernel for all backends, which would read the null pointer,
-# and `torch.tensor([deferred, ...])` calls the last in a way that fallbacks written in Python do not support.
-_libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-_libraries[0].fallback(_kernel, private.SPARE_DISPATCH_KEY)
-for _name in ("copy_", "clone", "_to_copy", "empty_like", "zeros_like", "full_like", "_local_scalar_dense"):
-    _libraries[1].impl(_name, partial(_kernel, getattr(torch.ops.aten, _name).default), private.SPARE_DISPATCH_KEY)
+# An ordinary tensor that was given deferred `.data` has a cell but not the class, and its operators arrive by its key.
+private.serve_spare_key(lambda tensor: private.has_spare_key(tensor) and _has_cell(tensor), _dispatch)
 
 
 def _value(tensor: torch.Tensor) -> torch.Tensor:

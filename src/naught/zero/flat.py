@@ -48,6 +48,7 @@ class ParamInfo:
     placement: Placement
     engine: Engine = field(init=False, repr=False)  # set by `guard.register`
     lent: int = 0  # how many `naught.gathered` blocks the user holds it in
+    written: torch.Tensor | None = None  # by this rank's forward pass. See Note [Writes in a forward pass]
 
     __reduce_ex__ = refuse_to_copy
 
@@ -68,6 +69,17 @@ class ParamInfo:
     @property
     def full_shape(self) -> torch.Size:
         return self.shape if self.split is None else torch.Size(self.split.shape)
+
+    @property
+    def wide_dtype(self) -> torch.dtype:
+        """The dtype that the user gave it, unless it computes in one that is at least as precise."""
+        wider = is_real(self.given_dtype) and self.given_dtype.itemsize > self.flat.dtype.itemsize
+        return master_dtype(self.flat.dtype) if wider else self.flat.dtype
+
+    def compute_weight(self) -> torch.Tensor:
+        """The whole weight, while its unit is gathered."""
+        assert self.flat.full is not None
+        return self.view(self.flat.full) if self.written is None else self.written
 
     def share(self, span: Span, values: torch.Tensor) -> tuple[Span, torch.Tensor]:
         """This tensor rank's share of the `values` in a span of the full tensor, and where it lies in the buffer."""
@@ -209,10 +221,8 @@ class FlatBuffer:
         if self.here and (mine := span & self.owned).size:
             start, own = mine.start - self.owned.start, values[mine.within(span)]
             if changes_only and self.precise.dtype != self.dtype:
-                before, precise = torch.empty_like(own), torch.empty_like(own, dtype=self.precise.dtype)
-                self.read(mine, before)
-                self.read_precise(mine, precise)
-                own = torch.where(own == before, precise, own)
+                self.read_precise(mine, precise := torch.empty_like(own, dtype=self.precise.dtype))
+                own = torch.where(own == precise.to(self.dtype), precise, own)
             if self.master is not None:
                 write_from(own, self.master, start)
             self.codec.encode(own, self.weights, start)

@@ -35,6 +35,10 @@ class ForwardHooks:
         self.before_pass: Callable[[], None] = lambda: None
         self._patches = Patches()
 
+    @property
+    def running(self) -> bool:
+        return bool(self._open)
+
     def units_of(self, scope: Scope) -> list[Unit]:
         """The units to gather while a scope runs. One on another pipeline rank stays guarded, and refuses its use."""
         units = dict.fromkeys(self._states.unit_of(self._states.infos[id(p)]) for p in scope.parameters)

@@ -21,15 +21,23 @@ Reader = Callable[[Span, torch.Tensor], None]  # fills a tensor with a span of t
 
 
 def assemble(
-    comms: Communicators, info: ParamInfo, read: Reader, dtype: torch.dtype, device: torch.device | None
+    comms: Communicators,
+    info: ParamInfo,
+    read: Reader,
+    dtype: torch.dtype,
+    device: torch.device | None,
+    owner: int | None = None,
 ) -> torch.Tensor | None:
-    """Return the full tensor on `device`, wherever on the mesh it lies. A rank that gives none only takes part."""
+    """Return the full tensor on `device`, wherever on the mesh it lies. A rank that gives none only takes part.
+
+    Given `owner`, that rank of the shard group has all that the group has.
+    """
     home = info.placement.homes[0]
     if info.split is None and comms.pipeline.size == 1:
-        return _from_shard_group(info, read, dtype, device)
+        return from_shard_group(info, read, dtype, device, owner)
     place = device or torch.device("cpu")
     if comms.pipeline.rank == home:
-        full = _from_shard_group(info, read, dtype, place)
+        full = from_shard_group(info, read, dtype, place, owner)
         assert full is not None
         if info.split is not None:
             full = _from_tensor_group(comms.tensor, full, info.split)
@@ -41,22 +49,38 @@ def assemble(
     return None if device is None else full
 
 
-def _from_shard_group(
-    info: ParamInfo, read: Reader, dtype: torch.dtype, device: torch.device | None
+def from_shard_group(
+    info: ParamInfo, read: Reader, dtype: torch.dtype, device: torch.device | None, owner: int | None = None
 ) -> torch.Tensor | None:
-    flat, transport = info.flat, info.flat.group.transport
     full = None if device is None else torch.empty(info.shape, dtype=dtype, device=device)
+    for span, values in _tiles_of_shard_group(info, read, dtype, owner):
+        if full is not None:
+            full.view(-1)[span.within(info.span)].copy_(values)
+    return full
+
+
+def refresh_copies(info: ParamInfo) -> None:
+    """Bring what each rank keeps of one weight up to date with the other ranks' shards."""
+    flat = info.flat
+    if flat.kept != flat.owned:
+        for span, values in _tiles_of_shard_group(info, flat.read, flat.dtype):
+            if not (span & flat.owned).size:
+                flat.write(span, values)
+
+
+def _tiles_of_shard_group(
+    info: ParamInfo, read: Reader, dtype: torch.dtype, owner: int | None = None
+) -> Iterator[tuple[Span, torch.Tensor]]:
+    flat, transport = info.flat, info.flat.group.transport
     everywhere = flat.owned == flat.layout.full
-    for rank, part in flat.layout.holders(info.span):
+    for rank, part in flat.layout.holders(info.span) if owner is None else [(owner, info.span)]:
         for span in part.tiles(tile_size(transport.device)):
             values = torch.empty(span.size, dtype=dtype, device=transport.device)
             if everywhere or rank == transport.rank:
                 read(span, values)
             if not everywhere:
                 transport.run(partial(transport.broadcast, values, rank), [] if rank == transport.rank else [values])
-            if full is not None:
-                full.view(-1)[span.within(info.span)].copy_(values)
-    return full
+            yield span, values
 
 
 def _from_tensor_group(transport: Transport, own: torch.Tensor, split: Split) -> torch.Tensor:

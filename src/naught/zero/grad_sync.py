@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -35,6 +35,10 @@ class GradSync:
         self.finalizations = 0
         self._must_zero_together = False  # whether a gradient has come or been finalized since the last `zero`
         self._zeroed_at = -1  # the scheduler's count of negotiations then
+        self._dropped: list[tuple[ParamInfo, GradState]] = []  # by a `zero` whose barrier is deferred
+        self._edited: set[ParamInfo] = set()  # whose norms are out of date, the same on all ranks
+        self._ran = False  # whether a backward pass has begun since the last `finalize`
+        self._zeroed: Collection[ParamInfo] = ()  # by the last `zero`, unless a pass has followed
 
     def add_units(self, units: Sequence[Unit]) -> None:
         """`units` include those on other pipeline ranks."""
@@ -50,6 +54,18 @@ class GradSync:
         return self._all[info.flat].states[info]
 
     @property
+    def is_final(self) -> bool:
+        """Whether this rank has seen no sign of a backward pass since the last `finalize`."""
+        return not self._ran and all(buffer.phase is GradPhase.FINAL for buffer in self.buffers.values())
+
+    def is_known(self, info: ParamInfo) -> bool:
+        """Whether this rank can tell by itself if a parameter has a gradient."""
+        return info in self._zeroed or not info.flat.trainable or self.is_final
+
+    def has_norms(self, infos: Iterable[ParamInfo]) -> bool:
+        return self._edited.isdisjoint(infos)
+
+    @property
     def _last_pass(self) -> bool:
         return self._passes >= self.expected_passes
 
@@ -60,6 +76,7 @@ class GradSync:
 
     def begin_pass(self) -> None:
         self._passes += not self.pipelined
+        self._ran, self._zeroed = True, ()
 
     def add(self, info: ParamInfo, values: torch.Tensor, scale: float) -> None:
         """Take a gradient of `scale` times the loss. The loss may be another model's, with another scale."""
@@ -96,6 +113,8 @@ class GradSync:
     def begin_pipeline(self, training: bool) -> bool:
         """Count all of a pipeline's micro-batches as one pass. Return whether it reduces."""
         self._passes += training
+        if training:
+            self._ran, self._zeroed = True, ()
         return training and self.reducing
 
     @contextlib.contextmanager
@@ -119,30 +138,38 @@ class GradSync:
 
     def flush(self) -> None:
         """Reduce all that this rank has not sent, and wait for it."""
-        self._send_rest()
+        self.send_rest()
         self._in_flight.wait()
 
-    def _send_rest(self) -> None:
+    def send_rest(self) -> None:
         unsent = [(buffer, buffer.op) for buffer in reversed(self.buffers.values()) if buffer.unsent]
         for index, (buffer, op) in enumerate(unsent):
             if buffer.unsent:  # it may have gone with another rank's request in the meantime
                 buffer.reduce_scatter(op, last=True, then=unsent[index + 1 :])
 
-    def finalize(self, call: str, step: bool = False) -> None:
-        """A barrier in `call`, after which every gradient is reduced, and all ranks know each one's use and norm."""
-        self._send_rest()
+    def finalize(self, call: str, step: bool = False, norms: bool = True, note: int = 0) -> frozenset[int]:
+        """A barrier in `call`, after which every gradient is reduced, and all ranks know each one's use and norm.
+
+        Without `norms`, those of edited gradients may stay out of date. Return the ranks' different notes.
+        """
+        self.send_rest()
         mesh, control = self._comms.groups.mesh, self._comms.groups.world.control
         changed = any(buffer.phase is not GradPhase.FINAL for buffer in self.buffers.values())
+        changed = changed or (norms and bool(self._edited))
         summand = self._use_and_norms if mesh.data_only else self._use
-        agreement = self._group.scheduler.barrier(call, changed, self._passes, summand if changed else None)
+        agreement = self._group.scheduler.barrier(call, changed, self._passes, summand if changed else None, note)
         self._in_flight.wait()
-        self._must_zero_together = True
+        self._must_zero_together, self._ran = True, False
         if step:  # all ranks expect the same, or equal passes could leave one waiting to reduce alone
             self._passes, self.expected_passes = 0, agreement.most or self.expected_passes
-        if not agreement.flag:
-            return
-        if (total := agreement.total) is None:
-            control.all_reduce(total := summand())
+        if agreement.flag:
+            if (total := agreement.total) is None:
+                control.all_reduce(total := summand())
+            self._mark_final(total)
+        return agreement.notes
+
+    def _mark_final(self, total: torch.Tensor) -> None:
+        mesh, control = self._comms.groups.mesh, self._comms.groups.world.control
         self._mark_used(total[: len(self._infos)])
         if mesh.data_only:
             norms = total[len(self._infos) :]
@@ -155,6 +182,7 @@ class GradSync:
         for buffer in self._all.values():
             buffer.mark_final(by_parameter)
         self.finalizations += 1
+        self._edited.clear()
 
     def _use(self) -> torch.Tensor:
         return torch.tensor([self.state(info).used for info in self._infos], dtype=torch.float64, device="cpu")
@@ -192,6 +220,14 @@ class GradSync:
         for info in infos:
             self._all[info.flat].scale(info, factor)
 
+    def replace(self, info: ParamInfo, values: torch.Tensor) -> None:
+        """Set this rank's slice of a finalized gradient. All ranks call it."""
+        self._all[info.flat].replace(info, values)
+        self._edited.add(info)
+
+    def renew(self, info: ParamInfo) -> None:
+        self._all[info.flat].renew(info)
+
     def zero(self, infos: Iterable[ParamInfo], to_none: bool, one_of_many: bool = False) -> None:
         """Forget gradients.
 
@@ -207,10 +243,15 @@ class GradSync:
                 scheduler.control.all_reduce(users := self._use())
                 self._mark_used(users)
         else:
-            has_values = any(self.state(info).factor is not None for info in infos)
-            repeat = partial(self._zero_after_barrier, infos, to_none, required or has_values)
-            if not scheduler.defer_barrier("zero_grad()", repeat) and not self._zero_barrier("zero_grad()", required):
+            states = [(info, self.state(info)) for info in infos]
+            must_repeat = required or any(state.factor is not None for _, state in states)
+            repeat = partial(self._zero_after_barrier, infos, to_none, must_repeat)
+            if scheduler.defer_barrier("zero_grad()", repeat):
+                earlier = self._dropped if self._zeroed_at == scheduler.negotiations else []
+                self._dropped = states * must_repeat + earlier
+            elif not self._zero_barrier("zero_grad()", required):
                 return
+            self._zeroed = {*infos, *self._zeroed}
         self._must_zero_together, self._zeroed_at = False, scheduler.negotiations
         self._zero(infos, to_none)
 
@@ -221,6 +262,9 @@ class GradSync:
         return required or self._group.scheduler.optional_barrier(call)
 
     def _zero_after_barrier(self, infos: Sequence[ParamInfo], to_none: bool, required: bool) -> None:
+        dropped, self._dropped = self._dropped, []
+        for info, state in dropped:  # another rank may be reading them
+            self._all[info.flat].restore(info, state)
         if self._zero_barrier("zero_grad()", required):
             self._zero(infos, to_none)
 

@@ -57,6 +57,7 @@ class GradState:
     accumulated: bool = False  # the accumulator has a part of it
     factor: float | None = None  # times the shard is the gradient. None: the shard has no value, and counts as zero
     squared_norm: float = 0.0  # of the full gradient, in FINAL
+    generation: int = 0  # how often `parameter.grad` has become another tensor
 
     def unscale(self, stored: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """Fill `out` with the gradient that a part of the shard stands for."""
@@ -307,7 +308,7 @@ class GradBuffer:
 
     def scale(self, info: ParamInfo, factor: float) -> None:
         state = self.states[info]
-        state.factor, state.squared_norm = state.factor and state.factor * factor, state.squared_norm * factor**2
+        state.factor, state.squared_norm = state.factor and state.factor * factor, state.squared_norm * factor * factor
 
     def read(self, info: ParamInfo, span: Span, out: torch.Tensor) -> None:
         """Fill `out` with the unscaled gradient in a span that this rank owns. Nothing may be unsent."""
@@ -331,10 +332,27 @@ class GradBuffer:
         assert factor is not None, "begin_write comes first"
         write_from((values / factor).to(self.dtype), self.allocate(), span.start - self.flat.owned.start)
 
+    def replace(self, info: ParamInfo, values: torch.Tensor) -> None:
+        """Make `values` all that this rank owns of a gradient. Nothing may be unsent, and its norm is then unknown."""
+        state = self.states[info]
+        state.used = True
+        if self.flat.here:
+            state.factor, self._norms = 1.0, None
+            if values.numel():
+                write_from(values, self.allocate(), info.owned.start - self.flat.owned.start)
+
+    def renew(self, info: ParamInfo) -> None:
+        self.states[info].generation += 1
+
+    def restore(self, info: ParamInfo, state: GradState) -> None:
+        """Undo a `zero` that nothing has followed."""
+        self.states[info] = state
+
     def zero(self, infos: Sequence[ParamInfo], to_none: bool) -> None:
         """Forget these gradients. A reduction that is under way writes only to what then has no value."""
         for info in infos:
-            self.states[info] = GradState(used=self.states[info].used and not to_none)
+            old = self.states[info]
+            self.states[info] = GradState(used=old.used and not to_none, generation=old.generation + to_none)
         if self.unsent and not any(state.accumulated for state in self.states.values()):
             pending = any(state.pending is not None for state in self.states.values())
             self.phase = GradPhase.PENDING if pending else GradPhase.REDUCED

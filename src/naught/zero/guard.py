@@ -2,12 +2,14 @@
 
 Note [Guards]
 While its unit runs, a parameter is a plain `nn.Parameter`. At all other times its class is `Sharded`, which answers
-questions about shape, serves reads, and refuses by name what would go wrong in silence. Views that a read returns
-are `ReadOnly`, and `parameter.grad` is `Withheld`.
+questions about shape, and passes a use of its values on in one of two ways. A read that is a part of the model's
+computation gathers the unit and borrows the weight, so that autograd sees a plain tensor; views that it returns are
+`Borrowed`. Everything else, and every write, runs on a proxy. See Note [Proxies].
 """
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,6 +19,7 @@ from torch import nn
 
 from naught import private
 from naught.errors import UsageError
+from naught.zero import forward_writes
 from naught.zero.flat import ParamInfo
 
 if TYPE_CHECKING:
@@ -38,15 +41,14 @@ _LAYOUT = {"stride", "is_contiguous", "storage_offset", "dim_order"}
 _ONLY_FIRST_VALUE = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _RAW_MEMORY = {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "__dlpack__"}
 _ESCAPES = {"numpy", "__array__", "__reduce_ex__", "__deepcopy__"}
-_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
-_WRITING_DUNDERS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS)}
+_TELL_DTYPE = {"dtype", "element_size", "itemsize", "nbytes", "type", "result_type", *_ONLY_FIRST_VALUE}
 
-WRITE_FIX = "Write inside `with naught.gathered(module):`, on every rank, so that the master weights change too."
 SAVE_FIX = "Use naught.full_state_dict(model) for the weights, or naught.save for a checkpoint."
 
 
 def register(info: ParamInfo, engine: Engine) -> None:
     _infos[id(info.parameter)], info.engine = info, engine
+    forward_writes.install(info.flat.policy.one_copy and info.flat.policy.ranks > 1)
 
 
 def find_info(parameter: torch.Tensor) -> ParamInfo | None:
@@ -54,10 +56,22 @@ def find_info(parameter: torch.Tensor) -> ParamInfo | None:
 
 
 def _info_of(tensor: torch.Tensor) -> ParamInfo:
-    info = tensor.info if isinstance(tensor, ReadOnly | Withheld) else find_info(tensor)
+    info = tensor.info if isinstance(tensor, Borrowed) else find_info(tensor)
     if info is None:
-        raise UsageError("This parameter's sharded model was deleted, and its weights with it. Keep the model.")
+        raise deleted()
     return info
+
+
+def deleted() -> UsageError:
+    return UsageError("This parameter's sharded model was deleted, and its weights with it. Keep the model.")
+
+
+def needs_all_tensor_ranks(reader: str, info: ParamInfo) -> UsageError:
+    info.engine.states.check_open()
+    return UsageError(
+        f"{reader} needs all of {info.name}, which is split over tensor ranks. Call its module, or read it inside "
+        "`with naught.gathered(module):`, on every rank."
+    )
 
 
 def _describe(func: Callable[..., Any]) -> tuple[str, str | None]:
@@ -70,7 +84,11 @@ def _describe(func: Callable[..., Any]) -> tuple[str, str | None]:
 
 
 def _written(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    in_place = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_DUNDERS or kwargs.get("inplace")
+    in_place = (
+        (name.endswith("_") and not name.endswith("__"))
+        or name in forward_writes.WRITING_DUNDERS
+        or kwargs.get("inplace")
+    )
     first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
     return tensors_in([first if in_place else None, kwargs.get("out")])
 
@@ -79,7 +97,7 @@ def _needs_no_value(name: str, attribute: str | None, args: Sequence[Any], kwarg
     if attribute is not None:
         return attribute not in _VALUE_ATTRIBUTES
     if name in _ONLY_FIRST_VALUE:
-        return not isinstance(args[0], Sharded | ReadOnly | Withheld)
+        return not isinstance(args[0], Sharded | Borrowed)
     return name in _NEED_NO_VALUE or (name == "type" and len(args) == 1 and not kwargs)
 
 
@@ -106,34 +124,65 @@ def effects(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str
     return attribute or name, tensors_in((args, kwargs)), _written(name, args, kwargs)
 
 
-def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run `func` on the real weights, and mark the views of them that it returns."""
-    for target in _written(name, args, kwargs):
-        if isinstance(target, Sharded | ReadOnly):
-            raise UsageError(f"{name}() would write to the sharded parameter {_info_of(target).name}. {WRITE_FIX}")
-    borrowed: list[tuple[ParamInfo, torch.Tensor, int]] = []
+def _use_values(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensors = tensors_in((args, kwargs))
+    guarded = [each for each in tensors if isinstance(each, Sharded | Borrowed)]
+    if not guarded:
+        raise UsageError(
+            f"{name}() got a sharded parameter inside an object that naught cannot open. Pass it directly."
+        )
+    access = _info_of(guarded[0]).engine.tensors
+    with private.unguarded():
+        writes = any(isinstance(t, Sharded | Borrowed) or access.is_proxy(t) for t in _written(name, args, kwargs))
+        recorded = torch.is_grad_enabled() and name != "detach" and any(each.requires_grad for each in tensors)
+    collective = str(getattr(func, "__module__", "")).startswith("torch.distributed")
+    computing = access.computing
+    if writes or collective or access.lockstep or name == "data" or not (recorded or computing):
+        return _on_proxies(func, args, kwargs, wide=name in ("data", "detach", "clone"))
+    result = _on_borrowed(func, name, args, kwargs)
+    if name == "clone" and not computing and (info := _info_of(args[0])).wide_dtype != info.flat.dtype:
+        result = result.to(info.wide_dtype)  # a copy, such as a moving average begins with, keeps the masters' values
+        result.data.copy_(_on_proxies(torch.Tensor.detach, args[:1], {}, wide=True))
+    return result
+
+
+def _on_proxies(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], wide: bool = False) -> Any:
+    originals: dict[int, torch.Tensor] = {}
+
+    def proxy(value: Any) -> Any:
+        if not isinstance(value, Sharded | Borrowed):
+            return value
+        info = _info_of(value)
+        with private.unguarded():
+            made = info.engine.tensors.weight(info, wide, value.geometry() if isinstance(value, Borrowed) else None)
+        originals[id(made)] = value
+        return made
+
+    args, kwargs = private.tree_map(proxy, (args, kwargs))
+    result = func(*args, **kwargs)
+    return originals.get(id(result), result)
+
+
+def _on_borrowed(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run `func` on the gathered weights, and mark the views of them that it returns."""
+    borrowed: list[tuple[ParamInfo, torch.Tensor, int, int]] = []
 
     def borrow(value: Any) -> Any:
-        if isinstance(value, Withheld):
-            raise value.refusal(name)
-        if not isinstance(value, Sharded | ReadOnly):
+        if not isinstance(value, Sharded | Borrowed):
             return value
         info = _info_of(value)
         if info.split:
-            info.engine.states.check_open()
-            raise UsageError(
-                f"{name}() needs all of {info.name}, which is split over tensor ranks. Call its module, or read it "
-                "inside `with naught.gathered(module):`, on every rank."
-            )
-        weight = value.plain() if isinstance(value, ReadOnly) else info.engine.weights.borrow(info)
-        borrowed.append((info, weight, private.version(info.parameter)))
+            raise needs_all_tensor_ranks(f"{name}()", info)
+        weight = value.plain() if isinstance(value, Borrowed) else info.engine.weights.borrow(info)
+        origin = value.origin if isinstance(value, Borrowed) else int(weight.storage_offset())
+        borrowed.append((info, weight, private.version(info.parameter), origin))
         return weight
 
     def mark(value: Any) -> Any:
         if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_meta:
-            for info, weight, _ in borrowed:
+            for info, weight, _, origin in borrowed:
                 if value.untyped_storage().data_ptr() == weight.untyped_storage().data_ptr():
-                    return ReadOnly.of(value, info)
+                    return Borrowed.of(value, info, origin)
         return value
 
     with private.unguarded():
@@ -141,14 +190,15 @@ def _serve(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dic
     if name in _ESCAPES:  # the result leaves torch, where no guard could follow it
         copy = args[0].detach().clone().requires_grad_(args[0].requires_grad)
         return copy if name == "__deepcopy__" else func(copy, *args[1:], **kwargs)
-    if not borrowed:
-        raise UsageError(f"{name}() got a sharded parameter inside an object that naught cannot open. {WRITE_FIX}")
     with borrowed[0][0].engine.weights.saving():
         result = func(*args, **kwargs)
     with private.unguarded():
-        for info, _, version in borrowed:
+        for info, _, version, _ in borrowed:
             if private.version(info.parameter) != version:
-                raise UsageError(f"{name}() wrote to the sharded parameter {info.name}. {WRITE_FIX}")
+                raise UsageError(
+                    f"{name}() wrote to the sharded parameter {info.name} while it read it for autograd. Call the "
+                    "parameter's own module instead."
+                )
         return private.tree_map(mark, result)
 
 
@@ -158,12 +208,12 @@ def _differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
     inputs: Any = args[1] if returns else kwargs.get("inputs")
 
     def edge(value: Any) -> Any:
-        return torch.autograd.graph.get_gradient_edge(value) if isinstance(value, Sharded | ReadOnly) else value
+        return torch.autograd.graph.get_gradient_edge(value) if isinstance(value, Sharded | Borrowed) else value
 
     def viewed(value: Any) -> Any:
         if isinstance(value, Sharded):
             return (info := _info_of(value)).engine.weights.borrow(info)
-        return value.plain() if isinstance(value, ReadOnly) else value
+        return value.plain() if isinstance(value, Borrowed) else value
 
     with private.unguarded():
         edges, outputs = private.tree_map(edge, inputs), private.tree_map(viewed, args[0])
@@ -185,9 +235,11 @@ class Sharded(nn.Parameter):
         name, attribute = _describe(func)
         if func in (torch.autograd.grad, torch.autograd.backward):
             return _differentiate(func, args, kwargs)
-        if attribute in ("grad", "_grad"):
-            return _access_grad(args[0], name, *args[1:])
         if _needs_no_value(name, attribute, args, kwargs):
+            if name in ("new", "new_tensor") and isinstance(args[0], Sharded):  # the placeholder's key names no device
+                return func(args[0].new_empty(0), *args[1:], **kwargs)
+            if _looks_like_master(attribute or name, args):
+                return _on_proxies(func, args, kwargs)
             with private.unguarded():
                 if (attribute or name) in _TELL_SHAPE and args and (info := find_info(args[0])) and info.split:
                     args = args[0].new_empty(()).expand(info.full_shape), *args[1:]
@@ -197,18 +249,46 @@ class Sharded(nn.Parameter):
             if name in _LAYOUT:
                 return func(torch.empty(info.full_shape, device="meta"), *args[1:], **kwargs)
             if name == "__set__":
-                return _set_data(info, args[1])
-            if name == "copy_" and not torch.is_grad_enabled():  # what load_state_dict does
-                info.engine.weights.assign(info, args[1])
-                return args[0]
-            if name in _RAW_MEMORY:
+                value = (
+                    _on_proxies(torch.Tensor.detach, args[1:], {})
+                    if isinstance(args[1], Sharded | Borrowed)
+                    else args[1]
+                )
+                return info.engine.tensors.set_weight(info, value)
+            if name in _RAW_MEMORY and not info.engine.tensors.lockstep:
                 raise UsageError(f"{name}() of the sharded parameter {info.name} is not its memory. {SAVE_FIX}")
+            if name == "_has_compatible_shallow_copy_type":  # how `module.to()` asks whether it may set `.data`
+                return _check_conversion(info, args[1])
             if name == "register_post_accumulate_grad_hook":
                 raise UsageError(
                     f"The hook would never run, because naught takes the gradient of {info.name} before it reaches "
-                    "`.grad`. Use register_hook, or naught.full_grad after backward."
+                    "`.grad`. Use register_hook, or read `.grad` after backward."
                 )
-        return _serve(func, name, args, kwargs)
+        return _use_values(_by_name(func, name, attribute), attribute or name, args, kwargs)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        info = _info_of(self)
+        return info.engine.tensors.gradient(info)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        info = _info_of(self)
+        info.engine.tensors.set_gradient(info, value.data if isinstance(value, Sharded | Borrowed) else value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad
+
+    def set_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """A parametrization gives a parameter its values this way, and torch tells no guard of it."""
+        if len(args) != 1 or kwargs or not isinstance(args[0], torch.Tensor):
+            return super().set_(*args, **kwargs)
+        if args[0] is not self:
+            self.data = args[0]
+        return self
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         info = find_info(self)
@@ -226,41 +306,50 @@ class Sharded(nn.Parameter):
     __deepcopy__ = __reduce_ex__
 
 
-def _set_data(info: ParamInfo, value: torch.Tensor) -> None:
-    """Allow `parameter.data = parameter.data`, which is what a `.to()` that changes nothing comes to."""
-    if not (isinstance(value, ReadOnly) and value.info is info and value.shape == info.shape and value.is_contiguous()):
+def _by_name(func: Callable[..., Any], name: str, attribute: str | None) -> Callable[..., Any]:
+    """A proxy has its own forms of the methods that are no operators."""
+    if attribute is not None:
+        return operator.attrgetter(attribute)
+    if name in _RAW_MEMORY or name in _ESCAPES or name == "tolist":
+        return lambda tensor, *args, **kwargs: getattr(tensor, name)(*args, **kwargs)
+    return func
+
+
+def _looks_like_master(name: str, args: Sequence[Any]) -> bool:
+    """Whether an optimizer asks for a parameter's dtype, or makes its state, in lockstep."""
+    if name not in _TELL_DTYPE and not name.endswith("_like") and not name.startswith("new"):
+        return False
+    return any((info := find_info(each)) is not None and info.engine.tensors.lockstep for each in args[:2])
+
+
+def _check_conversion(info: ParamInfo, converted: torch.Tensor) -> bool:
+    if (converted.dtype, converted.device) != (info.flat.dtype, info.flat.device):
         raise UsageError(
-            f"The data of the sharded parameter {info.name} cannot be replaced or converted. Choose device and "
-            f"precision in naught.shard. {WRITE_FIX}"
+            f"The sharded parameter {info.name} cannot be converted to {converted.dtype} on {converted.device}. "
+            "Choose device and precision in naught.shard."
         )
+    return True
 
 
-def _access_grad(parameter: Sharded, access: str, value: torch.Tensor | None = None) -> torch.Tensor | None:
-    info = _info_of(parameter)
-    if access == "__get__":
-        return Withheld.of(info) if info.engine.states.grad_sync.state(info).used else None
-    if value is not None:
-        raise UsageError(f"The gradient of the sharded parameter {info.name} can only be set to None. Use backward.")
-    _zero_grad(info, to_none=True)
-    return None
-
-
-def _zero_grad(info: ParamInfo, to_none: bool) -> None:
-    if not info.engine.closed:
-        info.engine.states.zero_grad([info], to_none, one_of_many=True)
-
-
-class ReadOnly(torch.Tensor):
-    """A view of a sharded parameter's weights. A write to it would miss the master copy and the other ranks."""
+class Borrowed(torch.Tensor):
+    """A view of gathered weights, with a graph. A write to it goes through a proxy, to reach the masters."""
 
     info: ParamInfo
     taken_at: int
+    origin: int  # where the weight begins in the storage
 
     @staticmethod
-    def of(view: torch.Tensor, info: ParamInfo) -> ReadOnly:
-        marked = view.as_subclass(ReadOnly)
-        marked.info, marked.taken_at = info, private.version(info.parameter)
+    def of(view: torch.Tensor, info: ParamInfo, origin: int) -> Borrowed:
+        marked = view.as_subclass(Borrowed)
+        marked.info, marked.taken_at, marked.origin = info, private.version(info.parameter), origin
         return marked
+
+    def geometry(self) -> torch.Tensor:
+        """A tensor without values that lies in the weight as this one does."""
+        if self.dtype != self.info.flat.dtype:
+            raise UsageError(f"This view of {self.info.name} has another dtype. Take it from a `.clone()`.")
+        elements = torch.empty(self.info.span.size, device="meta")
+        return elements.as_strided(self.shape, self.stride(), self.storage_offset() - self.origin)
 
     def plain(self) -> torch.Tensor:
         info = self.info
@@ -283,43 +372,5 @@ class ReadOnly(torch.Tensor):
             with private.unguarded():
                 return func(*args, **kwargs)
         if name == "__set__":
-            raise UsageError(f"This is a view of the sharded parameter {_info_of(args[0]).name}. {WRITE_FIX}")
-        return _serve(func, name, args, kwargs)
-
-
-class Withheld(torch.Tensor):
-    """Stands for a gradient that exists, in pieces on all ranks. It can be zeroed, but not read."""
-
-    info: ParamInfo
-
-    @staticmethod
-    def of(info: ParamInfo) -> Withheld:
-        marked = info.flat.placeholder(info).as_subclass(Withheld)
-        marked.info = info
-        return marked
-
-    def refusal(self, name: str) -> UsageError:
-        return UsageError(
-            f"{name}() needs the gradient of {self.info.name}, which is sharded. Read it with "
-            "naught.full_grad(parameter), clip with naught.clip_grad_norm_(model, max_norm), scale fp16 losses with "
-            "naught.backward(model, loss), and pass every optimizer to naught.shard."
-        )
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name, attribute = _describe(func)
-        if name == "zero_":
-            _zero_grad(args[0].info, to_none=False)
-        if name in ("zero_", "detach_", "detach") or (name, attribute) == ("__get__", "data"):
-            return args[0]
-        if _needs_no_value(name, attribute, args, kwargs):
-            with private.unguarded():
-                return func(*args, **kwargs)
-        raise next(leaf for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, Withheld)).refusal(name)
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"Sharded gradient of {self.info.name}: read it with naught.full_grad(parameter)."
-
-    def __format__(self, format_spec: str) -> str:
-        return repr(self)
+            raise UsageError(f"This is a view of the sharded parameter {_info_of(args[0]).name}. Write it with copy_.")
+        return _use_values(_by_name(func, name, attribute), attribute or name, args, kwargs)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class Residency:
         self._gathered: dict[Unit, bool] = {}  # oldest use first; True once the unit is not expected to be needed
         self._by_memory: dict[int, tuple[Unit, FlatBuffer]] = {}
         self._held: set[Unit] = set()
+        self._released: weakref.WeakKeyDictionary[torch.UntypedStorage, FlatBuffer] = weakref.WeakKeyDictionary()
         self._wait_for_turn: Callable[[Unit], None] | None = None
 
     @contextlib.contextmanager
@@ -113,7 +115,15 @@ class Residency:
         for flat in unit.flats:
             assert flat.full is not None
             del self._by_memory[flat.full.data_ptr()]
+            self._released[flat.full.untyped_storage()] = flat
         unit.release()
+
+    def take_viewed(self) -> dict[torch.UntypedStorage, list[tuple[ParamInfo, int]]]:
+        """The buffers released since the last call that something still views, with each weight's offset."""
+        released = list(self._released.items())
+        self._released.clear()
+        viewed = [(storage, flat) for storage, flat in released if private.storage_users(storage) > 1]
+        return {storage: [(info, info.span.start) for info in flat.infos] for storage, flat in viewed}
 
     def saving(self, over_others: bool) -> contextlib.AbstractContextManager[object]:
         """A context in which autograd saves weights by reference.
@@ -133,8 +143,11 @@ class Residency:
         if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout is not torch.strided:
             return None
         offset = int(tensor.storage_offset())
-        # The storage's address, without the cost of an object for it.
-        if (found := self._by_memory.get(tensor.data_ptr() - offset * tensor.itemsize)) is None:
+        try:  # the storage's address, without the cost of an object for it
+            found = self._by_memory.get(tensor.data_ptr() - offset * tensor.itemsize)
+        except RuntimeError:  # it has no memory. See Note [Proxies]
+            return None
+        if found is None:
             return None
         unit, flat = found
         element = offset * tensor.dtype.itemsize // flat.dtype.itemsize
@@ -154,6 +167,8 @@ class Residency:
         self._in_backward()
         if self._gathered.get(unit) is not False or next(reversed(self._gathered)) is not unit:
             self.gather(unit)
+        if info.written is not None and dtype is info.written.dtype:
+            return info.written.as_strided(shape, stride, offset - info.span.start)
         assert info.flat.full is not None
         return info.flat.full.view(dtype).as_strided(shape, stride, offset)
 

@@ -12,6 +12,7 @@ from naught.activations.verification import Verifier
 from naught.comm.scheduler import Schedulable
 from naught.comm.shared import Shared
 from naught.errors import UsageError
+from naught.zero import full
 from naught.zero.communicators import Communicators
 from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.grad_sync import GradSync
@@ -35,6 +36,7 @@ class ModelStates:
         self._scheduled: list[Schedulable] = []
         # The engine's way to take on parameters that were added since. With True it looks even if it knows of none.
         self.follow_changes: Callable[[bool], None] = lambda _: None
+        self.after_write: Callable[[], None] = lambda: None  # the engine's, to keep views of the weights up to date
         self.scaler = LossScaler(self.policy.config)
         self.grad_sync = GradSync(comms, self.scaler)
         self.residency = Residency(self.track_backward, self.policy.config.keep_gathered)
@@ -43,7 +45,7 @@ class ModelStates:
         self.backward_passes = self.rounds = 0
         self._in_backward = self._in_round = False
         self.offloaded: list[list[torch.Tensor]] = []  # what `naught.offload_states` has moved to the CPU
-        self._number = self.add(units)
+        self.number = self.add(units)
 
     def add(self, units: Sequence[Unit]) -> int:
         """Take on units, the same on all ranks. Return their number in the scheduler."""
@@ -111,20 +113,54 @@ class ModelStates:
     def barrier(self, call: str) -> None:
         """Serve this rank's shard until all ranks are in `call`."""
         self.check_open()
-        self.comms.shard.scheduler.barrier(self._named(call))
+        agreement = self.comms.shard.scheduler.barrier(self._named(call), note=self._has_written)
         self._release_weights()
+        if any(agreement.notes):
+            self._keep_forward_writes()
 
-    def finalize(self, call: str, step: bool = False) -> None:
-        """A barrier after which every gradient is reduced. `step` says that it ends a step's accumulation."""
+    def finalize(self, call: str, step: bool = False, norms: bool = True, digest: int = 0) -> bool:
+        """A barrier after which every gradient is reduced. `step` says that it ends a step's accumulation.
+
+        Return whether all ranks gave the same `digest`.
+        """
         self.check_open()
         if step:
             self._check_on_device(call)
         self.track_backward()
         self.follow_changes(False)
         self.verifier.start()
-        self.grad_sync.finalize(self._named(call), step)
+        notes = self.grad_sync.finalize(self._named(call), step, norms, 2 * digest + self._has_written)
         self._release_weights()
+        if any(note % 2 for note in notes):
+            self._keep_forward_writes()
         self.verifier.finish()
+        return len({note // 2 for note in notes}) == 1
+
+    @property
+    def _has_written(self) -> bool:
+        return any(unit.has_written for unit in self.units)
+
+    def _keep_forward_writes(self) -> None:
+        """See Note [Writes in a forward pass]."""
+        infos, world = list(self.infos.values()), self.comms.world
+        mine = [
+            number for number, info in enumerate(infos) if info.written is not None and self.unit_of(info).has_written
+        ]
+        by_rank = list(enumerate(self.comms.groups.world.control.all_gather_object(mine)))
+        writers = {number: rank for rank, numbers in reversed(by_rank) for number in numbers}
+        for number, rank in sorted(writers.items()):
+            info = infos[number]
+            value = info.flat.placeholder(info) if info.written is None else info.written
+            full.scatter_from(world, info, value, rank, changes_only=True)
+        for unit in self.units:
+            unit.forget_writes()
+        self.end_write([])  # no version changes, since a backward pass that is still to come sees the same values
+
+    def before_read(self) -> None:
+        """Finish what this rank has started on its shards, because another rank is about to read them."""
+        self.grad_sync.wait()
+        for flat in self.flats:
+            flat.wait_update()
 
     def zero_grad(self, infos: Iterable[ParamInfo], to_none: bool, one_of_many: bool = False) -> None:
         self.check_open()
@@ -133,7 +169,7 @@ class ModelStates:
 
     def _named(self, call: str) -> str:
         """Tell this model's calls from another's, where a process has several."""
-        return call if self._number == 1 else f"{call} (sharded model {self._number})"
+        return call if self.number == 1 else f"{call} (sharded model {self.number})"
 
     def _release_weights(self) -> None:
         """After a barrier the weights may be read or changed, so none may be in transit or kept gathered."""
@@ -148,6 +184,7 @@ class ModelStates:
         """
         with private.unguarded():
             torch.autograd.graph.increment_version([info.parameter for info in infos])
+        self.after_write()
         transport, policy = self.comms.shard.transport, self.policy
         waits_anyway = all_gathering and policy.hosts > 1
         if policy.one_copy and policy.ranks > 1 and not waits_anyway and isinstance(transport.intra_node, Shared):

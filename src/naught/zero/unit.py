@@ -16,7 +16,8 @@ from naught.errors import UsageError
 from naught.memory.pool import Pool
 from naught.streams import Pending
 from naught.zero.flat import FlatBuffer, ParamInfo
-from naught.zero.guard import WRITE_FIX, Sharded
+from naught.zero.forward_writes import Watch
+from naught.zero.guard import Sharded
 
 
 class State(enum.Enum):
@@ -57,7 +58,8 @@ class Unit:
             self.state = State.ELSEWHERE
         self._depth = 0
         self._arriving: _AllGather | None = None
-        self._marks: list[tuple[int, int]] = []
+        self._watches: list[Watch] = []
+        self._written = False
 
     def start_all_gather(self) -> _AllGather:
         """Start this rank's part. The scheduler calls it, on every rank in one order."""
@@ -124,47 +126,72 @@ class Unit:
             self.state = State.BOUND
             for info in self.infos:
                 self.show(info, data=not self.resident)
-            self._marks = self._mark()
+            self._watches = [Watch(info) for info in self.infos if not info.lent]
 
     def unbind(self) -> None:
         self._depth -= 1
         if self._depth == 0 and self.state is State.BOUND:
-            marks = zip(self.infos, self._marks, self._mark(), strict=True)
-            written = [info.name for info, before, after in marks if before != after and not info.lent]
+            watches, self._watches = self._watches, []
+            problems = [self._keep(watch) for watch in watches if watch.end() and not watch.info.lent]
             self.state = State.GATHERED
+            moved = bool(problems) or any(watch.own for watch in watches)
             for info in self.infos:
-                self.show(info, data=bool(written) or not self.resident)
-            if written:
-                raise UsageError(f"A forward pass wrote to the sharded parameter {written[0]}. {WRITE_FIX}")
+                self.show(info, data=moved or not self.resident)
+            for problem in filter(None, problems):
+                raise UsageError(problem)
 
-    def _mark(self) -> list[tuple[int, int]]:
-        return [(private.version(info.parameter), info.parameter.data_ptr()) for info in self.infos]
+    def _keep(self, watch: Watch) -> str | None:
+        """Keep a weight that the forward pass has written, or say why not. See Note [Writes in a forward pass]."""
+        info, policy = watch.info, self._group.policy
+        values, wrote = private.get_data(info.parameter), f"A forward pass wrote to {info.name}"
+        if (values.shape, values.device) != (info.shape, info.flat.device):
+            return f"{wrote}, and gave it another shape or device. Resize a model before naught.shard."
+        if info.split:
+            return f"{wrote}, which is split over tensor ranks. Leave its layer out of tensor_plan."
+        if policy.one_copy and policy.ranks > 1 and not watch.own and values.data_ptr() == watch.address:
+            return f'{wrote} through a view or a function, in memory that the ranks share. Set transport="collective".'
+        with torch.inference_mode(False):
+            info.written = values.to(info.flat.dtype, copy=not watch.own).contiguous()
+        self._written = True
+        return None
+
+    @property
+    def has_written(self) -> bool:
+        """Whether a finished forward pass has written to a weight since the last barrier."""
+        return self._written and self.state is not State.BOUND
+
+    def forget_writes(self) -> None:
+        if self.has_written:
+            self._written = False
+            for info in self.infos:
+                info.written = None
+                self.show(info)
 
     def show(self, info: ParamInfo, data: bool = True) -> None:
         """Give a parameter the class, and with `data` the data, that the unit's state calls for."""
         if info.lent:
             return
-        parameter, full = info.parameter, info.flat.full
+        parameter, bound = info.parameter, self.state is State.BOUND
         if data:
             parameter.__class__ = nn.Parameter
-            shown = full is not None and (self.resident or self.state is State.BOUND)
-            parameter.data = info.view(full) if full is not None and shown else info.flat.placeholder(info)
-        parameter.__class__ = nn.Parameter if self.state is State.BOUND else Sharded
+            shown = info.flat.full is not None and (self.resident or bound)
+            private.set_data(parameter, info.compute_weight() if shown else info.engine.tensors.placeholder(info))
+        parameter.__class__ = nn.Parameter if bound else Sharded
 
     def take_back(self, info: ParamInfo) -> None:
         """Show a parameter again after the user has held it, and may have written to it."""
         self.show(info)
-        if self.state is State.BOUND:
-            self._marks = self._mark()
+        if self.state is State.BOUND and not info.lent:
+            self._watches = [*(watch for watch in self._watches if watch.info is not info), Watch(info)]
 
     def borrow(self, info: ParamInfo) -> torch.Tensor:
         """A view of a gathered weight that passes gradients on to its parameter, and outlives a release."""
-        parameter, full = info.parameter, info.flat.full
-        assert full is not None
+        parameter = info.parameter
         with private.unguarded():
-            shown, parameter.data = parameter.data, info.view(full)
+            shown = private.get_data(parameter)
+            private.set_data(parameter, info.compute_weight())
             view = parameter.view_as(parameter)
-            parameter.data = shown
+            private.set_data(parameter, shown)
         return view
 
     def close(self) -> None:
@@ -172,6 +199,7 @@ class Unit:
         for flat in self.flats:
             flat.close()
         for info in self.infos:
+            info.written = None
             self.show(info)
 
 

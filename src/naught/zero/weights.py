@@ -45,13 +45,6 @@ class WeightAccess:
         read = partial(grad_sync.read, info)
         return full.assemble(self._comms, info, read, master_dtype(info.flat.dtype), self._comms.device)
 
-    def assign(self, info: ParamInfo, value: torch.Tensor) -> None:
-        """Make rank 0's `value` the weights."""
-        value = value.detach().to(master_dtype(info.flat.dtype), copy=type(value) is not torch.Tensor)
-        self._states.barrier(f"a write to {info.name}")
-        full.scatter_from(self._comms.world, info, value.expand(info.full_shape))
-        self._states.end_write([info])
-
     @contextlib.contextmanager
     def gathered(self, infos: Sequence[ParamInfo], writer: int | None = None) -> Iterator[None]:
         """Let the user hold private, full copies as plain parameters.

@@ -16,6 +16,8 @@ from naught.engine.engine import Engine
 from naught.engine.validation import listed
 from naught.errors import UsageError
 from naught.mesh import Mesh
+from naught.optim.kinds import inner_optimizers
+from naught.optim.lockstep import LockstepUpdate
 from naught.optim.update import Update
 from naught.weights.cell import NO_VALUE, cell_of
 from naught.zero.flat import ParamInfo
@@ -107,7 +109,7 @@ class Stateful:
     def survey(self) -> None:
         """Fill in `models` and `weights`."""
         self.models = [self._survey(index, module) for index, module in enumerate(self._modules)]
-        for optimizer in self.optimizers:
+        for optimizer in (each for outer in self.optimizers for each in (outer, *self.inner(outer).values())):
             if any(id(each) not in self.weights for group in optimizer.param_groups for each in group["params"]):
                 raise UsageError(
                     f"{type(optimizer).__name__} holds a parameter that is not in the model. Pass all the models that "
@@ -151,6 +153,13 @@ class Stateful:
         for model in self.models:
             model.weights = {name: each for name, each in model.weights.items() if id(each.parameter) in self.weights}
 
+    def inner(self, optimizer: torch.optim.Optimizer) -> dict[str, torch.optim.Optimizer]:
+        """The optimizers inside this one, if it runs in lockstep or is not sharded. Each has a record of its own."""
+        sharded = [
+            each.update for engine in self.engines for each in engine.optimizers.all if each.optimizer is optimizer
+        ]
+        return inner_optimizers(optimizer) if all(isinstance(each, LockstepUpdate) for each in sharded) else {}
+
     def members(self, optimizer: torch.optim.Optimizer) -> Iterator[tuple[int, Weight]]:
         """Each parameter of an optimizer, with the number of its group."""
         for index, group in enumerate(optimizer.param_groups):
@@ -161,7 +170,10 @@ class Stateful:
         for sharded in (each for engine in self.engines for each in engine.optimizers.all):
             if sharded.optimizer is optimizer:
                 sharded.group_of()  # registers parameters that were added since
+                sharded.commit_state()
                 return sharded.update
+            if isinstance(sharded.update, LockstepUpdate) and (inner := sharded.update.of(optimizer)) is not None:
+                return inner
         return None
 
     @property

@@ -159,8 +159,8 @@ class Accelerator(accelerate.Accelerator):
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
         return stepwise.clip([parameters] if isinstance(parameters, torch.Tensor) else parameters, max_norm, norm_type)
 
-    def clip_grad_value_(self, parameters: Any, clip_value: float) -> NoReturn:
-        raise stepwise.no_clipping_by_value("clip_grad_value_", "clip_grad_norm_")
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        stepwise.clip_by_value([parameters] if isinstance(parameters, torch.Tensor) else parameters, clip_value)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """No gradient that naught shows or clips is scaled."""

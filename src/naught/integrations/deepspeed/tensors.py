@@ -52,7 +52,7 @@ def safe_get_full_fp32_param(param: nn.Parameter) -> Tensor | None:
 
 
 def safe_set_full_fp32_param(param: nn.Parameter, value: Tensor) -> None:
-    (info := _info(param)).engine.weights.assign(info, value.reshape(info.full_shape))
+    param.data.copy_(value.detach().reshape(_info(param).full_shape))
 
 
 def safe_get_full_grad(param: nn.Parameter) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from lightning import fabric, pytorch
@@ -55,5 +55,5 @@ class NaughtPrecision(pytorch.plugins.Precision):
     def clip_grad_by_norm(self, optimizer: torch.optim.Optimizer, clip_val: float) -> None:
         stepwise.clip(stepwise.parameters_of(optimizer), clip_val)
 
-    def clip_grad_by_value(self, optimizer: torch.optim.Optimizer, clip_val: float) -> NoReturn:
-        raise stepwise.no_clipping_by_value('gradient_clip_algorithm="value"', '"norm"')
+    def clip_grad_by_value(self, optimizer: torch.optim.Optimizer, clip_val: float) -> None:
+        stepwise.clip_by_value(stepwise.parameters_of(optimizer), clip_val)

@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from lightning import fabric, pytorch
@@ -106,8 +106,6 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
             fabric.strategies.DDPStrategy.setup_environment(self)
             return
         trainer = self.lightning_module.trainer
-        if trainer.gradient_clip_algorithm == "value":
-            raise stepwise.no_clipping_by_value('gradient_clip_algorithm="value"', '"norm"')
         for callback in trainer.callbacks:
             if any(base.__name__ in _COPYING_CALLBACKS for base in type(callback).__mro__):
                 raise ConfigError(
@@ -245,8 +243,8 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
             raise UsageError(f"The gradient's norm is {norm}. Pass error_if_nonfinite=False to skip such a step.")
         return norm
 
-    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> NoReturn:
-        raise stepwise.no_clipping_by_value("clip_val", "max_norm")
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        stepwise.clip_by_value(stepwise.parameters_of(optimizer), clip_val)
 
     # Collectives. Before each, a rank serves its shard to those that are still generating.
 

@@ -1,0 +1,110 @@
+"""Notices what a unit's forward pass does to its own weights: codebooks, masks, data-dependent initialization.
+
+Note [Writes in a forward pass]
+A bound parameter is a plain one, and a write to it changes only this rank's gathered copy. So the rank keeps the
+written tensor (`ParamInfo.written`) and computes with it from then on, as it would under DDP. At the next barrier the
+lowest rank that wrote gives its values to all, and changed elements reach the masters.
+
+A parameter's version tells of most writes. `.data` has a version of its own, so `nn.Parameter.data` is replaced by a
+property that keeps what it hands out. Where ranks share one copy of the weights, a write has to be seen before it
+happens, so the in-place methods of `nn.Parameter` are replaced too. Neither changes anything for other parameters.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from naught import private
+from naught.zero.flat import ParamInfo
+
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+WRITING_DUNDERS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS)}
+_KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_", "set_"}
+
+
+class Watch:
+    """One parameter, while its unit is bound."""
+
+    __slots__ = ("address", "aliases", "info", "own", "version")
+
+    def __init__(self, info: ParamInfo) -> None:
+        self.info, self.own = info, info.written is not None
+        self.version, self.address = private.version(info.parameter), info.parameter.data_ptr()
+        self.aliases: tuple[Tensor, ...] = ()
+        _watched[id(info.parameter)] = self
+
+    def before_write(self) -> None:
+        """Leave the copy that other ranks compute with."""
+        parameter, policy = self.info.parameter, self.info.flat.policy
+        if not self.own and policy.one_copy and policy.ranks > 1 and parameter.data_ptr() == self.address:
+            with torch.inference_mode(False):
+                private.set_data(parameter, private.get_data(parameter).clone())
+            self.own, self.address = True, parameter.data_ptr()
+
+    def end(self) -> bool:
+        """Stop watching, and return whether it was written."""
+        parameter = self.info.parameter
+        _watched.pop(id(parameter), None)
+        if private.version(parameter) != self.version or parameter.data_ptr() != self.address:
+            return True
+        return any(not alias.is_inference() and private.version(alias) for alias in self.aliases)
+
+
+_watched: dict[int, Watch] = {}
+
+
+def _get_data(parameter: nn.Parameter) -> Tensor:
+    if (watch := _watched.get(id(parameter))) is None:
+        return private.get_data(parameter)
+    watch.before_write()
+    with torch.inference_mode(False):
+        watch.aliases += (alias := private.get_data(parameter),)
+    return alias
+
+
+def _set_data(parameter: nn.Parameter, value: Tensor) -> None:
+    if id(parameter) in _watched and private.has_spare_key(value):
+        value = value.detach().to(parameter.dtype, copy=True)
+    private.set_data(parameter, value)
+
+
+def _set(parameter: nn.Parameter, *args: Any, **kwargs: Any) -> Tensor:
+    """Registering a parametrization sets a parameter to itself, and peft does that in every forward pass."""
+    return parameter if len(args) == 1 and args[0] is parameter else Tensor.set_(parameter, *args, **kwargs)
+
+
+_torchs_new = nn.Parameter.__new__
+
+
+def _new(kind: type[nn.Parameter], data: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """A new parameter that is made of a sharded one, as by weight_norm, gets a copy of its values."""
+    if isinstance(data, Tensor) and type(data).__module__.startswith(("naught.zero.", "naught.proxy.")):
+        data = data.detach().clone()
+    return _torchs_new(kind, data, *args, **kwargs)
+
+
+def _announced(name: str) -> Callable[..., Any]:
+    method = getattr(Tensor, name)
+
+    @functools.wraps(method)
+    def write(parameter: nn.Parameter, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (watch := _watched.get(id(parameter))) is not None:
+            watch.before_write()
+        return method(parameter, *args, **kwargs)
+
+    return write
+
+
+@functools.cache
+def install(one_copy: bool) -> None:
+    replaced: dict[str, Any] = {"data": property(_get_data, _set_data), "set_": _set, "__new__": staticmethod(_new)}
+    if one_copy:
+        in_place = {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")} - _KEEP_VALUES
+        replaced |= {name: _announced(name) for name in in_place | WRITING_DUNDERS}
+    for name, value in replaced.items():
+        setattr(nn.Parameter, name, value)

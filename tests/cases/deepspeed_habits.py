@@ -111,6 +111,19 @@ def safe_weights(script):
     return before, after
 
 
+@at(2, 3)
+def safe_gradients_and_state(script):
+    engine, utils = script.start(optimizer=ADAM), script.deepspeed.utils
+    script.train(1)
+    weight = engine.module.first.weight
+    mean = utils.safe_get_full_optimizer_state(weight, "exp_avg").clone()
+    utils.safe_set_full_optimizer_state(weight, mean * 3, "exp_avg")
+    engine.backward(script.loss())
+    utils.safe_set_full_grad(weight, utils.safe_get_full_grad(weight) * -2)
+    engine.step()
+    return mean, script.weights()
+
+
 @at(3)
 def safe_local_weights(script):
     engine, utils = script.start(), script.deepspeed.utils

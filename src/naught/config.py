@@ -277,6 +277,18 @@ class Config:
             )
 
 
+def fields_of_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return values for `Config` from the plain data of a command line."""
+    fields = dict(flags)
+    if names := fields.get("units"):
+        fields["units"] = lambda module: type(module).__name__ in names
+    if isinstance(scale := fields.get("loss_scale"), Mapping):
+        if not scale.keys() <= {each.name for each in dataclasses.fields(LossScale)}:
+            raise ConfigError(f"--loss-scale must be dynamic or a number, not {scale}.")
+        fields["loss_scale"] = LossScale(**scale)
+    return fields
+
+
 def configured(config: Config | None, fields: Mapping[str, Any]) -> Config:
     """Return `config`, or the defaults, with `fields` replaced."""
     if config is not None and not isinstance(config, Config):

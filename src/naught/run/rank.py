@@ -87,7 +87,7 @@ def _set_environment(request: Request) -> None:
 
 
 def _substitute(request: Request) -> ShardingStatus:
-    config.command_line.update(request.fields())
+    config.command_line.update(config.fields_of_flags(request.flags))
     importer.install()
     huggingface.substitute()
     lightning.substitute()

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from naught.config import Config, LossScale, configured
+from naught.config import Config, configured, fields_of_flags
 from naught.errors import ConfigError
 from naught.run import launch_file
 
@@ -40,19 +40,8 @@ class Request:
             max_restarts=given.get("max_restarts", 0),
         )
         # Which precision the program asks for is not known yet, and fp16 goes with every other flag.
-        configured(None, {"precision": "fp16"} | request.fields())
+        configured(None, {"precision": "fp16"} | fields_of_flags(flags))
         return request
-
-    def fields(self) -> dict[str, Any]:
-        """The flags as values for `Config`."""
-        fields = dict(self.flags)
-        if names := fields.get("units"):
-            fields["units"] = lambda module: type(module).__name__ in names
-        if isinstance(scale := fields.get("loss_scale"), Mapping):
-            if not scale.keys() <= {each.name for each in dataclasses.fields(LossScale)}:
-                raise ConfigError(f"--loss-scale must be dynamic or a number, not {scale}.")
-            fields["loss_scale"] = LossScale(**scale)
-        return fields
 
     def dumps(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from naught.config import BASE_PRECISIONS, Config, LossScale, configured
+from naught.config import BASE_PRECISIONS, Config, configured, fields_of_flags
 from naught.console.messages import flag
 from naught.errors import ConfigError, suggestion
 from naught.train.data.records import KEYS, LEADING
@@ -187,13 +187,7 @@ class Options:
 
     def config(self) -> Config:
         """Return the `Config` to shard with."""
-        fields = dict(self.sharding)
-        if names := fields.get("units"):
-            fields["units"] = lambda module: type(module).__name__ in names
-        if isinstance(scale := fields.get("loss_scale"), Mapping):
-            if not scale.keys() <= {each.name for each in dataclasses.fields(LossScale)}:
-                raise ConfigError(f"--loss-scale must be dynamic or a number, not {scale}.")
-            fields["loss_scale"] = LossScale(**scale)
+        fields = fields_of_flags(self.sharding)
         if "disk" in fields.values() and fields.get("offload_folder") is None:
             fields["offload_folder"] = f"{self.output or '.'}/offload"
         return configured(None, fields)

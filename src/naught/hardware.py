@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from naught.errors import ConfigError
+from naught.errors import ConfigError, UsageError
+from naught.sizes import in_bytes
 
 
 def has_native_bf16(device: torch.device | str) -> bool:
@@ -59,6 +60,32 @@ def available_memory() -> int:
     except OSError:
         free = None
     return min(host_memory(), 1024 * int(free[1])) if free else host_memory()
+
+
+def _room_on(device: torch.device) -> int:
+    if device.type == "cpu":
+        return available_memory()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def fits(nbytes: int, device: torch.device) -> bool:
+    """Whether `nbytes` more leave a tenth of the free memory."""
+    return not nbytes or nbytes <= 0.9 * _room_on(device)
+
+
+def check_fits(what: str, nbytes: int, device: torch.device, fix: str) -> None:
+    if not fits(nbytes, device):
+        raise UsageError(
+            f"{what} needs {in_bytes(nbytes)} for whole tensors, which is too large for the "
+            f"{in_bytes(_room_on(device))} that are free on {device}. {fix}"
+        )
+
+
+def place_for(nbytes: int, device: torch.device) -> torch.device:
+    """Where to put a state dict: on the model's device, as in torch, unless it would take over an eighth of a GPU."""
+    small = device.type == "cpu" or nbytes <= torch.cuda.get_device_properties(device).total_memory / 8
+    return device if small else torch.device("cpu")
 
 
 def compute_device(asked: torch.device | str | int | None, present: Iterable[torch.device]) -> torch.device:

@@ -207,6 +207,30 @@ exchange = torch._C._swap_tensor_impl
 # The method of nn.Module that `to`, `cuda`, `float` and their like all go through.
 MODULE_CONVERSION = "_apply"
 
+# The method that puts a module's own tensors into a state dict. A hook would follow the user's, which may rename them.
+MODULE_SAVING = "_save_to_state_dict"
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for all views of a tensor. An address would not do for a tensor without memory."""
+    return torch.Tensor.untyped_storage(tensor)._cdata
+
+
+@contextlib.contextmanager
+def converting_loaded_state(convert: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    """Let `convert(parameter, value)` replace the cast of `load_state_dict` to the parameter's dtype and device."""
+    name, kind = "_process_value_according_to_param_policy", torch.optim.Optimizer
+    own = vars(kind)[name]
+
+    def process(parameter: torch.Tensor, value: torch.Tensor, number: int, groups: Any, key: Any = None) -> Any:
+        return own(parameter, value.clone(), number, groups, key) if key == "step" else convert(parameter, value)
+
+    setattr(kind, name, staticmethod(process))
+    try:
+        yield
+    finally:
+        setattr(kind, name, own)
+
 
 def dispatch_mode(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
     """A context that sends every operator to `handle`: the only way to see `torch.empty` and its like, below Python."""

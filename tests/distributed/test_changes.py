@@ -169,6 +169,7 @@ PARAMETRIZATIONS = {
     "spectral_norm by hook": lambda layer, _: nn.utils.spectral_norm(layer),
     "orthogonal": lambda layer, _: parametrizations.orthogonal(layer, orthogonal_map="cayley"),
     "weight_norm": with_new_parameters(parametrizations.weight_norm),
+    "weight_norm by hook": with_new_parameters(nn.utils.weight_norm),
     "pruning": lambda layer, _: prune.l1_unstructured(layer, "weight", 0.3),
 }
 
@@ -176,6 +177,7 @@ PARAMETRIZATIONS = {
 @every_backend
 @pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("kind", PARAMETRIZATIONS)
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 def test_a_weight_that_is_parametrized_later_goes_on_training(ranks, backend, stage, kind):
     def change(run, model, optimizer):
         for layer in model.first, model.blocks[1].up:

@@ -180,18 +180,6 @@ REFUSED = {
     ],
     "memory of first.weight": [lambda model, _: model.first.weight.data.resize_(3)],
     "memory of the gradient of first.weight": [lambda model, _: model.first.weight.grad.data_ptr()],
-    "pickled or copied.*naught.full_state_dict": [
-        lambda model, _: copy.deepcopy(model),
-        lambda model, _: torch.save(model, io.BytesIO()),
-        lambda model, _: torch.save(model.first.weight, io.BytesIO()),
-        lambda model, _: _in_gathered(model, lambda: copy.deepcopy(model)),
-    ],
-    "SGD is sharded.*naught.save": [
-        lambda _, optimizer: optimizer.state_dict(),
-        lambda _, optimizer: optimizer.load_state_dict({}),
-        lambda _, optimizer: copy.deepcopy(optimizer),
-        lambda _, optimizer: torch.save(optimizer, io.BytesIO()),
-    ],
     "cannot be converted.*naught.shard": [lambda model, _: model.half(), lambda model, _: model.to("meta")],
     "assign=True.*first.weight": [lambda model, _: model.load_state_dict(Stack().state_dict(), assign=True)],
     "its new gradient": [lambda model, _: setattr(model.first.weight, "grad", on_device(torch.ones(6)))],
@@ -223,12 +211,9 @@ def test_what_would_go_wrong_in_silence_is_refused_by_name_and_changes_nothing(r
 @every_backend
 @every_stage
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_state_dict_is_whole_and_exact_or_refused(ranks, stage, backend, precision):
+def test_state_dict_is_whole_and_exact(ranks, stage, backend, precision):
     def check(rank, model, optimizer, plain):
-        if stage == 3 or precision == "bf16":
-            with pytest.raises(UsageError, match="first.weight.*naught.full_state_dict"):
-                model.state_dict()
-        elif rank == 0:
+        if rank == 0:
             torch.save(model.state_dict(), file := io.BytesIO())
             loaded = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
             torch.testing.assert_close(loaded, plain.state_dict(), rtol=0, atol=0)

@@ -187,8 +187,7 @@ def test_weights_are_read_and_written_whole(ranks, stage):
         torch.testing.assert_close(naught.full_grad(model.lm_head.weight), other.lm_head.weight.grad)
         with pytest.raises(naught.UsageError, match=r"norm\(\) needs all of transformer.wte.weight"):
             model.lm_head.weight.norm()
-        with pytest.raises(naught.UsageError, match="full_state_dict"):
-            model.state_dict()
+        torch.testing.assert_close(model.state_dict(), naught.full_state_dict(model), check_device=False)
         naught.close(model)
 
     ranks(4).run(check)

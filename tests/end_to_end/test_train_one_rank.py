@@ -27,6 +27,7 @@ ROUNDED = [
     {"precision": "bf16", "grad_precision": "bf16"},
     {"precision": "bf16", "offload_parameters": "disk"},
     {"state_precision": "int8"},
+    {"precision": "bf16", "keep_fp32": ["LayerNorm"]},
     {"precision": "fp16", "loss_scale": 128.0},
 ]
 NEED_MORE_RANKS = [

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from train_cases import TEXT, metrics, prepare, run_job, sgd, train, write_records
 from train_models import ASKING, CHATS, TEMPLATE, TURNS, fine_tuning, said, saved
 
@@ -230,3 +231,11 @@ def test_lora_on_chats_resumes_on_other_ranks_and_peft_loads_the_adapter_of_a_pl
     torch.testing.assert_close(loaded.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-5)
     with pytest.raises(naught.ConfigError, match="--lora-alpha is 8, but the run in .* has 4"):
         prepare({"resume": True, "output": given["output"], "lora_alpha": 8})
+
+
+def test_lora_with_its_default_targets_trains_packed_experts(tmp_path):
+    saved(tmp_path / "base", "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8, head_dim=8)
+    train(fine_tuning(tmp_path, lora=2, steps=2, transport="collective"))
+    adapter = load_file(tmp_path / "run/model/adapter_model.safetensors")
+    experts = [value for name, value in adapter.items() if "experts" in name and "lora_B" in name]
+    assert experts and all(each.any() for each in experts)  # they start at zero

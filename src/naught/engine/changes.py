@@ -16,10 +16,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
+from naught import private
 from naught.engine.validation import ShardSpec, agree_on, distinct, sources_of
-from naught.errors import UsageError
-from naught.zero.guard import find_info
+from naught.errors import ConfigError, UsageError
+from naught.patching import Patches
+from naught.proxy.tensor import is_proxy, materialize, source_of
+from naught.zero.guard import Sharded, find_info
 from naught.zero.precision import choose_dtypes
 from naught.zero.scopes import find_scopes
 from naught.zero.states import ModelStates
@@ -36,9 +40,38 @@ def _on_registration(module: nn.Module, name: str, value: Any) -> None:
 
 @functools.cache
 def _listen() -> None:
-    """torch has these hooks only for all modules at once."""
+    """torch has these hooks only for all modules at once. Nothing changes for a model that is not sharded."""
     nn.modules.module.register_module_parameter_registration_hook(_on_registration)
     nn.modules.module.register_module_module_registration_hook(_on_registration)
+    construct = parametrize.ParametrizationList.__init__
+
+    @functools.wraps(construct)
+    def init(self: Any, modules: Sequence[Any], original: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        with Patches() as patches:
+            for module in modules[-1:] if isinstance(original, Sharded) else ():
+                if hasattr(module, "right_inverse"):
+                    patches.replace(module, "right_inverse", functools.partial(_inverse, module.right_inverse))
+            construct(self, modules, original, *args, **kwargs)
+
+    parametrize.ParametrizationList.__init__ = init  # type: ignore[method-assign]
+
+
+def _inverse(right_inverse: Callable[[torch.Tensor], Any], weight: torch.Tensor) -> Any:
+    """`weight_norm` makes new parameters of the weight itself and of its norm, so it needs a plain copy."""
+    result = right_inverse(weight)
+    reused = isinstance(result, Sequence) and any(each is weight for each in result)
+    return right_inverse(weight.detach().clone()) if reused else result
+
+
+def _copy_views(parameters: Sequence[tuple[str, nn.Parameter]], present: set[int]) -> None:
+    """Give `nn.Parameter(old.data)` its own memory, if the old parameter has left the model."""
+    for name, parameter in (each for each in parameters if is_proxy(each[1])):
+        if id((info := source_of(parameter).info).parameter) in present:
+            raise ConfigError(
+                f"The new parameter {name} shares its memory with {info.name}, and they would drift apart. Tie them by "
+                "making them one object, `b.weight = a.weight`, or give it a `.clone()`."
+            )
+        private.become_ordinary(parameter, materialize(parameter), type(parameter))
 
 
 class Watcher:
@@ -108,6 +141,8 @@ def agree(spec: ShardSpec, states: ModelStates) -> None:
                 f"{name} was added after naught.shard, but {field} has placed the model's layers already. "
                 "Add it before naught.shard."
             )
+    with torch.inference_mode(False):
+        _copy_views(spec.parameters, {id(each) for _, root in spec.roots for each in root.parameters()})
     states.barrier("the sharding of new parameters")
     states.grad_sync.wait()
 

@@ -119,7 +119,8 @@ class Engine:
         roots = [root for _, root in spec.roots]
         self.casts.attach(roots, spec.scopes, spec.dtypes)
         self._patches.close()
-        methods.install(roots, self.states, self._patches)
+        elsewhere = {key for key, homes in self._homes.items() if len(homes) < self.groups.pipeline.size}
+        methods.install(roots, self.states, elsewhere, self._patches)
         self._watcher.watch(roots)
 
     def _add_gradients(self, earlier: Mapping[ParamInfo, torch.Tensor]) -> None:

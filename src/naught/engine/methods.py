@@ -10,28 +10,33 @@ import torch
 from torch import nn
 
 from naught import private
+from naught.engine import copying
+from naught.engine.state_dicts import StateDicts
 from naught.errors import UsageError
 from naught.patching import Patches
 from naught.zero.flat import ParamInfo
-from naught.zero.guard import SAVE_FIX
 from naught.zero.states import ModelStates
 
 
-def install(roots: Sequence[nn.Module], states: ModelStates, patches: Patches) -> None:
+def install(roots: Sequence[nn.Module], states: ModelStates, elsewhere: set[int], patches: Patches) -> None:
+    """`elsewhere` has the ids of the modules that only some pipeline ranks run."""
+
     def held(parameters: Iterable[nn.Parameter]) -> list[ParamInfo]:
         """A submodule that was added later may be another engine's."""
         return [info for parameter in parameters if (info := states.infos.get(id(parameter))) is not None]
 
+    saving = StateDicts(states.infos, states.policy.device, elsewhere)
     for root in roots:
         if own := held(root.parameters()):
             patches.replace(root, private.MODULE_CONVERSION, partial(_convert, root, own))
     for module in dict.fromkeys(module for root in roots for module in root.modules()):
         if inside := held(module.parameters()):
             patches.replace(module, "zero_grad", partial(_zero_grad, inside))
-        if own := held(module.parameters(recurse=False)):
-            patches.add_hooks(nn.Module.register_state_dict_pre_hook(module, partial(_before_state_dict, own)))
-            if not isinstance(module, torch.jit.ScriptModule):  # it has no such hook, so assigns a new parameter
-                patches.add_hooks(module.register_load_state_dict_pre_hook(partial(_before_load_state_dict, own)))
+        saving.attach(module, inside, patches)
+        copying.attach(module, inside, patches)
+        # A scripted module has no such hook, so it assigns a new parameter.
+        if (own := held(module.parameters(recurse=False))) and not isinstance(module, torch.jit.ScriptModule):
+            patches.add_hooks(module.register_load_state_dict_pre_hook(partial(_before_load_state_dict, own)))
         if isinstance(module, nn.RNNBase):  # cuDNN would move the weights into a buffer of its own
             patches.replace(module, "flatten_parameters", _nothing)
 
@@ -57,19 +62,6 @@ def _convert(
             f"and would become {asked.dtype} on {asked.device}. Choose device and precision in naught.shard."
         )
     return root
-
-
-def _before_state_dict(infos: Sequence[ParamInfo], module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    """The stage decides, not the transport, so that a program does the same on CPUs and GPUs."""
-    for info in (info for info in infos if not info.lent and not keep_vars):
-        if info.split or info.placement.mesh.pipeline > 1:
-            raise UsageError(
-                f"state_dict() needs all of {info.name}, but other ranks hold parts of the model. {SAVE_FIX}"
-            )
-        if info.flat.policy.config.stage == 3:
-            raise UsageError(f"state_dict() needs all of {info.name}, but at stage 3 a rank has its shard. {SAVE_FIX}")
-        if info.flat.precise.dtype != info.flat.dtype:
-            raise UsageError(f"state_dict() would give {info.name} in {info.flat.dtype}, not its master. {SAVE_FIX}")
 
 
 def _before_load_state_dict(infos: Sequence[ParamInfo], module: nn.Module, *arguments: Any) -> None:

@@ -10,13 +10,14 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from naught import private
 from naught.errors import ConfigError, NaughtWarning, UsageError
 from naught.hardware import share_of_cores
+from naught.optim import state_dicts
 from naught.optim.elementwise import ElementwiseUpdate
 from naught.optim.hyperparameters import Hyperparameters
 from naught.optim.kinds import Kind, inner_optimizers, is_torchs_own
@@ -314,11 +315,14 @@ class ShardedOptimizer:
                 del optimizer.param_groups[known:]
                 raise
 
-        def refuse(optimizer: torch.optim.Optimizer, *_: Any) -> NoReturn:
-            raise UsageError(
-                f"The state of this {type(optimizer).__name__} is sharded, so no rank can give, take or copy it as one "
-                "dict. Use naught.save and naught.load, or call load_state_dict before naught.shard."
-            )
+        def load_state_dict(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+            infos = self.group_of()
+            self._states.barrier("optimizer.load_state_dict()")
+            result = state_dicts.load_state_dict(optimizer, *args, keeps_tensors=self._view is None, **kwargs)
+            if self._view is None:
+                self.update.adopt({info: {} for info in infos})
+            self.commit_state()
+            return result
 
         for inner in inner_optimizers(self.optimizer).values() if isinstance(self.update, LockstepUpdate) else ():
             self._replace_inner_step(inner)
@@ -327,9 +331,8 @@ class ShardedOptimizer:
         hooked = torch.optim.Optimizer.profile_hook_step(step) if private.has_step_hooks(self.optimizer) else step
         private.mark_for_schedulers(hooked)
         methods: dict[str, Any] = {"step": hooked, "zero_grad": zero_grad, "add_param_group": add_param_group}
-        for name, method in (
-            methods | dict.fromkeys(["state_dict", "load_state_dict", "__reduce_ex__"], refuse)
-        ).items():
+        methods |= {"state_dict": state_dicts.state_dict, "load_state_dict": load_state_dict}
+        for name, method in (methods | {"__reduce_ex__": state_dicts.reduce}).items():
             # Schedulers built later want a bound method.
             self._patches.replace(self.optimizer, name, types.MethodType(method, self.optimizer))
 

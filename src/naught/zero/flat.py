@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 def refuse_to_copy(*_: Any) -> NoReturn:
     """The `__reduce_ex__` of what a sharded model's hooks and methods refer to."""
     raise UsageError(
-        "A sharded model cannot be pickled or copied. Copy it before naught.shard, take its weights with "
-        "naught.full_state_dict(model), or use naught.save."
+        "This object refers to the engine of a sharded model, which cannot be pickled or copied. Copy the model "
+        "itself or its state_dict(), or use naught.save."
     )
 
 

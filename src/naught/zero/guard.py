@@ -300,10 +300,19 @@ class Sharded(nn.Parameter):
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec else repr(self)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise UsageError(f"The sharded parameter {_info_of(self).name} cannot be pickled or copied. {SAVE_FIX}")
+    def _plain_copy(self) -> nn.Parameter:
+        """The master weights, in the dtype that the user gave. One rank may ask for them alone."""
+        info = _info_of(self)
+        with torch.inference_mode(False):
+            values = info.engine.tensors.read_weight(info, info.flat.device).to(info.given_dtype)
+            return nn.Parameter(values, self.requires_grad)
 
-    __deepcopy__ = __reduce_ex__
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        vars(copy := self._plain_copy()).update(vars(self))
+        return copy.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> nn.Parameter:
+        return self._plain_copy()
 
 
 def _by_name(func: Callable[..., Any], name: str, attribute: str | None) -> Callable[..., Any]:

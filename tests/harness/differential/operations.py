@@ -5,6 +5,7 @@ be valid in any state and for any number of models and ranks, since shrinking de
 naught's call is not PyTorch's, give both players a method.
 """
 
+import copy
 import math
 import warnings
 
@@ -254,6 +255,19 @@ class FullStateDict(Operation):
     def run(self, session, player):
         weights = player.weights()
         session.note(player, "updates", {name: weights[name] - origin for name, origin in player.origin.items()})
+        session.uneven = False
+
+
+class ReloadStateDicts(Operation):
+    """Read the state dicts as PyTorch gives them, and load them again, which must change nothing."""
+
+    weight = 0.5
+
+    def run(self, session, player):
+        states = copy.deepcopy([each.state_dict() for each in (player.net, *player.optimizers)])
+        session.note(player, "updates", {name: states[0][name].cpu() - start for name, start in player.origin.items()})
+        for each, state in zip((player.net, *player.optimizers), states, strict=True):
+            each.load_state_dict(state)
         session.uneven = False
 
 

@@ -1,5 +1,7 @@
 """A step that repeats is planned in one exchange, and the waiting that it defers is made up for when it matters."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -137,3 +139,23 @@ def test_finite_gradients_whose_squares_overflow_are_clipped_and_not_skipped(ran
 
     for norm, weight in ranks(2).run(task, backend=backend):
         assert (norm, weight[0]) == (pytest.approx(2e25), pytest.approx([-0.5] * 4))
+
+
+def test_a_model_that_only_one_rank_has_collected_is_not_planned_for(ranks):
+    def task(rank):
+        models = [Stack(), Stack()]
+        optimizers = [naught.shard(model, sgd(model), stage=2, transport="collective")[1] for model in models]
+        for step in range(STEADY):
+            regression(models[0], draw(rank, step)).backward()
+            optimizers[0].step()
+            optimizers[0].zero_grad()
+        if rank == 0:
+            models[0] = optimizers[0] = None
+        naught.clip_grad_norm_(models[1], 1)
+        optimizers[1].zero_grad()
+        gc.collect()
+        regression(models[1], draw(rank, 0)).backward()
+        return naught.clip_grad_norm_(models[1], 1).item()
+
+    first, second = ranks(2).run(task)
+    assert first == second > 0

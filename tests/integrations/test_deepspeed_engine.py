@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import gc
 import io
 import re
 import runpy
@@ -322,7 +321,6 @@ def run_example(rank, *flags):
             runpy.run_path(str(EXAMPLES / "deepspeed_script.py"), run_name="__main__")
     finally:
         sys.argv = argv
-    gc.collect()  # all ranks let go of the script's model together
     return output.getvalue().splitlines()
 
 

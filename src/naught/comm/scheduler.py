@@ -317,7 +317,7 @@ class CollectiveScheduler:
         """Make sure now that all ranks have passed the deferred barriers. The same exchange plans the step."""
         if self._deferred_barriers:
             self._stop_serving(but=self)
-            self._negotiate(self._working(self._steps.predict()))
+            self._negotiate(self._working(self._steps.predict())._replace(flag=True))
 
     def before_user_collective(self, call: str, ranks: Collection[int], timeout: float) -> None:
         """Serve the others until this rank may block in a collective of `ranks`. See Note [Users' collectives]."""
@@ -419,7 +419,9 @@ class CollectiveScheduler:
             return None
         if any(each.request for each in distinct.values()) and self._serve(distinct.values(), mine):
             return None
-        self._make_plan([each.operations for each in distinct.values() if each.operations])
+        # A working rank that raises its flag needs nothing yet. Its guess counts only if every rank begins alike.
+        alike = len({tuple(each.operations[:1]) for each in distinct.values()}) == 1
+        self._make_plan([each.operations for each in distinct.values() if each.operations and (alike or not each.flag)])
         return [distinct[data] for data in received], total
 
     def _make_plan(self, predictions: Sequence[Sequence[int]]) -> None:

@@ -235,6 +235,10 @@ def test_a_stray_quote_between_commas_gets_a_warning(read):
     assert "a.csv, line 2: quotes join the lines up to 4" in read("a.csv", STRAY.replace("\t", ","))[-1]
 
 
+def test_a_trailing_tab_makes_no_row_of_a_cells_last_line(read):
+    assert read("a.tsv", 'prompt\tcompletion\t\nQ\t"a\nb"\t\n') == ["Q[a\nb\n\n]"]
+
+
 def test_code_with_tabs_is_one_cell(read):
     assert read("a.tsv", 'prompt\tcompletion\nQ\t"if a:\n\tb"\n') == ["Q[if a:\n\tb\n\n]"]
 

@@ -52,7 +52,7 @@ def read_csv(
             # Files that were joined with `cat` repeat their header, and a pasted table may end in a code fence.
             if any(cell.strip() for cell in cells) and cells[: len(names)] not in (names, ["```"]):
                 place, row = f"{path}, line {start}", _row(names, cells, separator)
-                if _like_rows(held, separator, len(names)):
+                if _like_rows(held, separator, max(len(names), len(cells))):
                     doubt = (
                         f"quotes join the lines up to {start + len(held) - 1} into one row, but each looks like a row"
                     )

@@ -9,7 +9,7 @@ import torch
 import torchmetrics
 from harness import device, every_device
 from harness.models import Stack, adamw, sgd
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
@@ -113,6 +113,32 @@ CLIPPED = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
 def test_losses_metrics_and_weights_are_the_stock_trainers(ranks, fields, build, changes):
     expected = alone(fitted, None, build(), **changes)
     for seen in on(ranks(2), fitted, fields, build(), **changes):
+        same(seen, expected)
+
+
+def with_callback(folder, fields, kind):
+    def run(resume=None):
+        model = Regression()
+        model.configure_model()
+        callback = {
+            "ema": lambda: EMAWeightAveraging(decay=0.7),
+            "swa": lambda: StochasticWeightAveraging(0.01, swa_epoch_start=1),
+        }[kind]()
+        options = {"callbacks": [callback, ModelCheckpoint(folder, "{epoch}", save_top_k=-1)], "max_epochs": 3}
+        options |= {"enable_checkpointing": True, "gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}
+        trainer_of(fields, **options).fit(model, loader(16), loader(8), ckpt_path=resume, weights_only=False)
+        return weights_of(model, fields)
+
+    seen = {"whole": run()}
+    first = trainer_of(fields).validate(Regression(), loader(8), folder / "epoch=0.ckpt", False, weights_only=False)
+    return seen | {"first": first, "resumed": run(folder / "epoch=1.ckpt")}
+
+
+@pytest.mark.halved
+@pytest.mark.parametrize("kind", ["ema", "swa"])
+def test_averaging_and_clipping_by_value_are_the_stock_trainers(ranks, tmp_path, kind):
+    expected = alone(with_callback, tmp_path / "stock", None, kind)
+    for seen in on(ranks(2), with_callback, tmp_path / "ours", COLLECTIVE, kind):
         same(seen, expected)
 
 
@@ -241,7 +267,7 @@ class OwnPrecision(MixedPrecision):
 @pytest.mark.parametrize(
     ("fields", "changes", "message"),
     [
-        ({}, {"callbacks": [StochasticWeightAveraging(0.1)]}, "callback StochasticWeightAveraging"),
+        ({}, {"callbacks": [ModelPruning("l1_unstructured")]}, "callback ModelPruning"),
         ({}, {"plugins": [AsyncCheckpointIO()]}, "plugin AsyncCheckpointIO"),
         ({}, {"plugins": [OwnPrecision("bf16-mixed", "cpu")]}, "plugin OwnPrecision"),
         ({"precision": "fp16"}, {"precision": "bf16-mixed"}, 'precision="bf16-mixed" contradicts'),

@@ -125,6 +125,22 @@ def test_a_run_resumes_on_another_number_of_ranks_and_unpickles_nothing(ranks, t
         alone(trained, tmp_path, Config(), tmp_path / "two", **options)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("package", "changes"),
+    [
+        ("schedulefree", {"optim": "schedule_free_sgd", "save_strategy": "steps", "save_steps": 2}),
+        ("galore_torch", {"optim": "galore_adamw", "optim_target_modules": ["mlp"], "optim_args": "rank=2"}),
+    ],
+)
+def test_optimizers_of_other_packages_train_as_in_the_stock_trainer(ranks, tmp_path, package, changes):
+    pytest.importorskip(package)
+    changes = ADAM | {"eval_strategy": "steps", "eval_steps": 2} | changes
+    expected = alone(trained, tmp_path / "stock", None, **changes)
+    for resume in [None, tmp_path / "checkpoint-2"][: 1 + ("save_steps" in changes)]:
+        same(on(ranks(2), trained, tmp_path, COLLECTIVE, resume, **changes)[0], expected)
+
+
 def with_dropout(folder, resume):
     options = {"save_strategy": "steps", "save_steps": 2, "model": model_of(attention_dropout=0.5)}
     return trained(folder, Config(), resume, **options)
@@ -480,6 +496,7 @@ def test_fp16_scales_the_loss_and_a_skipped_step_holds_the_scheduler(ranks, tmp_
         (Config(), {"ddp_broadcast_buffers": True}, "honour ddp_broadcast_buffers"),
         (Config(), {"fp16_full_eval": True}, "honour fp16_full_eval"),
         (Config(), {"optim": "adalomo"}, 'honour optim="adalomo"'),
+        (Config(), {"optim": "galore_adamw", "save_strategy": "steps"}, "Set save_only_model=True"),
         (Config(), {"deepspeed": AUTO}, "Both naught= and"),
         (Config(precision="bf16"), {"fp16": True}, 'fp16=True in TrainingArguments contradicts .*precision="bf16"'),
         (Config(pipeline_parallel=2), {}, "pipeline_parallel=2 needs"),

@@ -25,7 +25,6 @@ from naught.integrations.lightning.precision import NaughtPrecision
 from naught.zero.policy import DTYPES
 
 Optimizer = torch.optim.Optimizer
-_COPYING_CALLBACKS = ("StochasticWeightAveraging", "WeightAveraging", "ModelPruning")
 
 
 def _catch_up_before_metrics(model: nn.Module) -> None:
@@ -105,13 +104,10 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
         if self._for_fabric:
             fabric.strategies.DDPStrategy.setup_environment(self)
             return
-        trainer = self.lightning_module.trainer
-        for callback in trainer.callbacks:
-            if any(base.__name__ in _COPYING_CALLBACKS for base in type(callback).__mro__):
-                raise ConfigError(
-                    f"naught cannot honour the callback {type(callback).__name__}, which copies or replaces whole "
-                    "parameters. Leave it out."
-                )
+        if any(isinstance(each, pytorch.callbacks.ModelPruning) for each in self.lightning_module.trainer.callbacks):
+            raise ConfigError(
+                "naught cannot honour the callback ModelPruning, which replaces parameters. Leave it out."
+            )
         super().setup_environment()
 
     def _fitted(self) -> Config:
@@ -282,7 +278,12 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
         return {}
 
     def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
-        pass
+        """A callback may have put averaged weights into Lightning's dict."""
+        model = self.lightning_module
+        if model.trainer.state.fn == TrainerFn.FITTING and "current_model_state" in checkpoint:
+            checkpoint["current_model_state"] = model.state_dict(keep_vars=True)  # they have come from the shards
+        elif checkpoint["state_dict"]:
+            model.load_state_dict(checkpoint["state_dict"], strict)
 
     def save_checkpoint(self, *args: Any, storage_options: Any = None, **named: Any) -> None:
         if self._for_fabric:

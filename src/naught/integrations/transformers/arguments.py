@@ -25,12 +25,6 @@ _REFUSED = {
     "ddp_broadcast_buffers": "after the start each rank keeps its own buffers, and rank 0's are saved. Leave it out",
     "activation_offloading": 'naught does that itself. Set recompute=True and offload_activations="cpu" in its Config',
 }
-_OPTIMIZERS = {
-    "lomo": "it updates the weights during backward",
-    "galore": "its state holds projectors, which cannot be sharded or saved",
-    "apollo": "its state holds projectors, which cannot be sharded or saved",
-    "schedule_free": "it rewrites the weights outside its step",
-}
 _NAMES = {
     "micro_batch": "per_device_train_batch_size",
     "accumulation": "gradient_accumulation_steps",
@@ -86,9 +80,17 @@ def check(args: Any) -> None:
     for name, reason in _REFUSED.items():
         if getattr(args, name, None):
             raise ConfigError(f"naught cannot honour {name}: {reason}.")
-    for family, reason in _OPTIMIZERS.items():
-        if family in (name := getattr(args.optim, "value", args.optim)):
-            raise ConfigError(f'naught cannot honour optim="{name}": {reason}. Choose another, such as "adamw_torch".')
+    name = getattr(args.optim, "value", args.optim)
+    if "lomo" in name or name.endswith("layerwise"):
+        raise ConfigError(
+            f'naught cannot honour optim="{name}": it updates the weights during backward. Choose another, such as '
+            '"adamw_torch".'
+        )
+    if name.startswith(("galore", "apollo")) and args.save_strategy != "no" and not args.save_only_model:
+        raise ConfigError(
+            f'A checkpoint cannot hold the projectors of optim="{name}", which are objects. Set save_only_model=True, '
+            'or save_strategy="no".'
+        )
     if args.n_gpu > 1:
         raise ConfigError(
             f"The Trainer would spread this one process over {args.n_gpu} GPUs, but a rank of naught has one. Start "

@@ -46,22 +46,20 @@ def run(model: nn.Module, save: Callable[[], None], first: bool) -> None:
             request([index, os.fspath(save_directory)])
             api.export(save_directory, parts[index])
 
-    inside = {id(parameter) for part in parts for parameter in part.parameters()}
-    with api.gathered(stepwise.as_module(each for each in model.parameters() if id(each) not in inside)):
-        if not first:
-            while isinstance(message := request(), list):
-                api.export(message[1], parts[message[0]])
-            if message is not None:
-                raise CheckpointError(f"The trainer's _save failed on rank 0: {message}")
-            return
-        with Patches() as patches:
-            for index, part in enumerate(parts):
-                patches.replace(part, "save_pretrained", partial(save_pretrained, index, part.save_pretrained))
-            try:
-                save()
-            except CheckpointError:  # an export fails on all ranks
-                raise
-            except Exception as error:
-                request(f"{type(error).__name__}: {error}")
-                raise
-        request()
+    if not first:
+        while isinstance(message := request(), list):
+            api.export(message[1], parts[message[0]])
+        if message is not None:
+            raise CheckpointError(f"The trainer's _save failed on rank 0: {message}")
+        return
+    with Patches() as patches:
+        for index, part in enumerate(parts):
+            patches.replace(part, "save_pretrained", partial(save_pretrained, index, part.save_pretrained))
+        try:
+            save()
+        except CheckpointError:  # an export fails on all ranks
+            raise
+        except Exception as error:
+            request(f"{type(error).__name__}: {error}")
+            raise
+    request()

@@ -63,7 +63,7 @@ class Proxy(Tensor):
         return array
 
     # These two take the device from the dispatch key.
-    def new(self, *args: Any, **kwargs: Any) -> Tensor:
+    def new(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)
 
     def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:

@@ -294,6 +294,71 @@ class GatheredWrite(Operation):
         session.uneven = False
 
 
+class TorchClip(Operation):
+    """torch's own clipping, by a norm or by value."""
+
+    order: float | None = 2.0
+    part: int | None = None
+
+    @classmethod
+    def draw(cls, random, size):
+        return {"order": random.choice([2.0, 1.0, math.inf, None]), "part": maybe(random, 0.25, random.randrange(6))}
+
+    def run(self, session, player):
+        parameters = player.with_gradients(player.net.part(self.part))
+        if self.order is not None:
+            session.note(player, "norm", torch.nn.utils.clip_grad_norm_(parameters, 0.3, self.order).cpu())
+        elif parameters:
+            torch.nn.utils.clip_grad_value_(parameters, 0.05)
+        session.uneven = False
+
+
+class Edit(Operation):
+    """Halve a part's gradients, the optimizers' state for it, or its weights."""
+
+    what: str = "gradients"
+    part: int | None = None
+
+    @classmethod
+    def draw(cls, random, size):
+        return {
+            "what": random.choice(["gradients", "state", "weights"]),
+            "part": maybe(random, 0.7, random.randrange(6)),
+        }
+
+    def run(self, session, player):
+        module = player.net.part(self.part)
+        if self.what == "gradients":
+            for parameter in player.with_gradients(module):
+                parameter.grad.sub_(parameter.grad, alpha=0.5)
+        for name, parameter in player.net.named_parameters():
+            if self.what == "weights" and any(parameter is each for each in module.parameters()):
+                parameter.data.mul_(0.5)
+                player.origin[name] = player.origin[name] * 0.5
+        for optimizer in player.optimizers if self.what == "state" else ():
+            for parameter in module.parameters():
+                state = optimizer.state.get(parameter, {})
+                for key in (key for key in ("momentum_buffer", "exp_avg") if state.get(key) is not None):
+                    state[key].mul_(0.5)
+
+
+class ReadAlone(Operation):
+    """One rank reads the weights at master precision, while the others go on."""
+
+    rank: int = 0
+    part: int = 0
+
+    @classmethod
+    def draw(cls, random, size):
+        return {"rank": random.randrange(size), "part": random.randrange(6)}
+
+    def run(self, session, player):
+        rank = self.rank % session.size
+        if player.data_size == session.size and rank in player.ranks:
+            parameters = player.net.part(self.part).named_parameters()
+            session.note(player, "weights", {name: each.data * 1 for name, each in parameters}, rank)
+
+
 class AllReduce(Operation):
     """A collective of the user's own. It needs `naught.uneven` only after unequal numbers of passes."""
 

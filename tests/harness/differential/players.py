@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import os
 import warnings
 
@@ -35,6 +36,9 @@ class Player:
 
     def prepare(self):
         pass
+
+    def with_gradients(self, module):
+        return [parameter for parameter in module.parameters() if parameter.grad is not None]
 
     def shard(self, layout):
         self.layout = layout = self.spec.adapted(layout)
@@ -138,6 +142,10 @@ class ShardedPlayer(Player):
 
     def step(self, optimizer):
         optimizer.step()
+
+    def with_gradients(self, module):
+        naught.clip_grad_norm_(module, math.inf)  # a rank without a micro-batch cannot know that the others have one
+        return super().with_gradients(module)
 
     gradient = staticmethod(naught.full_grad)
     gathered = staticmethod(naught.gathered)

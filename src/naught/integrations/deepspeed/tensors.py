@@ -55,7 +55,9 @@ def safe_set_full_fp32_param(param: nn.Parameter, value: Tensor) -> None:
     param.data.copy_(value.detach().reshape(_info(param).full_shape))
 
 
-def safe_get_full_grad(param: nn.Parameter) -> Any:
+def safe_get_full_grad(parameter: nn.Parameter | None = None, *, param: Any = None) -> Any:
+    """`param` is DeepSpeed's name for the argument, and `parameter` the one that naught released."""
+    param = param if parameter is None else parameter
     return param.grad if find_info(param) is None else api.full_grad(param)
 
 

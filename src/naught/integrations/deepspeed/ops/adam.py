@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -42,7 +43,9 @@ class _DeepSpeedAdam(torch.optim.Adam, metaclass=_MakesTorchAdam):
 
 class FusedAdam(_DeepSpeedAdam):
     ORDER = ("params", "lr", "bias_correction", "betas", "eps", "adam_w_mode", "weight_decay", "amsgrad")
+    __signature__ = inspect.signature(lambda params, lr=1e-3, *others, **options: None)
 
 
 class DeepSpeedCPUAdam(_DeepSpeedAdam):
     ORDER = ("model_params", "lr", "bias_correction", "betas", "eps", "weight_decay", "amsgrad", "adamw_mode")
+    __signature__ = inspect.signature(lambda model_params, lr=1e-3, *others, **options: None)

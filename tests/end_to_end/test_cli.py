@@ -148,6 +148,7 @@ def test_export_gives_from_a_checkpoint_what_the_run_exported(tmp_path, capsys):
     run, exported = tmp_path / "run", tmp_path / "exported"
     assert main(["export", str(run), str(exported)]) == 0
     files = [{file.name: file.read_bytes() for file in folder.iterdir()} for folder in (exported, run / "model")]
+    assert b"Steps" in files[1].pop("README.md")  # the model card describes the run, which a checkpoint does not know
     assert files[0] == files[1]
 
     again = ["export", str(run / "checkpoints/step-000001"), str(exported), "--precision", "bf16"]

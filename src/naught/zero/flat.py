@@ -155,6 +155,11 @@ class FlatBuffer:
     def set_update(self, update: RunningUpdate) -> None:
         self._update = update
 
+    @property
+    def in_transit(self) -> bool:
+        """Whether an all-gather or an overlapped update may still be writing the weights."""
+        return self._refreshing is not DONE or self._update is not None
+
     def wait_update(self) -> None:
         """Call this before any access to the weights, the gradient's shard or the optimizer's state."""
         if self._update is not None:

@@ -174,8 +174,8 @@ class ModelStates:
     def _release_weights(self) -> None:
         """After a barrier the weights may be read or changed, so none may be in transit or kept gathered."""
         self.residency.release_idle()
-        for flat in self.flats:
-            flat.wait_all_gather()
+        for unit in self.units:
+            unit.wait_in_transit()
 
     def end_write(self, infos: Iterable[ParamInfo], all_gathering: bool = False) -> None:
         """End a call that has written weights: no rank may read a shared copy before all have written their parts.
@@ -185,6 +185,8 @@ class ModelStates:
         with private.unguarded():
             torch.autograd.graph.increment_version([info.parameter for info in infos])
         self.after_write()
+        for unit in self.units if all_gathering else ():
+            unit.hide_in_transit()
         transport, policy = self.comms.shard.transport, self.policy
         waits_anyway = all_gathering and policy.hosts > 1
         if policy.one_copy and policy.ranks > 1 and not waits_anyway and isinstance(transport.intra_node, Shared):

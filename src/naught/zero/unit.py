@@ -57,6 +57,7 @@ class Unit:
         if not self.here:
             self.state = State.ELSEWHERE
         self._depth = 0
+        self._in_transit = False
         self._arriving: _AllGather | None = None
         self._watches: list[Watch] = []
         self._written = False
@@ -124,8 +125,9 @@ class Unit:
         self._depth += 1
         if self._depth == 1:
             self.state = State.BOUND
+            hidden, self._in_transit = self._in_transit, False
             for info in self.infos:
-                self.show(info, data=not self.resident)
+                self.show(info, data=hidden or not self.resident)
             self._watches = [Watch(info) for info in self.infos if not info.lent]
 
     def unbind(self) -> None:
@@ -174,9 +176,27 @@ class Unit:
         parameter, bound = info.parameter, self.state is State.BOUND
         if data:
             parameter.__class__ = nn.Parameter
-            shown = info.flat.full is not None and (self.resident or bound)
+            shown = info.flat.full is not None and (bound or (self.resident and not self._in_transit))
             private.set_data(parameter, info.compute_weight() if shown else info.engine.tensors.placeholder(info))
         parameter.__class__ = nn.Parameter if bound else Sharded
+
+    def hide_in_transit(self) -> None:
+        """Give resident parameters placeholders while an all-gather or an update is writing their weights.
+
+        A read that bypasses the guard, such as `torch.tensor(weight)`, then waits too.
+        """
+        if self.resident and self.state is State.GATHERED and any(flat.in_transit for flat in self.flats):
+            self._in_transit = True
+            for info in self.infos:
+                self.show(info)
+
+    def wait_in_transit(self) -> None:
+        for flat in self.flats:
+            flat.wait_all_gather()
+        if self._in_transit:
+            self._in_transit = False
+            for info in self.infos:
+                self.show(info)
 
     def take_back(self, info: ParamInfo) -> None:
         """Show a parameter again after the user has held it, and may have written to it."""

@@ -183,6 +183,7 @@ def gathered(module: Models) -> Iterator[None]:
         if any(True for each in listed(module, nn.Module, "The module") for _ in each.parameters()):
             for engine, infos in infos_of(module, local=True).items():  # a new parameter is whole already
                 stack.enter_context(engine.weights.gathered(infos))
+                engine.share_buffers()
         yield
 
 

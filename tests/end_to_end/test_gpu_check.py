@@ -65,7 +65,7 @@ def test_a_llamas_loss_must_fall_and_follow_fsdp2s(losses, status):
     assert figures["ratio_to_fsdp2"]["seconds"] == figures["prediction_error"]["seconds"] == 0.5
 
 
-@pytest.mark.parametrize("only", ["^the_trace", pytest.param("", marks=pytest.mark.slow, id="all")])
+@pytest.mark.parametrize("only", ["^the_trace|offload: naught", pytest.param("", marks=pytest.mark.slow, id="all")])
 def test_the_rehearsal_on_the_virtual_gpu_passes(tmp_path, only):
     need_virtual_gpu()
     command = [sys.executable, Path(gpu_check.__file__), "--virtual", "--only", only]

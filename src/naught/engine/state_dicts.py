@@ -157,7 +157,8 @@ class StateDicts:
         if keep_vars:
             return
         for name, _ in module.named_buffers(recurse=False) if id(module) in self._elsewhere else ():
-            if prefix + name in destination:
+            # Inside naught.gathered, every pipeline rank has been given the buffers.
+            if prefix + name in destination and not any(info.lent for info in self._infos.values()):
                 raise UsageError(
                     f"state_dict() needs the buffer {prefix}{name}, which only one pipeline rank updates. "
                     "Call naught.full_state_dict(model) or naught.export on every rank."

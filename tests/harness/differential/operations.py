@@ -306,8 +306,9 @@ class TorchClip(Operation):
 
     def run(self, session, player):
         parameters = player.with_gradients(player.net.part(self.part))
-        if self.order is not None:
-            session.note(player, "norm", torch.nn.utils.clip_grad_norm_(parameters, 0.3, self.order).cpu())
+        # Clipping by value keeps the rounding errors of half precision, but hides the size that they are judged by.
+        if self.order is not None or player.spec.precision:
+            session.note(player, "norm", torch.nn.utils.clip_grad_norm_(parameters, 0.3, self.order or math.inf).cpu())
         elif parameters:
             torch.nn.utils.clip_grad_value_(parameters, 0.05)
         session.uneven = False

@@ -39,7 +39,7 @@ def install(gpus: int = 8, dry: bool = False) -> None:
 
     cuda.install(gpus)
     nccl.install()
-    operators.install()
+    operators.install(dry)
     bitsandbytes_backend.install(dry)
     watch()
     os.register_at_fork(after_in_child=cuda.count_visible)

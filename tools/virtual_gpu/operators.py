@@ -20,10 +20,20 @@ def _histc(values, bins=100, low=0, high=0):
     return torch.histc(values.double(), bins, low, high, out=counts).to(values.dtype)
 
 
-def install() -> None:
+def _fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, **_):
+    """Keeps what CUDA's fused kernels keep: no matrix of scores. For dry runs, since it leaves dropout out."""
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -torch.inf)
+    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return fused(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+
+
+def install(dry: bool) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about each kernel that is overridden
         _registrations.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
+        if dry:
+            _registrations.impl("scaled_dot_product_attention", _fused_attention, "AutogradCUDA")
         _registrations.impl("histc", _histc, "CUDA", allow_override=True)
         for name in "_use_cudnn_ctc_loss", "_use_miopen_ctc_loss":
             for overload in getattr(torch.ops.aten, name).op_overloads() if hasattr(torch.ops.aten, name) else ():

@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM
 
 import naught
 from naught.comm.control import ControlPlane
-from naught.comm.scheduler import CollectiveScheduler, _Entry
+from naught.comm.plan import PlanEntry
+from naught.comm.scheduler import CollectiveScheduler
 from naught.engine.lookup import engine_of
 from naught.hardware import has_native_bf16
 from naught.zero.grad_sync import GradSync
@@ -39,7 +40,7 @@ def charge(owner, name, account):
 
 for method in "request", "end_pass", "confirm_barriers", "_end_step":
     charge(CollectiveScheduler, method, "scheduler")
-for owner, method in (_Entry, "start"), (ControlPlane, "exchange"), (GradSync, "_use_and_norms"):
+for owner, method in (PlanEntry, "start"), (ControlPlane, "exchange"), (GradSync, "_use_and_norms"):
     charge(owner, method, "callees")
 
 name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -21,6 +21,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Tier = Literal["cpu", "disk"]
 
 BASE_PRECISIONS = ("nf4", "fp4", "int8")  # of the flag --base-precision
+MESH_FIELDS = ("tensor_parallel", "pipeline_parallel", "replicas", "sequence_parallel", "expert_parallel")
 CHOICES: Mapping[str, tuple[Any, ...]] = {
     "stage": (0, 1, 2, 3),
     "precision": (None, "fp32", "bf16", "fp16"),
@@ -101,6 +102,8 @@ class Config:
     chunks: int | None = None
     round_size: int | None = None
     replicas: int = 1
+    sequence_parallel: int = 1
+    expert_parallel: int = 1
     keep_gathered: int = 0
     host_copy: bool = False
     quantize: bool | Literal["weights", "gradients"] = False
@@ -121,6 +124,17 @@ class Config:
         self._check_mesh()
         self._check_pipeline()
         self._check_traffic()
+
+    @property
+    def ranks_per_batch(self) -> int:
+        """How many ranks read the same data."""
+        return self.tensor_parallel * self.pipeline_parallel * self.sequence_parallel
+
+    @property
+    def least_ranks(self) -> int:
+        """The smallest job that can run it. Any other has a multiple of these ranks."""
+        inside = math.lcm(self.sequence_parallel, self.expert_parallel)
+        return self.tensor_parallel * self.pipeline_parallel * self.replicas * inside
 
     @staticmethod
     def from_deepspeed(source: deepspeed_config.Source | deepspeed_config.Settings, **fields: Any) -> Config:
@@ -173,7 +187,7 @@ class Config:
             )
 
     def _check_mesh(self) -> None:
-        for name in "tensor_parallel", "pipeline_parallel", "replicas":
+        for name in MESH_FIELDS:
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise ConfigError(f"{name} must be a whole number of ranks, 1 or more, not {value!r}.")
         plan = self.tensor_plan

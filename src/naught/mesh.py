@@ -5,6 +5,10 @@ The ranks of one *tensor group* hold shards of the same layers and read the same
 hold different layers and read the same data. Those of one *shard group* hold the same parts of the same layers and
 read different data: ZeRO shards among them, and knows of nothing else. *Replicas* are shard groups that hold the same
 shards and read different data. A parameter's `Placement` says what the other axes do to it.
+
+Two divisions lie inside a shard group, and ZeRO shards across both. A *sequence group* is `sequence` ranks in a row
+that read the same data and each compute on a part of it. An *expert group* is `experts` ranks in a row that hold
+different experts; ZeRO shards an expert among the ranks that have the same place in their expert groups.
 """
 
 from __future__ import annotations
@@ -15,6 +19,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from naught.config import Config
 from naught.errors import ConfigError
 from naught.layout import Span
 
@@ -36,9 +41,16 @@ class Mesh:
     pipeline: int = 1
     tensor: int = 1
     replicas: int = 1
+    sequence: int = 1
+    experts: int = 1
 
     @staticmethod
-    def of(ranks: int, pipeline: int, tensor: int, replicas: int = 1) -> Mesh:
+    def configured(ranks: int, config: Config) -> Mesh:
+        inside = config.sequence_parallel, config.expert_parallel
+        return Mesh.of(ranks, config.pipeline_parallel, config.tensor_parallel, config.replicas, *inside)
+
+    @staticmethod
+    def of(ranks: int, pipeline: int, tensor: int, replicas: int = 1, sequence: int = 1, experts: int = 1) -> Mesh:
         if ranks % (pipeline * tensor):
             raise ConfigError(
                 f"tensor_parallel={tensor} and pipeline_parallel={pipeline} need {pipeline * tensor} ranks or a "
@@ -49,36 +61,47 @@ class Mesh:
                 f"replicas={replicas} does not divide the job's {readers} data-parallel ranks into equal shard groups. "
                 f"Set it to a divisor of {readers}, such as the number of hosts."
             )
-        return Mesh(readers // replicas, pipeline, tensor, replicas)
+        data = readers // replicas
+        for name, count in ("sequence_parallel", sequence), ("expert_parallel", experts):
+            if data % count:
+                raise ConfigError(
+                    f"{name}={count} does not divide the {data} rank{'s' * (data > 1)} of a shard group, in this job "
+                    f"of {ranks}. Start a multiple of {ranks // data * count} ranks, or set it to a divisor of {data}."
+                )
+        return Mesh(data, pipeline, tensor, replicas, sequence, experts)
 
     def __str__(self) -> str:
         replicas = f"{self.replicas} replicas x " * (self.replicas > 1)
-        axes = f" ({replicas}{self.data} data x {self.pipeline} pipeline x {self.tensor} tensor)"
-        return f"{self.size}{'' if self.data_only else axes}"
+        axes = [f"{replicas}{self.data} data x {self.pipeline} pipeline x {self.tensor} tensor"] * (not self.data_only)
+        axes += [f"sequences over {self.sequence}"] * (self.sequence > 1)
+        axes += [f"experts over {self.experts}"] * (self.experts > 1)
+        return f"{self.size} ({', '.join(axes)})" if axes else str(self.size)
 
     @property
     def size(self) -> int:
-        return self.readers * self.pipeline * self.tensor
+        return self.replicas * self.data * self.pipeline * self.tensor
 
     @property
     def readers(self) -> int:
         """The shares of the data."""
-        return self.data * self.replicas
+        return self.data * self.replicas // self.sequence
 
     def reader(self, position: Position) -> int:
-        return position.replicas * self.data + position.data
+        return (position.replicas * self.data + position.data) // self.sequence
 
     @property
     def data_only(self) -> bool:
         return self.size == self.data
 
     def rank(self, position: Position) -> int:
-        return (position.pipeline * self.readers + self.reader(position)) * self.tensor + position.tensor
+        shard_group = position.pipeline * self.replicas + position.replicas
+        return (shard_group * self.data + position.data) * self.tensor + position.tensor
 
     def position(self, rank: int) -> Position:
         rest, tensor = divmod(rank, self.tensor)
-        pipeline, reader = divmod(rest, self.readers)
-        return Position(reader % self.data, pipeline, tensor, reader // self.data)
+        shard_group, data = divmod(rest, self.data)
+        pipeline, replica = divmod(shard_group, self.replicas)
+        return Position(data, pipeline, tensor, replica)
 
     def group(self, axis: Axis, rank: int) -> list[int]:
         """The ranks that differ from `rank` along `axis` alone, in that axis's order."""
@@ -93,9 +116,9 @@ class Mesh:
         runs = (itertools.groupby(hosts[rank] for rank in group) for group in self.groups("data"))
         return math.gcd(*(len(list(run)) for each in runs for _, run in each))
 
-    def levels(self, ranks_per_host: int) -> tuple[list[list[int]], list[list[int]]]:
-        """The shard groups cut by host, and by rail. See Note [Rails]."""
-        groups, each = self.groups("data"), ranks_per_host
+    def levels(self, each: int) -> tuple[list[list[int]], list[list[int]]]:
+        """The shard groups cut into `each` ranks in a row, as of a host, and across those, by rail (Note [Rails])."""
+        groups = self.groups("data")
         return (
             [group[first : first + each] for group in groups for first in range(0, self.data, each)],
             [group[rail::each] for group in groups for rail in range(each)],

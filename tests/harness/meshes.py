@@ -2,12 +2,13 @@
 
 from harness.oracle import OneRank, assert_same, play, training
 from harness.ranks import transport_of
+from naught.config import MESH_FIELDS, Config
 from naught.mesh import Mesh
 
 
 def play_on_mesh(job, loop, backend="collective", **fields):
     """Return the number of data ranks, and what each process notes as its data rank."""
-    mesh = Mesh.of(job.size, *(fields.get(name, 1) for name in ("pipeline_parallel", "tensor_parallel", "replicas")))
+    mesh = Mesh.configured(job.size, Config(**{name: fields.get(name, 1) for name in MESH_FIELDS}))
     fields = {"transport": transport_of(backend)} | fields
 
     def one(rank):

@@ -39,6 +39,8 @@ _HELP = {
     "chunks": ("N", "runs of layers on each pipeline rank (default: chosen from the model)"),
     "round_size": ("N", "micro-batches that pass through a unit or a pipeline's chunk while it is gathered"),
     "replicas": ("N", "groups of ranks that each shard a whole copy of the model (default: 1)"),
+    "sequence_parallel": ("N", "ranks that share each sequence (default: 1)"),
+    "expert_parallel": ("N", "ranks over which the experts of a mixture are dealt (default: 1)"),
     "keep_gathered": ("SIZE", "memory for units that stay gathered between passes, such as 2GB (default: 0)"),
     "host_copy": ("", "keep one copy of the weights on each host, so that they cross between hosts once a step"),
     "quantize": ("", "send weights, gradients or both as 8-bit integers; changes the result"),

@@ -127,12 +127,15 @@ class ProcessGroups(Group):
             self._meshes[mesh] = ProcessGroups(self._timeout, self, mesh)
         return self._meshes[mesh]
 
-    def levels(self, ranks_per_host: int) -> list[Group]:
-        """The shard group's intra-node and inter-node groups of this rank. Every rank asks at the same point."""
-        if ranks_per_host not in self._levels:
-            levels = self.mesh.levels(ranks_per_host)
-            self._levels[ranks_per_host] = [Group(self._timeout, parts, self.world) for parts in levels]
-        return self._levels[ranks_per_host]
+    def levels(self, each: int) -> list[Group]:
+        """This rank's group of `each` ranks in a row of the shard group, and its group across those.
+
+        They are the ranks of a host and of a rail, a sequence group, or an expert group and the ranks that shard its
+        experts. Every rank asks at the same point.
+        """
+        if each not in self._levels:
+            self._levels[each] = [Group(self._timeout, parts, self.world) for parts in self.mesh.levels(each)]
+        return self._levels[each]
 
     def set_timeout(self, seconds: float) -> None:
         for groups in self._meshes.values():

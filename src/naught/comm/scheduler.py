@@ -16,73 +16,32 @@ That leaves three exchanges in a step: the plan, the gradient norm and the optim
 Note [Requests]
 A message may carry a request for a model's `Service`, such as a read of one tensor. All ranks then serve it in place of
 making a plan, and negotiate again. So one rank can read alone, wherever the others are.
+
+Note [All-to-alls]
+Sequence and expert parallelism trade activations inside a unit. Each trade is an operation of the plan like any other,
+so a rank that is elsewhere takes part without an input. It then runs its experts for the others. It cannot stand in for
+its part of a sequence, so its partners go on serving, and repeat the operation when it asks for it too.
 """
 
 from __future__ import annotations
 
-import array
-import enum
 import itertools
-import struct
 import weakref
-from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar, cast
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
 from naught import private
 from naught.comm.control import ControlPlane, name_ranks
+from naught.comm.messages import RankMessage, Status
+from naught.comm.plan import CollectivePlan, Exchangeable, Handle, Op, PlanEntry, Schedulable
 from naught.comm.prediction import END_OF_PASS, LONGEST, PassPredictor, StepPredictor, merge
 from naught.errors import RankError
 from naught.trace import Trace
 
-_LOOKAHEAD = 8  # operations of the plan in which to look for an all-gather to prefetch
-_READ_AHEAD = 3  # operations that have not started, and may already read what they need from a disk
-
 T = TypeVar("T")
 Summand = Callable[[], torch.Tensor]
-
-
-class Op(enum.IntEnum):
-    ALL_GATHER = 0
-    ALL_GATHER_IN_TURN = 1  # placed by a pipeline's schedule, so never prefetched
-    REDUCE_SCATTER = 2  # gradients as autograd made them
-    REDUCE_SCATTER_ACCUMULATED = 3  # gradients that were added up on their rank first, in their own precision
-
-    @property
-    def gathers(self) -> bool:
-        return self <= Op.ALL_GATHER_IN_TURN
-
-
-class Handle(Protocol):
-    def discard(self) -> None:
-        """This rank took part for the others' sake, and has no use for the result."""
-
-
-class Gatherable(Protocol):
-    """A `Unit`. Like a `Reducible`, it starts this rank's part of a collective without waiting for the other ranks."""
-
-    name: str
-    tiny: bool  # too small for its compute to hide the next all-gather
-
-    def start_all_gather(self) -> Handle: ...
-
-    def read_ahead(self) -> None: ...
-
-
-class Reducible(Protocol):
-    """A `GradBuffer`."""
-
-    name: str
-
-    def start_reduce_scatter(self, accumulated: bool) -> None: ...
-
-    def read_ahead(self) -> None: ...
-
-
-Schedulable = Gatherable | Reducible
 
 
 class Service(Protocol):
@@ -98,64 +57,7 @@ class Agreement(NamedTuple):
     notes: frozenset[int]  # the different notes that the ranks gave
 
 
-class _Status(enum.IntEnum):
-    WORKING = 0
-    DRAINING = 1  # goes on as soon as no rank is working
-    OPTIONAL_BARRIER = 2  # in a call that it can skip if the others turn out not to make it
-    BARRIER = 3  # goes on when all ranks are in the same call
-
-
-class _Message(NamedTuple):
-    status: _Status
-    call: str = ""
-    flag: bool = False
-    number: int = 0
-    operations: Sequence[int] = ()
-    deferred: int = 0  # barriers that the rank has passed without waiting
-    steady: bool = False  # whether its last step was a repeat
-    note: int = 0
-    request: bytes = b""  # for the service of the model `number`. With `flag`, for all the ranks of the job
-
-    def encode(self) -> bytes:
-        call = self.call.encode()
-        header = _HEADER.pack(
-            self.status, self.flag, self.number, self.deferred, self.steady, self.note, len(call), len(self.request)
-        )
-        return header + call + self.request + array.array("i", self.operations).tobytes()
-
-    @staticmethod
-    def decode(data: bytes) -> _Message:
-        status, flag, number, deferred, steady, note, *lengths = _HEADER.unpack_from(data)
-        first, second, third = itertools.accumulate(lengths, initial=_HEADER.size)
-        call, request, operations = data[first:second].decode(), data[second:third], array.array("i", data[third:])
-        return _Message(_Status(status), call, flag, number, operations, deferred, steady, note, request)
-
-
-_Outcome = tuple[list[_Message], torch.Tensor | None]  # every rank's message, and the sum of their summands
-_HEADER = struct.Struct("<B?qI?qII")
-
-
-@dataclass
-class _Entry:
-    """An operation of the plan. Without a target it marks the end of a pass."""
-
-    target: Schedulable | None
-    op: Op
-    started: bool = False
-    handle: Handle | None = None
-
-    def start(self) -> None:
-        if self.started or self.target is None:
-            return
-        if self.op.gathers:
-            self.handle = cast(Gatherable, self.target).start_all_gather()
-        else:
-            cast(Reducible, self.target).start_reduce_scatter(self.op is Op.REDUCE_SCATTER_ACCUMULATED)
-        self.started = True
-
-    def discard(self) -> None:
-        if self.handle is not None:
-            self.handle.discard()
+_Outcome = tuple[list[RankMessage], torch.Tensor | None]  # every rank's message, and the sum of their summands
 
 
 class CollectiveScheduler:
@@ -173,7 +75,7 @@ class CollectiveScheduler:
         self._models = 0  # that are registered
         self._services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
         self._served = 0  # of this rank's own requests
-        self._plan: deque[_Entry] = deque()
+        self._plan = CollectivePlan()
         self._passes, self._steps = PassPredictor(), StepPredictor()
         self._steady_barrier_at = -1  # the negotiation that completed the last barrier, if all ranks were steady
         self._deferred_barriers: list[Callable[[], object]] = []
@@ -201,23 +103,51 @@ class CollectiveScheduler:
     def request(
         self, target: Schedulable, op: Op, then: Sequence[tuple[Schedulable, Op]] | None = None
     ) -> Handle | None:
-        """Have all ranks start a collective, in `_Entry.start`. `then` is what will follow, where the caller knows."""
+        """Have all ranks start a collective, in `PlanEntry.start`. `then` is what will follow, if that is known."""
+        self._reach(target, op, then)
+        return self._plan.advance().handle
+
+    def all_to_all(self, target: Exchangeable, op: Op, mine: object, partners: Sequence[int] = ()) -> None:
+        """Have all ranks call `target.all_to_all`, this one with `mine`, until that is done. See Note [All-to-alls].
+
+        `partners` are the ranks of the shard group that must bring an input of their own.
+        """
+        self._reach(target, op, None)
+        waiting = RankMessage(Status.DRAINING, self.control.doing, stuck=True)
+        while True:
+            while not self._plan:
+                self._wait_for_partners(waiting, partners)
+            if not self._plan.begins_with(target, op):
+                self._plan.advance().discard()
+            elif self._plan.advance(mine).done:
+                return
+
+    def _wait_for_partners(self, waiting: RankMessage, partners: Sequence[int]) -> None:
+        if (outcome := self._negotiate(waiting)) is not None and not self._plan:
+            messages = outcome[0]
+            others = [messages[rank] for rank in partners if rank != self.control.rank]
+            idle = all(each.status is not Status.WORKING for each in messages)
+            if idle and all(each.stuck or each.status > Status.DRAINING for each in others):
+                self.control.abort(error := self._mismatch(messages))
+                raise error
+
+    def _reach(self, target: Schedulable, op: Op, then: Sequence[tuple[Schedulable, Op]] | None) -> None:
+        """Negotiate and serve until this operation is the next in the plan."""
         self._stop_serving(but=self)
-        self.control.doing = f"the {'gather' if op.gathers else 'reduction'} of {target.name}"
+        self.control.doing = f"the {op.noun} of {target.name}"
         operation = self._operation(target, op)
         self._steps.record(operation, torch.is_grad_enabled())
         if then is None:
             self._passes.record(operation)
-        if not any(entry.target is target and entry.op is op for entry in self._plan):
+        if not self._plan.has(target, op):
             if then is None:
                 predicted = self._steps.predict() or self._predict_pass(op)
             else:
                 predicted = [operation, *(self._operation(*each) for each in then[: LONGEST - 1])]
             while self._negotiate(self._working(predicted)) is None:
                 continue
-        while not ((entry := self._advance()).target is target and entry.op is op):
-            entry.discard()
-        return entry.handle
+        while not self._plan.begins_with(target, op):
+            self._plan.advance().discard()
 
     def add_service(self, model: int, service: Service) -> None:
         self._family[0]._services[model] = service
@@ -227,7 +157,7 @@ class CollectiveScheduler:
 
         The shard group does so at its next negotiation. With `job`, all ranks do once none is in the middle of a pass.
         """
-        mine = _Message(_Status.OPTIONAL_BARRIER if job else _Status.WORKING, call, job, model, request=request)
+        mine = RankMessage(Status.OPTIONAL_BARRIER if job else Status.WORKING, call, job, model, request=request)
         self._stop_serving(but=self)
         if job:
             self._passes.end()
@@ -239,9 +169,9 @@ class CollectiveScheduler:
         while self._served == served:
             self._negotiate(mine)
 
-    def _serve(self, messages: Collection[_Message], mine: _Message) -> bool:
+    def _serve(self, messages: Collection[RankMessage], mine: RankMessage) -> bool:
         """Serve the requests whose time has come, and return whether there were any."""
-        at_rest = all(each.status >= _Status.OPTIONAL_BARRIER for each in messages)
+        at_rest = all(each.status >= Status.OPTIONAL_BARRIER for each in messages)
         due = {
             (each.number, each.request, each.flag) for each in messages if each.request and (at_rest or not each.flag)
         }
@@ -268,16 +198,16 @@ class CollectiveScheduler:
         self._passes.end()
         self._steps.record(END_OF_PASS, torch.is_grad_enabled())
         self._passes_ended += 1
-        if any(entry.target is None for entry in self._plan):
-            while (entry := self._advance()).target is not None:
+        if self._plan.has(None):
+            while (entry := self._plan.advance()).target is not None:
                 entry.discard()
             self._deferred_drain = after
         else:
-            self._wait(_Message(_Status.DRAINING, after, flag=True, number=self._passes_ended))
+            self._wait(RankMessage(Status.DRAINING, after, flag=True, number=self._passes_ended))
 
     def drain(self, call: str, count: int = 0) -> int:
         """Serve the other ranks until none is in the middle of a pass. Return the largest `count` given in `call`."""
-        messages, _ = self._end_step(_Message(_Status.DRAINING, call, number=count))
+        messages, _ = self._end_step(RankMessage(Status.DRAINING, call, number=count))
         return max(message.number for message in messages if message.call == call)
 
     def barrier(
@@ -293,14 +223,14 @@ class CollectiveScheduler:
         self, call: str, flag: bool = False, count: int = 0, summand: Summand | None = None, note: int = 0
     ) -> Agreement:
         """Like `barrier`, for a call that does not concern the other shard groups of a mesh."""
-        messages, total = self._end_step(_Message(_Status.BARRIER, call, flag, count, note=note), summand)
+        messages, total = self._end_step(RankMessage(Status.BARRIER, call, flag, count, note=note), summand)
         self._steady_barrier_at = self.negotiations if all(each.steady for each in messages) else -1
         notes = frozenset(each.note for each in messages)
         return Agreement(any(each.flag for each in messages), max(each.number for each in messages), total, notes)
 
     def optional_barrier(self, call: str) -> bool:
         """Like `shard_group_barrier`, but return False if other ranks are in another call."""
-        messages, _ = self._end_step(_Message(_Status.OPTIONAL_BARRIER, call))
+        messages, _ = self._end_step(RankMessage(Status.OPTIONAL_BARRIER, call))
         return len({message.call for message in messages}) == 1
 
     def defer_barrier(self, call: str, barrier: Callable[[], object]) -> bool:
@@ -350,13 +280,13 @@ class CollectiveScheduler:
             return
         if self._deferred_drain is not None:
             # A rank that has left the plan drains after each pass, with its flag raised, and may be passes behind.
-            mine, behind = _Message(_Status.DRAINING, self._deferred_drain), True
+            mine, behind = RankMessage(Status.DRAINING, self._deferred_drain), True
             while behind:
                 messages, _ = self._wait(mine)
-                draining = (each for each in messages if each.status is _Status.DRAINING and each.flag)
+                draining = (each for each in messages if each.status is Status.DRAINING and each.flag)
                 behind = any(each.number < self._passes_ended for each in draining)
         elif self._deferred_barriers:
-            self._negotiate(_Message(_Status.DRAINING, "a collective outside naught"))
+            self._negotiate(RankMessage(Status.DRAINING, "a collective outside naught"))
 
     def _operation(self, target: Schedulable, op: Op) -> int:
         return self._numbers[target] * len(Op) + op
@@ -364,22 +294,22 @@ class CollectiveScheduler:
     def _predict_pass(self, op: Op) -> list[int]:
         """A loop that calls a model's trunk has forward and backward as one pass. An evaluation has only the first."""
         predicted = self._passes.predict()
-        if op.gathers and not torch.is_grad_enabled() and private.backward_id() is None:
-            return list(itertools.takewhile(lambda each: Op(each % len(Op)).gathers, predicted))
+        if op.in_forward and not torch.is_grad_enabled() and private.backward_id() is None:
+            return list(itertools.takewhile(lambda each: Op(each % len(Op)).in_forward, predicted))
         return predicted
 
-    def _working(self, predicted: Sequence[int]) -> _Message:
+    def _working(self, predicted: Sequence[int]) -> RankMessage:
         alive = [each for each in predicted if each == END_OF_PASS or each // len(Op) in self._targets]
-        return _Message(_Status.WORKING, operations=alive)
+        return RankMessage(Status.WORKING, operations=alive)
 
-    def _end_step(self, mine: _Message, summand: Summand | None = None) -> _Outcome:
+    def _end_step(self, mine: RankMessage, summand: Summand | None = None) -> _Outcome:
         self._stop_serving(but=self)
         self._passes.end()
         self._steps.end(mine.call)
         self._passes_ended = 0
         return self._wait(mine, summand)
 
-    def _wait(self, mine: _Message, summand: Summand | None = None) -> _Outcome:
+    def _wait(self, mine: RankMessage, summand: Summand | None = None) -> _Outcome:
         self.control.doing, self._deferred_drain = mine.call, None
         while True:
             outcome = self._negotiate(mine, summand)
@@ -388,30 +318,30 @@ class CollectiveScheduler:
                 continue
             messages, total = outcome
             least = min(message.status for message in messages)
-            if least is _Status.WORKING:
+            if least is Status.WORKING:
                 continue
-            agreed = least is not _Status.DRAINING and len({message.call for message in messages}) == 1
-            if agreed or mine.status is least is not _Status.BARRIER:
+            agreed = least is not Status.DRAINING and len({message.call for message in messages}) == 1
+            if agreed or mine.status is least is not Status.BARRIER:
                 return messages, total
-            if least is _Status.BARRIER:
+            if least is Status.BARRIER:
                 if self._outer is not None:  # raises the same on the ranks of the other groups
                     self._outer.barrier(mine.call)
                 raise self._mismatch(messages)
 
-    def _negotiate(self, mine: _Message, summand: Summand | None = None) -> _Outcome | None:
+    def _negotiate(self, mine: RankMessage, summand: Summand | None = None) -> _Outcome | None:
         """Finish the plan, exchange messages, and make the next plan. See Note [Negotiation].
 
         If the ranks have not deferred the same barriers, each makes its own now instead, and nothing is returned.
         Nor is anything after requests have been served.
         """
         while self._plan:
-            self._advance().discard()
+            self._plan.advance().discard()
         barriers, self._deferred_barriers, doing = self._deferred_barriers, [], self.control.doing
         message = mine._replace(deferred=len(barriers), steady=self._steps.steady).encode()
         with self._trace.span("wait", f"for the other ranks in {doing}"):
             received, total = self.control.exchange(message, summand and summand())
         self.negotiations += 1
-        distinct = {data: _Message.decode(data) for data in set(received)}
+        distinct = {data: RankMessage.decode(data) for data in set(received)}
         if len({each.deferred for each in distinct.values()}) > 1:
             for barrier in barriers:
                 barrier()
@@ -428,34 +358,9 @@ class CollectiveScheduler:
         for operation in merge(predictions):
             number, op = divmod(operation, len(Op))
             target = None if operation == END_OF_PASS else self._find(self._targets, number)
-            self._plan.append(_Entry(target, Op(op)))
+            self._plan.append(PlanEntry(target, Op(op)))
 
-    def _advance(self) -> _Entry:
-        """Start the next operation and prefetch. The prefetch goes ahead of a reduction, since compute waits for it."""
-        entry = self._plan[0]  # it stays if there is no memory for it, so that a rank which goes on skips nothing
-        if entry.op.gathers:
-            entry.start()
-        if entry.op is not Op.ALL_GATHER_IN_TURN and entry.target is not None:
-            self._prefetch()
-        entry.start()
-        self._read_ahead()
-        return self._plan.popleft()
-
-    def _prefetch(self) -> None:
-        """Start the next all-gather of this pass."""
-        near = itertools.takewhile(lambda each: each.target is not None, itertools.islice(self._plan, 1, _LOOKAHEAD))
-        for entry in (each for each in near if each.op is Op.ALL_GATHER):
-            entry.start()
-            if not cast(Gatherable, entry.target).tiny:
-                return
-
-    def _read_ahead(self) -> None:
-        """Announce the coming reads of offloaded shards. That takes no device memory, so it may cross passes."""
-        coming = (each.target for each in self._plan if each.target is not None and not each.started)
-        for target in itertools.islice(coming, _READ_AHEAD):
-            target.read_ahead()
-
-    def _mismatch(self, messages: list[_Message]) -> RankError:
+    def _mismatch(self, messages: list[RankMessage]) -> RankError:
         by_call: dict[str, list[int]] = {}
         for rank, message in zip(self.control.world_ranks, messages, strict=True):
             by_call.setdefault(message.call, []).append(rank)

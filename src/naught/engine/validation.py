@@ -111,8 +111,7 @@ def validate(
 
     spec = agree_on(mine, groups.control)
     groups.trace.follow(groups.rank, spec.device)
-    config = spec.config
-    return spec, groups.on(Mesh.of(groups.size, config.pipeline_parallel, config.tensor_parallel, config.replicas))
+    return spec, groups.on(Mesh.configured(groups.size, spec.config))
 
 
 def agree_on(describe: Callable[[], ShardSpec], control: ControlPlane) -> ShardSpec:

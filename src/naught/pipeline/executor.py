@@ -20,8 +20,8 @@ import torch
 from torch import Tensor, nn
 
 from naught import private
+from naught.comm.plan import Op, Schedulable
 from naught.comm.prediction import LONGEST
-from naught.comm.scheduler import Op, Schedulable
 from naught.engine.engine import Engine
 from naught.errors import UsageError
 from naught.patching import Patches

@@ -7,6 +7,7 @@ import os
 import torch
 
 from naught import hardware
+from naught.config import MESH_FIELDS, Config
 from naught.console.progress import Progress
 from naught.errors import ConfigError
 from naught.launcher.failures import MemoryKind
@@ -28,9 +29,9 @@ def start_ranks(request: Request) -> int:
     flags = request.flags
     gpu = hardware.compute_device(flags.get("device"), ()).type == "cuda"
     usable = torch.cuda.device_count() if flags.get("device") in (None, "cuda") else 1
-    split = [flags.get(name, 1) for name in ("pipeline_parallel", "tensor_parallel", "replicas")]
-    ranks = request.ranks or (usable if gpu else split[0] * split[1] * split[2])
-    Mesh.of(ranks, *split)
+    split = Config(**{name: flags.get(name, 1) for name in MESH_FIELDS})
+    ranks = request.ranks or (usable if gpu else split.least_ranks)
+    Mesh.configured(ranks, split)
     if gpu and ranks > usable:
         raise ConfigError(f"There are {ranks} ranks, but each needs a GPU and there are {usable}. Lower --ranks.")
     # A restart keeps all the ranks, since their number is a factor of the program's batch size.

@@ -63,5 +63,5 @@ def planned(job: Job, language: LanguageModel, progress: Progress) -> Job:
         f"{in_bytes(best.memory.peak)} on each rank"
     )
     options = dataclasses.replace(options, micro_batch=best.micro_batch, sharding={**options.sharding, **chosen})
-    data_ranks = job.ranks // (config.tensor_parallel * config.pipeline_parallel)
+    data_ranks = job.ranks // config.ranks_per_batch
     return dataclasses.replace(job, options=options, data_ranks=data_ranks)

@@ -35,7 +35,7 @@ def start_ranks(given: Mapping[str, Any]) -> int:
 
 def launch_of(job: Job) -> Launch:
     config = job.options.config()
-    multiple = config.tensor_parallel * config.pipeline_parallel * config.replicas
+    multiple = config.least_ranks
     return Launch(ranks=job.ranks, gpu=job.gpu, max_restarts=job.options.max_restarts, multiple_of=multiple)
 
 

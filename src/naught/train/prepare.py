@@ -126,7 +126,7 @@ def _resolve(
     file = DeepSpeedFile(options.deepspeed, flags) if options.deepspeed else None
     ranks, gpu, options = _resolve_hardware(options, joined_ranks, file)
     config = options.config()
-    data_ranks = ranks // (config.tensor_parallel * config.pipeline_parallel)
+    data_ranks = ranks // config.ranks_per_batch
     default_batch = 8 if options.model else 16
     if file:
         options = file.resolve(options, data_ranks, default_batch, earlier["fixed"]["batch_size"] if earlier else None)
@@ -233,9 +233,9 @@ def _resolve_hardware(
         return dataclasses.replace(options, sharding=fields)
 
     config = on(joined_ranks or options.ranks).config()
-    together = config.tensor_parallel * config.pipeline_parallel * config.replicas
+    together = config.least_ranks
     ranks = joined_ranks or options.ranks or (max(usable, together) if gpu else together)
-    Mesh.of(ranks, config.pipeline_parallel, config.tensor_parallel, config.replicas)
+    Mesh.configured(ranks, config)
     if gpu and joined_ranks is None and ranks > usable:
         raise ConfigError(f"--ranks is {ranks}, but each rank needs a GPU and there are {usable}. Lower --ranks.")
     return ranks, gpu, on(ranks)

@@ -29,7 +29,7 @@ def print_summary(job: Job, progress: Progress) -> None:
     named += [options.optimizer] * (options.optimizer.lower() != "adamw")
     rate = ", ".join([f"lr {job.lr:.3g}", *named])
     progress.say(f"Steps   {job.steps:,} of {rows} ({epochs:{'.3g' if epochs < 100 else ',.0f'}} epochs), {rate}")
-    mesh = Mesh.of(job.ranks, config.pipeline_parallel, config.tensor_parallel, config.replicas)
+    mesh = Mesh.configured(job.ranks, config)
     progress.say(
         f"Ranks   {mesh} on {'GPU' if job.gpu else 'CPU'}, stage {config.stage}, "
         f"{config.precision or 'the precision of the weights'}"

@@ -30,7 +30,7 @@ from typing import NamedTuple
 import torch
 
 from naught import foreach
-from naught.comm.scheduler import Op, Schedulable
+from naught.comm.plan import Op, Schedulable
 from naught.comm.transport import Contribution, Part
 from naught.layout import Span
 from naught.memory.arena import Resident

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from naught import private
-from naught.comm.scheduler import Op, Schedulable
+from naught.comm.plan import Op, Schedulable
 from naught.errors import UsageError
 from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.unit import State, Unit

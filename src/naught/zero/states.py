@@ -9,7 +9,7 @@ import torch
 
 from naught import private
 from naught.activations.verification import Verifier
-from naught.comm.scheduler import Schedulable
+from naught.comm.plan import Schedulable
 from naught.comm.shared import Shared
 from naught.errors import UsageError
 from naught.zero import full

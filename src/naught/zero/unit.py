@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from naught import private
-from naught.comm.scheduler import Op, Schedulable
+from naught.comm.plan import Op, Schedulable
 from naught.errors import UsageError
 from naught.memory.pool import Pool
 from naught.streams import Pending

@@ -84,10 +84,13 @@ class CollectiveScheduler:
 
     def register(self, targets: Sequence[Schedulable]) -> int:
         """Add a model's units and gradients, the same on all ranks. Return the model's number in the job."""
-        for target, number in zip(targets, self._next_number, strict=False):
-            self._targets[number], self._numbers[target] = target, number
+        self.add_targets(targets)
         self._models += 1
         return next(self._family[0]._next_model)
+
+    def add_targets(self, targets: Sequence[Schedulable]) -> None:
+        for target, number in zip(targets, self._next_number, strict=False):
+            self._targets[number], self._numbers[target] = target, number
 
     def unregister(self, targets: Sequence[Schedulable]) -> None:
         operations = {self._operation(target, op) for target in targets for op in Op}

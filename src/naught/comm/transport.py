@@ -1,11 +1,12 @@
 """Moves weights and gradients between ranks through torch.distributed.
 
-Apart from `submit` and `run`, a transport's methods are work for its stream: call them only from there. A tensor
-group's is the exception, since a split layer has nothing to do until its sum has arrived.
+Apart from `submit` and `run`, a transport's methods are work for its stream: call them only from there. Those of
+tensor, sequence and expert groups are the exception, since a layer has nothing to do until its data has arrived.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -200,11 +201,23 @@ class Transport:
         if self.size > 1:
             incoming = empty.new_empty(sum(expected))
             with self._control.watching():
-                dist.all_to_all_single(incoming, outgoing, expected, sizes, group=self._group)
+                self._all_to_all_bytes(outgoing, sizes, incoming, expected)
         targets = [as_bytes(tensor) for each in receives for tensor in each]
         for target, arrived in zip(targets, incoming.split([len(target) for target in targets]), strict=False):
             target.copy_(arrived)
         self.sent += sum(sizes) - sizes[self._control.rank]
+
+    def all_to_all_rows(self, outgoing: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
+        """Send each rank its count of consecutive rows of a tensor. Return the rows that arrive, by rank."""
+        outgoing, incoming = outgoing.contiguous(), outgoing.new_empty(sum(received), *outgoing.shape[1:])
+        row = math.prod(outgoing.shape[1:]) * outgoing.itemsize
+        sizes, expected = ([count * row for count in side] for side in (sent, received))
+        if self.size == 1:
+            return incoming.copy_(outgoing)
+        with self._control.watching():
+            self._all_to_all_bytes(as_bytes(outgoing.view(-1)), sizes, as_bytes(incoming.view(-1)), expected)
+        self.sent += sum(sizes) - sizes[self.rank]
+        return incoming
 
     def reset_count(self) -> None:
         self.sent = 0
@@ -241,6 +254,11 @@ class Transport:
 
     def _all_to_all_rows(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
         dist.all_to_all_single(incoming, outgoing, group=self._group)
+
+    def _all_to_all_bytes(
+        self, outgoing: torch.Tensor, sizes: list[int], incoming: torch.Tensor, expected: list[int]
+    ) -> None:
+        dist.all_to_all_single(incoming, outgoing, expected, sizes, group=self._group)
 
     def _reduce_rows(self, rows: torch.Tensor, out: torch.Tensor, add: bool) -> None:
         _reduce_scatter(rows[self.rank] if add else out, rows.view(-1), group=self._group)

@@ -64,7 +64,7 @@ class ForwardHooks:
             self.before_pass()
         stack = contextlib.ExitStack()
         self._open.append((module, stack))
-        if root and not self._policy.resident and not self._states.grad_sync.pipelined:
+        if root and (self._states.exchanges or not self._policy.resident) and not self._states.grad_sync.pipelined:
             self._residency.begin_forward(not torch.is_grad_enabled())
             stack.callback(self._end_pass)
         stack.enter_context(self.using(self.needs[module]))

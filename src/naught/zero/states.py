@@ -9,7 +9,7 @@ import torch
 
 from naught import private
 from naught.activations.verification import Verifier
-from naught.comm.plan import Schedulable
+from naught.comm.plan import Exchangeable, Schedulable
 from naught.comm.shared import Shared
 from naught.errors import UsageError
 from naught.zero import full
@@ -42,6 +42,7 @@ class ModelStates:
         self.residency = Residency(self.track_backward, self.policy.config.keep_gathered)
         self.verifier = Verifier()
         self.closed = False
+        self.exchanges = False  # whether a pass has all-to-alls, so that it needs the other ranks at every stage
         self.backward_passes = self.rounds = 0
         self._in_backward = self._in_round = False
         self.offloaded: list[list[torch.Tensor]] = []  # what `naught.offload_states` has moved to the CPU
@@ -60,6 +61,12 @@ class ModelStates:
         scheduled: list[Schedulable] = [*here, *(self.grad_sync.buffers[flat] for flat in flats)]
         self._scheduled += scheduled
         return self.comms.shard.scheduler.register(scheduled)
+
+    def add_exchanges(self, targets: Sequence[Exchangeable]) -> None:
+        """Take on the all-to-alls of the model's passes, the same on all ranks."""
+        self.exchanges = True
+        self._scheduled += targets
+        self.comms.shard.scheduler.add_targets(targets)
 
     def unit_of(self, info: ParamInfo) -> Unit:
         return self._units[info.flat]

@@ -1,6 +1,7 @@
 """chunked_cross_entropy on the virtual GPU: the CPU's result, few launches, and no host wait."""
 
 import copy
+import gc
 from unittest import mock
 
 import pytest
@@ -57,6 +58,29 @@ def test_a_chunk_takes_six_launches_and_the_heads_gradient_one_product(ranks):
     (few,), (many,) = (ranks(1).run(count, chunk, backend="cuda") for chunk in (64, 8))
     assert len(many) - len(few) <= 6 * (16 - 2)
     assert many.count("mm") == 3
+
+
+def use_a_frozen_head(rank):
+    """The bytes that a step leaves for the garbage collector."""
+    model = nn.ModuleDict({"body": nn.Linear(8, 256), "head": nn.Linear(256, 512, bias=False).requires_grad_(False)})
+    optimizer = torch.optim.SGD(model.body.parameters())
+    naught.shard(model.cuda(), optimizer, units=nn.Linear, precision="bf16")
+    gc.collect()
+    gc.disable()
+    try:
+        hidden = model.body(torch.randn(8, 8).cuda())
+        naught.chunked_cross_entropy(hidden, model.head, torch.randint(512, (8,))).backward()
+        optimizer.step()
+        held = torch.cuda.memory_allocated()
+        gc.collect()
+        return held - torch.cuda.memory_allocated()
+    finally:
+        gc.enable()
+        naught.close(model)
+
+
+def test_a_frozen_head_is_freed_without_a_garbage_collection(ranks):
+    assert ranks(2).run(use_a_frozen_head, backend="cuda") == [0, 0]
 
 
 def wrong_label(rank, label):

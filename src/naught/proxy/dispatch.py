@@ -64,12 +64,7 @@ class _Operation:
         return self.sources[id(proxy)]
 
     def with_tensors(self, change: Callable[[Tensor], Any]) -> tuple[Any, dict[str, Any]]:
-        def changed(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [changed(each) for each in value]
-            return change(value) if isinstance(value, Tensor) else value
-
-        return changed(self.args), {name: changed(value) for name, value in self.kwargs.items()}
+        return _changed(self.args, change), {name: _changed(value, change) for name, value in self.kwargs.items()}
 
     def run(self, change: Callable[[Tensor], Any]) -> Any:
         """Call the operator on other tensors. Where it returns one that it has written, return the original."""
@@ -94,6 +89,13 @@ class _Operation:
             args = [row(index, name, value) for name, value in zip(names, self.args, strict=False)]
             kwargs = {name: row(index, name, value) for name, value in self.kwargs.items()}
             yield _Operation(self.operator, args, kwargs, self.together)
+
+
+def _changed(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """Not a closure: one that calls itself is a cycle, which would keep the gathered tensors until a collection."""
+    if isinstance(value, list | tuple):
+        return [_changed(each, change) for each in value]
+    return change(value) if isinstance(value, Tensor) else value
 
 
 @torch.compiler.disable

@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 import naught
+from naught.engine.lookup import engine_of
 from naught.planning.calibration import ProbePredictor, fitted
 from naught.planning.hosts import machine_of
 from naught.planning.language import language_workload
 from naught.planning.probes import probes_for
 from naught.planning.search import Space, estimate
+from naught.planning.staging import staging_bytes
 from naught.planning.states import model_states
 from naught.planning.transformer import Transformer
 from naught.planning.workload import Workload
@@ -83,6 +85,7 @@ def test_model_states_and_traffic_are_the_engines(ranks, tmp_path, size, fields,
         ({"stage": 3, "precision": "bf16"}, "up"),
         ({"stage": 3, "precision": "bf16", "grad_precision": "bf16"}, None),
         ({"stage": 1, "precision": "bf16"}, None),
+        ({"stage": 3, "precision": "bf16", "keep_fp32": ["LayerNorm", "mix"], "state_precision": "bf16"}, None),
         ({"stage": 2, "offload_optimizer": "cpu"}, None),
         ({"stage": 3, "precision": "bf16", "offload_optimizer": "cpu"}, None),
         ({"stage": 3, "precision": "bf16", "offload_optimizer": "disk", "offload_parameters": "cpu"}, "up"),
@@ -107,6 +110,32 @@ def assert_planned(job, folder, fields, kind, frozen, gpu=False):
         )
     if kind != "adafactor":  # whose traffic depends on where each tensor's owner happens to be
         assert estimate(setting).sent == pytest.approx(sum(sent) / size, rel=0.1)
+
+
+def staging(rank, fields):
+    (model, optimizer), tokens = build("adamw", None), torch.arange(512, device="cuda").view(2, 256)
+    naught.shard(model, optimizer, device="cuda", **fields)
+    for _ in range(2):
+        naught.chunked_cross_entropy(model(tokens), model.head, tokens).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    engine = engine_of(model)
+    stores = [*engine.states.stores.by_tier.values(), engine.recompute.checkpoints.store]
+    found = sum(store.gpu_staging for store in stores), sum(store.staging for store in stores)
+    naught.close(model)
+    return found
+
+
+@pytest.mark.parametrize("tier", ["cpu", "disk"])
+@pytest.mark.parametrize("name", ["offload_optimizer", "offload_parameters", "offload_activations"])
+def test_staging_buffers_are_the_engines_on_gpus(ranks, tmp_path, name, tier):
+    fields = {name: tier, "recompute": True} | ({"offload_folder": str(tmp_path)} if tier == "disk" else {})
+    (on_device, on_host), _ = ranks(2).run(staging, fields, backend="cuda")
+    workload = language_workload(build("adamw", None)[0], 256, "adamw", naught.Config(), gpu=True)
+    planned = staging_bytes(Space(workload, machine_of("h100", False, 2), {}, 4, 2).setting(fields), 0)
+    assert planned[1] == pytest.approx(on_host, rel=0.01)
+    # The plan takes each of a store's buffers on the device to be as large as its largest window.
+    assert on_device <= planned[0] <= 2 * on_device
 
 
 def saved_bytes(model, sample):

@@ -17,7 +17,7 @@ from naught import ConfigError
 from naught.cli import main
 from naught.planning.hosts import machine_of
 from naught.planning.language import language_workload
-from naught.planning.machines import known_as
+from naught.planning.machines import HOPPER, known_as
 from naught.planning.plan import Plan
 from naught.planning.search import Space, estimate
 from naught.planning.states import model_states, on_device
@@ -201,6 +201,44 @@ def test_small_products_and_fp32_reach_less_of_a_data_sheet():
 
     assert flops(512, 16) < 0.8 * flops(8192, 16) and flops(8192, 1) < 0.8 * flops(8192, 16) < 989e12
     assert flops(8192, 16, half=False) < 67e12
+
+
+def test_what_changes_the_arithmetic_changes_the_time(command):
+    def seconds(flags):
+        line = "--layers 2 --width 4096 --device h100 --sequence 8192 --micro-batch 1 --json"
+        return command(f"{line} {flags}")["stages"]["3"]["seconds"]
+
+    plain, head, attention = seconds(""), 6 * 8192 * 4096 * 50257, 2 * 3.5 * 2 * 8192**2 * 4096
+    fp32, flash = 1 / 67e12 - 1 / 989e12, (1 / HOPPER.attention - 1 / HOPPER.flash_attention_3) / 989e12
+    assert seconds("--keep-fp32 head") - plain == pytest.approx(head * fp32 / HOPPER.matmul, rel=0.05)
+    assert plain - seconds("--attn-implementation flash_attention_3") == pytest.approx(attention * flash, rel=0.01)
+    assert seconds("--compile") < plain < seconds("--state-precision bf16") < seconds("--state-precision int8")
+
+
+def test_the_command_of_a_plan_trains_what_was_planned(command, tmp_path):
+    saved(tmp_path, "llama")
+    flags = "--optimizer muon --keep-fp32 norm lm_head --attn-implementation eager --compile"
+    plan = command(f"{tmp_path} --device a100 {flags} --json")
+    assert all(f"--{each.strip()}" in plan["best"]["command"] for each in flags.split("--"))
+    adamw = command(f"{tmp_path} --device a100 --keep-fp32 norm lm_head --json")["stages"]["3"]
+    assert plan["stages"]["3"]["optimizer"] < adamw["optimizer"]
+    assert plan["stages"]["3"]["activations"] > adamw["activations"], "eager attention keeps its scores"
+
+
+def test_a_model_with_flash_attention_is_traced_without_a_gpu(tmp_path):
+    saved(tmp_path, "llama")
+    model, sample = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.ones(1, 64, dtype=torch.long)
+    sdpa = naught.plan(model, sample, device="h100", precision="bf16").best
+    model.config._attn_implementation = "flash_attention_2"
+    flash = naught.plan(model, sample, device="h100", precision="bf16").best
+    assert flash.memory == sdpa.memory and flash.seconds < sdpa.seconds
+    assert model.config._attn_implementation == "flash_attention_2"
+
+
+def test_a_lossy_setting_is_offered_where_nothing_else_fits(command):
+    line = "--parameters 3B --layers 4 --device 4090 --host-memory 52GB --micro-batch 1 --batch-size 1 --json"
+    [remedy] = [each for each in command(line)["remedies"] if "changes the result" in each]
+    assert command(f"{line} {remedy.removeprefix('It fits with ').partition(',')[0]}")["best"]["fits"]
 
 
 def test_lora_counts_the_experts_adapters_as_naught_train_makes_them(command, tmp_path):

@@ -15,23 +15,15 @@ from naught.cli.fields import config_flag
 from naught.config import BASE_PRECISIONS, Config
 from naught.console.messages import flag
 from naught.errors import ConfigError
-from naught.planning.machines import KNOWN
+from naught.planning.machines import ATTENTIONS, KNOWN
 from naught.sizes import byte_count, byte_rate, parameter_count
 
 _SHAPE = ("parameters", "layers", "width", "heads", "vocabulary")
 _FIELDS = (
-    *("stage", "precision", "grad_precision", "state_precision", "transport", "recompute", "partition_activations"),
-    *("offload_optimizer", "offload_parameters", "offload_activations"),
-    *(
-        "tensor_parallel",
-        "pipeline_parallel",
-        "replicas",
-        "schedule",
-        "chunks",
-        "round_size",
-        "keep_gathered",
-        "host_copy",
-    ),
+    *("stage", "precision", "keep_fp32", "grad_precision", "state_precision", "transport", "recompute"),
+    *("partition_activations", "offload_optimizer", "offload_parameters", "offload_activations"),
+    *("tensor_parallel", "pipeline_parallel", "replicas"),
+    *("schedule", "chunks", "round_size", "keep_gathered", "host_copy"),
 )
 
 
@@ -85,9 +77,15 @@ _FLAGS: dict[str, list[tuple[str, Any, str, str]]] = {
         ),
         ("micro_batch", _count, "N", "sequences that a rank runs at once (default: searched)"),
         ("tokens", parameter_count, "N", "in the whole run, such as 500M or 2T, to predict how long it takes"),
-        ("optimizer", None, "NAME", "adamw (the default), adam, sgd, sgd-momentum, adagrad, rmsprop or adafactor"),
+        (
+            "optimizer",
+            None,
+            "NAME",
+            "adamw (default), adam, sgd, sgd-momentum, adagrad, rmsprop, adafactor or muon",
+        ),
         ("lora", _number(int, 2**16), "RANK", "freeze the model, and train adapters on its linear layers"),
         ("base_precision", None, "|".join(BASE_PRECISIONS), "quantize the frozen weights of --lora, for QLoRA"),
+        ("attn_implementation", None, "|".join(ATTENTIONS), "the attention kernel (default: sdpa)"),
         ("loss", None, "chunked|whole", "chunked as in naught train (the default), or on the whole logits"),
         (
             "activation_factor",
@@ -115,6 +113,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--model", dest="named", help=argparse.SUPPRESS)  # as `naught train` takes it
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     parser.add_argument("--plot", metavar="FILE", help="draw memory by stage into a .png, .svg or .pdf")
+    parser.add_argument("--compile", action="store_true", help="price the blocks as torch.compile fuses them")
     parser.add_argument("--calibrate", action="store_true", help="first measure this machine's speeds")
     parser.add_argument(
         "--paper",

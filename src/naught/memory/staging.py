@@ -40,6 +40,14 @@ def ceil_block(offset: int) -> int:
     return offset + -offset % BLOCK
 
 
+def slot_size(nbytes: int, device: torch.device) -> int:
+    """The buffer for a window of `nbytes`. Pinned pages cost memory even unused, so those come in several sizes."""
+    size = max(4 * tile_size(device), 1 << (nbytes - 1).bit_length(), BLOCK)
+    while device.type != "cpu" and size // 4 >= max(nbytes, _SMALLEST_PINNED):
+        size //= 4
+    return size
+
+
 def on_page(nbytes: int) -> torch.Tensor:
     """Return zero bytes that start on a page."""
     return mapped(max(nbytes, mmap.PAGESIZE))[:nbytes]
@@ -178,11 +186,9 @@ class Staging:
             return self._links[device]
 
     def pool(self, nbytes: int, device: torch.device) -> _SlotPool:
-        """The slots for a window of `nbytes`. Pinned pages cost memory even unused, so those come in several sizes."""
+        """The slots for a window of `nbytes`."""
         self.check()
-        size = max(4 * tile_size(device), 1 << (nbytes - 1).bit_length(), BLOCK)
-        while device.type != "cpu" and size // 4 >= max(nbytes, _SMALLEST_PINNED):
-            size //= 4
+        size = slot_size(nbytes, device)
         with self.lock:
             if (size, device) not in self._pools:
                 self._pools[size, device] = _SlotPool(size, None if device.type == "cpu" else self.link(device))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,10 @@ from naught.weights.quantizing import quantize_base
 
 _SHAPE = ("parameters", "layers", "width", "heads", "vocabulary")
 _MACHINE = ("devices", "per_host", "memory", "host_memory", "disk", "network")
+_IN_TRAIN = {  # the optimizers that `naught train` has no name for
+    **{name.lower(): {"optimizer": f"torch.optim.{name}"} for name in ("Adam", "Adagrad", "RMSprop")},
+    "sgd-momentum": {"optimizer": "sgd", "optimizer_args": "momentum=0.9"},
+}
 _SEQUENCE = 1024
 _ROWS = 4  # for each device, where neither a batch nor a micro-batch is given
 
@@ -41,8 +46,13 @@ def plan_for(given: Mapping[str, Any]) -> Plan:
     defaults = _paper_precisions(given, kind) if given.get("paper") else {"precision": usual_precision(kind)}
     fields = {**defaults, **{key: value for key, value in given.items() if key in known}}
     config = trace_config(fields)
-    machine = machine_of(kind, config.precision != "fp32", **{key: given.get(key) for key in _MACHINE})
+    attention, hardware = given.get("attn_implementation", "sdpa"), {key: given.get(key) for key in _MACHINE}
+    machine = machine_of(kind, config.precision != "fp32", **hardware, attention=attention)
+    if attention == "eager" and not name:
+        raise ConfigError("--attn-implementation eager is for a named model. Give one, or leave the flag out.")
     model: Any = skeleton_of(name) if name else transformer_of(*map(given.get, _SHAPE))
+    if attention == "eager":
+        model.set_attn_implementation(attention)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) if name else None
     context = context if context and context > 0 else None
     sequence = given.get("sequence") or min(_SEQUENCE, context or _SEQUENCE)
@@ -61,10 +71,19 @@ def plan_for(given: Mapping[str, Any]) -> Plan:
     workload.paper_accounting = bool(given.get("paper"))
     if "activation_factor" in given:
         workload.assume_kept(given["activation_factor"])
+    if given.get("compile"):
+        workload.assume_compiled()
     machine = calibrated(machine, kind, workload) if given.get("calibrate") else machine
     batch_size = given.get("batch_size") or machine.devices * given.get("micro_batch", _ROWS)
     flags = {"model": name or "MODEL", "data": "FILE", "sequence": sequence}
-    flags |= {key: given[key] for key in ("lora", "base_precision") if key in given}
+    flags |= {key: given[key] for key in ("lora", "base_precision", "attn_implementation", "compile") if key in given}
+    if (optimizer := given.get("optimizer", "adamw").lower()) != "adamw":
+        flags |= _IN_TRAIN.get(optimizer, {"optimizer": optimizer})
     space = Space(workload, machine, fields, batch_size, given.get("micro_batch"))
     plan = plan_of(space, name or f"a plain decoder, {model.title}", as_flags(flags))
-    return dataclasses.replace(plan, tokens=given.get("tokens"))
+    remedies = list(plan.remedies)
+    if remedies and name and "lora" in given and not given.keys() & {"base_precision", "paper", "calibrate"}:
+        with contextlib.suppress(ConfigError):  # bitsandbytes may be missing, or the model quantized already
+            if plan_for({**given, "base_precision": "nf4"}).best:
+                remedies.insert(-1, "It fits with --base-precision nf4, which changes the result.")
+    return dataclasses.replace(plan, remedies=remedies, tokens=given.get("tokens"))

@@ -17,6 +17,7 @@ from naught.planning.hosts import device_kind, machine_of, whole_number
 from naught.planning.machines import Machine
 from naught.planning.plan import Plan, plan_of
 from naught.planning.search import UNSEARCHED, Space
+from naught.planning.tracing import attention_of
 from naught.planning.workload import Workload
 from naught.quantized import packing
 from naught.zero.policy import DTYPES
@@ -87,7 +88,7 @@ def plan(
     config, rows = trace_config(fields), len(batched[0])
     kind = device_kind(device, whole_number(devices, "devices", MOST_ROWS), memory)
     half = config.precision != "fp32" and (bool(config.precision) or any(p.itemsize == 2 for p in model.parameters()))
-    machine = machine_of(kind, half, devices, per_host, memory, host_memory, disk, network)
+    machine = machine_of(kind, half, devices, per_host, memory, host_memory, disk, network, attention_of(model))
     whole_number(batch_size, "batch_size", MOST_ROWS), whole_number(micro_batch, "micro_batch", MOST_ROWS)
     if batch_size is None:
         micro_batch = micro_batch or rows

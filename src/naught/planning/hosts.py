@@ -56,8 +56,9 @@ def machine_of(
     host_memory: Any = None,
     disk: Any = None,
     network: Any = None,
+    attention: str = "sdpa",
 ) -> Machine:
-    """`network` is the speed of a whole host's link."""
+    """`network` is the speed of a whole host's link, and `attention` is transformers' name of a kernel."""
     devices, per_host = whole_number(devices, "devices", MOST_DEVICES), whole_number(per_host, "per_host", MOST_DEVICES)
     memory = memory if memory is None else byte_count(memory, "memory")
     host_memory = host_memory if host_memory is None else byte_count(host_memory, "host_memory")
@@ -84,7 +85,7 @@ def machine_of(
         per_host = per_host or next(n for n in range(sheet.per_host, 0, -1) if devices % n == 0 or n > devices)
         memory = memory or (sheet.memory * 10**9 if kind else None)
         host_memory = host_memory or (memory and _HOST_MEMORY * memory * min(devices, per_host))
-        speeds, share = sheet.speeds(half), sheet.network * 1e9
+        speeds, share = sheet.speeds(half, attention), sheet.network * 1e9
         peak = sheet.peak(half) if known_as(name) else None
     return Machine(
         name=name,

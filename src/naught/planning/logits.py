@@ -21,12 +21,13 @@ class Logits:
         tokens, (classes, width), size = rows * self.sequence, self.head.weight.shape, dtype.itemsize
         classes, learns = -(-classes // tensor), self.head.weight.requires_grad
         product, matrix = 2 * tokens * classes * width, classes * width
-        costs = {"operators": 20, "sums": 1, "summed": 8 * tokens * tensor}
+        costs: dict[str, float] = {"operators": 20, "sums": 1, "summed": 8 * tokens * tensor}
         if not self.chunked:
             # The log-probabilities in fp32, and in backward their gradient and that of the logits.
             working = max((8 if tensor == 1 else 12) * tokens * classes, matrix * size * learns)
             memory = {"kept": 4 * tokens * classes, "working": working, "moved": 12 * tokens * classes}
-            return {**costs, **memory, "matmul": product, "matmul_backward": product * (1 + learns)}
+            products = {"matmul": product, "matmul_backward": product * (1 + learns), "wide": product * (size > 2)}
+            return costs | memory | products
         widens = learns and size < 4
         chunk, group, tile = chunking(tokens, classes, width, widens, device)
         logits, in_fp32 = group * classes * size, (size < 4) * 4 * chunk * classes
@@ -42,4 +43,5 @@ class Logits:
             "working": working,
             "moved": 12 * tokens * classes,
             "matmul": product * (2 + learns),
+            "wide": product * (2 + learns) * (size > 2),
         }

@@ -16,12 +16,16 @@ class Efficiency(NamedTuple):
     """The fractions of a data sheet's TFLOPS that large matrix products and attention reach."""
 
     matmul: float
-    attention: float
+    attention: float  # any fused kernel, also with a mask
+    flash_attention_2: float
+    flash_attention_3: float
 
 
-# Fitted to other systems' runs on A100s and H100s, by benchmarks/plan_published.py. The older and the smaller GPUs are
-# assumed to be like the first, and the newer ones like the second.
-AMPERE, HOPPER = Efficiency(0.72, 0.32), Efficiency(0.61, 0.18)
+# The first two are fitted to other systems' runs on A100s and H100s, by benchmarks/plan_published.py. The others are
+# about what FlashAttention's authors report. Older GPUs are taken to be like an A100, and newer ones like an H100.
+AMPERE, HOPPER = Efficiency(0.72, 0.32, 0.55, 0.55), Efficiency(0.61, 0.18, 0.33, 0.55)
+GEFORCE = AMPERE._replace(matmul=0.95, flash_attention_2=0.85)  # its rate with fp32 sums is halved, and easy to reach
+ATTENTIONS = ("sdpa", "eager", "flash_attention_2", "flash_attention_3")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,7 @@ class Speeds:
     host: float = 20e9  # bytes between a GPU and its host
     host_update: float = 10e9
     disk: float = 1e9
+    fp32: float | None = None  # the rate of those products that are not in 16 bits, if it is not `matmul`
     operand: float = 0  # seconds for each byte that a matrix product reads or writes, which slows the small ones
 
 
@@ -63,12 +68,14 @@ class DataSheet(NamedTuple):
     def peak(self, half: bool) -> float:
         return (self.tflops if half else self.fp32) * 1e12
 
-    def speeds(self, half: bool) -> Speeds:
+    def speeds(self, half: bool, attention: str = "sdpa") -> Speeds:
         flops, memory = self.peak(half), self.bandwidth * 1e9 * _BANDWIDTH
-        link = self.link * 1e9 * _BANDWIDTH
+        link, reached = self.link * 1e9 * _BANDWIDTH, self.efficiency
+        kernel = getattr(reached, attention) if attention in ATTENTIONS[2:] else reached.attention
         return Speeds(
-            **{"matmul": flops * self.efficiency.matmul, "attention": flops * self.efficiency.attention},
-            **{"memory": memory, "accumulate": memory / 4, "update": memory / 3, "operand": 1 / memory},
+            fp32=self.peak(False) * reached.matmul if half else None,
+            **{"matmul": flops * reached.matmul, "attention": flops * kernel},
+            **{"memory": memory, "accumulate": memory / 2.5, "update": memory / 3, "operand": 1 / memory},
             **{"gather": link, "reduce": link, "shared_reduce": link},
             **{"operator": 5e-6, "unit": 1e-4, "latency": 5e-5, "sum": 5e-5, "handover": 1e-3},
         )
@@ -92,8 +99,8 @@ KNOWN = {  # A name without "pcie" is the SXM module, where there is one.
     "h200": DataSheet(141, 989, 67, 4800, 450, network=50, efficiency=HOPPER),
     "b200": DataSheet(180, 2250, 75, 7700, 900, network=50, efficiency=HOPPER),
     "mi300x": DataSheet(192, 1307, 163, 5300, 448, network=50, efficiency=HOPPER),
-    "rtx3090": DataSheet(24, 71, 35.6, 936, 12, per_host=4, network=0.3),
-    "rtx4090": DataSheet(24, 165, 82.6, 1008, 12, per_host=4, network=0.3),
+    "rtx3090": DataSheet(24, 71, 35.6, 936, 12, per_host=4, network=0.3, efficiency=GEFORCE),
+    "rtx4090": DataSheet(24, 165, 82.6, 1008, 12, per_host=4, network=0.3, efficiency=GEFORCE),
 }
 ASSUMED = "a100"  # for devices that are not named
 

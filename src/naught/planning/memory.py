@@ -11,9 +11,8 @@ import torch
 
 from naught.engine.building import TINY_UNIT
 from naught.layout import Layout
-from naught.memory.staging import SLOTS
-from naught.memory.store import tile_size
 from naught.planning.setting import Setting
+from naught.planning.staging import staging_bytes
 from naught.planning.states import States, model_states, on_device
 
 KINDS = ("parameters", "gradients", "optimizer", "activations", "logits", "buffers", "runtime")
@@ -36,7 +35,7 @@ class Memory:
     activations: int
     logits: int
     buffers: int  # gathered units, unreduced gradients, send buffers and staging buffers
-    runtime: int  # the process or the CUDA context, and the allocator's fragmentation
+    runtime: int  # the process or the CUDA context, and the allocator's fragmentation and cache
     host: int
     disk: int
     most_activations: int  # on any device at any moment, which need not be the peak's
@@ -86,7 +85,7 @@ class _RankMemory:
 
     def __init__(self, setting: Setting, rank: int, states: States) -> None:
         self.setting, self.config, self.policy, self.states = setting, setting.config, setting.policy, states
-        self.made = made = setting.arrangement
+        self.rank, self.made = rank, (made := setting.arrangement)
         self.flats, self.device = made.flats[rank], setting.workload.device
         self.own = np.arange(rank, made.chunks, self.config.pipeline_parallel)
         self.here = made.chunk % self.config.pipeline_parallel == rank
@@ -106,10 +105,14 @@ class _RankMemory:
             tiers[tier] += nbytes
         checkpoints, kept_in = self._most(setting.checkpoints).max(), setting.tier(config.offload_activations)
         tiers[kept_in] += checkpoints
-        activations, logits, gradients, most = self._short_lived()
-        staging, host_staging = self._staging()
+        send = self._send_buffer()
+        activations, logits, gradients, most, reducing = self._short_lived()
+        # A GPU has the send buffer only during a reduction, but the allocator keeps it for that stream in between.
+        cached = min(send, max(0, activations + logits + gradients - reducing)) * gpu
+        staging, host_staging = staging_bytes(setting, self.rank)
         # A CPU keeps the update's scratch memory. A GPU's allocator takes it from what backward has freed.
         scratch = max(0, self._update_scratch() - (activations + logits + gradients) * gpu)
+        cached = min(send, cached + scratch) * gpu
         fragmentation = _FRAGMENTATION[self.device.type] * (activations + logits + gradients)
         if not gpu:
             fragmentation += _RECOMPUTE_FRAGMENTATION * self._most(setting.costs.kept * setting.recomputed).max()
@@ -117,15 +120,18 @@ class _RankMemory:
             **{kind: self.states[kind, "device"] for kind in KINDS[:3]},
             activations=round(activations + checkpoints * (kept_in == "device")),
             logits=round(logits),
-            buffers=round(gradients + self._pool() + self._send_buffers() + scratch + staging),
-            runtime=round(fixed_runtime(gpu) + fragmentation),
+            buffers=round(gradients + self._pool() + send - cached + self._sum_buffers() + scratch + staging),
+            runtime=round(fixed_runtime(gpu) + fragmentation + cached),
             host=round(tiers["cpu"] + host_staging + _PROCESS) * gpu,
             disk=round(tiers["disk"]),
             most_activations=round(most + checkpoints * (kept_in == "device")),
         )
 
-    def _short_lived(self) -> tuple[float, float, float, float]:
-        """Activations, logits, and gradients with gathered weights, at the moment of backward when their sum peaks."""
+    def _short_lived(self) -> tuple[float, float, float, float, float]:
+        """Activations, logits, and gradients with gathered weights, at the moment of backward when their sum peaks.
+
+        Then the most activations at any moment, and the most that all three are as a reduction starts.
+        """
         setting, made, costs = self.setting, self.made, self.setting.costs
         recomputed = setting.recomputed
         kept = costs.kept * ~recomputed
@@ -136,7 +142,10 @@ class _RankMemory:
             others = (setting.largest_round - 1) * (np.minimum(before, kept[:-1].sum()) + costs.inputs.max())
         activations = others + before + costs.working
         activations += recomputed * (costs.kept + fetched)
-        gradients, logits = made.gradients + made.waiting + self._reducing(), np.zeros(len(kept))
+        waiting = made.waiting * (not setting.in_rounds)  # a round accumulates a tied weight's gradients as they come
+        gradients, logits = made.gradients + waiting + self._reducing(2), np.zeros(len(kept))
+        done = others + before - kept + costs.inputs * 2 + made.gradients + np.minimum(waiting, np.roll(waiting, 1))
+        reducing = ((done + self._reducing(1) + self._gathered()) * (made.trained > 0))[self.here].max()
         gradients -= np.minimum(costs.kept + costs.working, made.gradients) / 2  # a block's replace its activations
         if setting.workload.logits is not None:
             logits[-1], gradients[-1] = costs.kept[-1] + costs.working[-1], 0
@@ -149,10 +158,10 @@ class _RankMemory:
         # The logits are reported in full even if the peak comes later, when other tensors have taken their place.
         logit_bytes = logits[self.here].max()
         shown = min(activations, total - logit_bytes)
-        return shown, logit_bytes, total - logit_bytes - shown, activations
+        return shown, logit_bytes, total - logit_bytes - shown, activations, reducing
 
-    def _reducing(self) -> np.ndarray:
-        """The gradients of the previous two units of backward, whose reductions may still be running."""
+    def _reducing(self, units: int) -> np.ndarray:
+        """The gradients of the previous one or two units of backward, whose reductions may still be running."""
         made, reducing = self.made, np.zeros(len(self.made.chunk))
         held = self.setting.by_rounds or self.setting.in_rounds
         held |= self.policy.accumulates_locally and self.setting.passes > 1
@@ -161,7 +170,7 @@ class _RankMemory:
             complete = np.flatnonzero(made.trained)
             sizes = np.concatenate([made.gradients[complete], [0, 0]])
             later = np.searchsorted(complete, np.arange(len(reducing)), "right")
-            reducing = sizes[later] + sizes[later + 1]
+            reducing = sizes[later] + sizes[later + 1] * (units > 1)
         return reducing
 
     def _gathered(self) -> np.ndarray:
@@ -201,7 +210,7 @@ class _RankMemory:
             total, lent = total + more * flat.nbytes, lent + more
         return sums + min(total + self.config.keep_gathered, max(total, made.weights.sum()))
 
-    def _send_buffers(self) -> float:
+    def _send_buffer(self) -> float:
         """The transports' buffers: a row for each rank, as wide as the largest reduce-scatter."""
         policy, total = self.policy, 0.0
         if policy.ranks > 1:
@@ -212,9 +221,12 @@ class _RankMemory:
                 total += policy.gradient_dtype(torch.float32).itemsize * columns * policy.ranks
             else:  # and a receive buffer, or in shared memory a second send buffer
                 total += 4 * columns * (2 * policy.ranks - (not policy.shared))
-        if self.config.tensor_parallel > 1:
-            total += 2 * (self.setting.costs.summed / np.maximum(1, self.setting.costs.sums)).max()
         return total
+
+    def _sum_buffers(self) -> float:
+        """The copies that a tensor group's all-reduce makes."""
+        costs = self.setting.costs
+        return 2 * (costs.summed / np.maximum(1, costs.sums)).max() * (self.config.tensor_parallel > 1)
 
     def _update_scratch(self) -> float:
         """The unscaled gradients and decoded state of one call of the optimizer, or its full tensors' temporaries."""
@@ -227,14 +239,3 @@ class _RankMemory:
         rounded = max((state.per_element - state.exact for _, state in pairs if state), default=0)
         decoded = (4 * rounded + _DECODING[self.config.state_precision]) * (self.config.state_precision != "fp32")
         return (4 + decoded * bool(rounded)) * min(trained, policy.update_size) + 4 * 4 * largest
-
-    def _staging(self) -> tuple[int, int]:
-        """The bytes of the stores' buffers on the device, and on a GPU's host."""
-        config, tier, cpu = self.config, self.setting.tier, torch.device("cpu")
-        states = {tier(config.offload_optimizer), "device" if self.policy.resident else tier(config.offload_parameters)}
-        tile, slots = 4 * tile_size(self.device), SLOTS[self.device.type]
-        # A disk that keeps up leaves about half of a CPU's buffers untouched, and those take no memory.
-        nbytes = len(states - {"device"}) * slots * tile // (1 if self.setting.machine.gpu else 2)
-        if tier(config.offload_activations) != "device":
-            nbytes += slots * (tile if self.setting.machine.gpu else min(tile, int(self.setting.checkpoints.max())))
-        return nbytes, nbytes + ("disk" in states) * SLOTS["cpu"] * 4 * tile_size(cpu)

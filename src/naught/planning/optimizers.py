@@ -25,6 +25,7 @@ NAMED: Mapping[str, tuple[type, dict[str, Any]]] = {
     "adagrad": (torch.optim.Adagrad, {}),
     "rmsprop": (torch.optim.RMSprop, {}),
     "adafactor": (torch.optim.Adafactor, {}),
+    "muon": (torch.optim.Muon, {}),
 }
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)  # the probe's dimensions, so that a state's size shows which of them it spans
 
@@ -37,14 +38,25 @@ class StateSize(NamedTuple):
     exact: int = 0  # those of `per_element` that `state_precision` does not round
 
 
+def hidden_matrices(model: Any) -> set[nn.Parameter]:
+    """The matrices that Muon is for: neither embeddings nor the head."""
+    outer = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    outer += filter(None, [model.get_output_embeddings()] if hasattr(model, "get_output_embeddings") else [])
+    return {each for each in model.parameters() if each.ndim == 2} - {p for each in outer for p in each.parameters()}
+
+
 def states_of(model: nn.Module, given: Any, elementwise: bool | None) -> dict[int, StateSize]:
     """By the id of each parameter that is updated. `given` is a name, an optimizer or a list of optimizers."""
     if isinstance(given, str):
         if given.lower() not in NAMED:
             raise ConfigError(f"There is no optimizer {given!r}. Choose one of {', '.join(NAMED)}.")
         named, settings = NAMED[given.lower()]
-        optimizer = named([torch.zeros(1)], **settings)
-        members = [(optimizer, {**optimizer.param_groups[0], "params": list(model.parameters())})]
+        own = hidden_matrices(model) if named is torch.optim.Muon else set(model.parameters())
+        first, rest = named([torch.zeros(1, 1)], **settings), torch.optim.AdamW([torch.zeros(1)])
+        members = [
+            (each, {**each.param_groups[0], "params": [p for p in model.parameters() if (p in own) == (each is first)]})
+            for each in (first, rest)
+        ]
     else:
         members = [
             (each, g) for each in listed(given, torch.optim.Optimizer, "The optimizer") for g in each.param_groups

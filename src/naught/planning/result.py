@@ -10,12 +10,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from naught.config import Config
+from naught.console.messages import flag
 from naught.errors import ConfigError
 from naught.planning.memory import needed, peak_memory
 from naught.planning.search import FOLDER, UNSEARCHED, Estimate, Space
 from naught.sizes import in_bytes
 
 _ROUND_UP = 1.005  # so that a size is still enough once it is rounded to three digits
+_LOSSY = (  # what a search never chooses, from the least change of the result to the most
+    {"grad_precision": "bf16"},
+    {"state_precision": "bf16"},
+    {"state_precision": "int8"},
+    {"state_precision": "int8", "grad_precision": "bf16"},
+)
 _DOUBLINGS = 14  # of the number of devices, tried until a configuration fits
 
 
@@ -30,8 +37,8 @@ def as_flags(fields: Mapping[str, Any]) -> list[str]:
     words = []
     for name, value in fields.items():
         if name != "offload_folder" or value != FOLDER:  # the command has a folder of its own
-            text = json.dumps(value) if isinstance(value, Mapping) else str(value)
-            words += ["--" + name.replace("_", "-"), *[text] * (value is not True)]
+            values = value if isinstance(value, tuple) else [value] * (value is not True)
+            words += [flag(name), *(json.dumps(each) if isinstance(each, Mapping) else str(each) for each in values)]
     return words
 
 
@@ -151,6 +158,10 @@ def remedies(space: Space) -> Iterator[str]:
         per_host = machine.per_host if devices <= machine.per_host or devices % machine.per_host == 0 else machine.local
         if replace(space, machine=machine.replace(devices=devices, per_host=per_host)).any_fit():
             yield f"It fits on {devices:,} devices" + f", {per_host} on each host" * (devices > per_host) + "."
+            break
+    for lossy in _LOSSY if not space.workload.paper_accounting else ():
+        if not lossy.keys() & space.fixed.keys() and replace(space, fixed={**space.fixed, **lossy}).any_fit():
+            yield f"It fits with {shlex.join(as_flags(lossy))}, which changes the result."
             break
     if least := space.least_memory():
         yield f"It fits on devices of {in_bytes(least * _ROUND_UP)}."

@@ -21,6 +21,10 @@ from naught.planning.setting import Setting
 from naught.planning.states import model_states
 from naught.planning.tracing import Segment
 
+# The bytes that decoding and encoding one value of optimizer state read and write, summed over the kernels.
+_CODING = {"bf16": 28, "int8": 92}
+_UPDATE_TRAFFIC = 3  # the bytes that an update reads and writes, for each of `update_bytes`
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -35,7 +39,8 @@ def compute_seconds(costs: Segment, speeds: Speeds) -> tuple[np.ndarray, np.ndar
         costs.attention / speeds.attention,
         costs.moved / speeds.memory + costs.operators * speeds.operator,
     )
-    products = costs.matmul / speeds.matmul + costs.operands * speeds.operand
+    products = (costs.matmul - costs.wide) / speeds.matmul + costs.wide / (speeds.fp32 or speeds.matmul)
+    products += costs.operands * speeds.operand
     backward = products * costs.matmul_backward / np.maximum(costs.matmul, 1)
     return products + attention + rest, backward + 2.5 * attention + 1.5 * rest
 
@@ -49,6 +54,21 @@ def update_bytes(setting: Setting, rank: int = 0) -> float:
         if flat.trainable
     )
     return trained / ranks + sum(nbytes for (kind, _), nbytes in states.items() if kind == "optimizer")
+
+
+def coding_bytes(setting: Setting) -> float:
+    """The memory traffic that `state_precision` adds to the update, on the first pipeline rank."""
+    if setting.config.state_precision == "fp32":
+        return 0
+    values = sum(
+        count * size * (state.per_element - state.exact)
+        for flat, count in setting.arrangement.flats[0].items()
+        for size, state in zip(flat.sizes, flat.states, strict=True)
+        if state is not None
+    )
+    # The optimizer itself reads and writes fp32, which `update_bytes` has only at its stored size.
+    each = _CODING[setting.config.state_precision] + 8
+    return values * each / (setting.policy.ranks if setting.config.stage else 1)
 
 
 class Step:
@@ -117,7 +137,8 @@ class Step:
         """
         config, policy, machine = self.config, self.policy, self.machine
         updated, owners = update_bytes(self.setting), policy.ranks if config.stage else 1
-        seconds = updated / (self.speeds.update if policy.update_device == policy.device else self.speeds.host_update)
+        speed = self.speeds.update if policy.update_device == policy.device else self.speeds.host_update
+        seconds = computing = (updated + coding_bytes(self.setting) / _UPDATE_TRAFFIC) / speed
         trained = sum(flat.nbytes * count for flat, count in self.made.flats[0].items() if flat.trainable)
         whole = self._by_rank(self.trained)[0] * self.gradient
         if self.setting.tier(config.offload_optimizer) == "disk":
@@ -125,7 +146,7 @@ class Step:
         seconds += trained / owners / self.speeds.host * (policy.update_device != policy.device)
         if can_overlap(policy) and self.made.cut is None:
             # It runs beside the first round's forward pass. On a CPU that hides the disk alone.
-            hidden = seconds if machine.gpu else seconds - updated / self.speeds.update
+            hidden = seconds if machine.gpu else seconds - computing
             together = self.setting.passes if at_best else self.setting.largest_round
             seconds -= min(hidden, self.forward[0] * together) * (1 - 1 / self.units[0])
         if config.stage == 0:
@@ -133,9 +154,10 @@ class Step:
         else:
             sent = trained * (self.kept - 1 / policy.ranks)
             gathered = trained * (self.kept > 1 / policy.ranks)
-        seconds += self._transfer(
-            gathered, self._by_rank(self.units)[0], levels="both" if self.kept == 1 else "between"
-        )
+        gather = self._transfer(gathered, self._by_rank(self.units)[0], levels="both" if self.kept == 1 else "between")
+        if machine.gpu and config.stage and self.made.cut is None:  # a unit's next forward waits for its own alone
+            gather -= min(gather, self.forward[0]) * (1 - 1 / self.units[0])
+        seconds += gather
         if any(kept and kept.total is not None for flat in self.made.flats[0] for kept in flat.states):
             # Gradients and masters go to each tensor's owner, and the masters come back.
             exchanged = 3 * 4 * self._by_rank(self.trained)[0] / owners * (config.stage > 0)

@@ -13,7 +13,7 @@ import contextlib
 import logging
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -28,12 +28,13 @@ from naught import private
 from naught.errors import ConfigError, NaughtError
 from naught.quantized import packed_linear
 from naught.tensor.plan import TensorPlan
-from naught.zero.policy import is_real
+from naught.zero.precision import Casts, Dtypes
 from naught.zero.scopes import Scope
 
 ROWS, SPLIT = 1, 2  # the marks of Note [Amounts]
 _LARGEST_REAL = 2**26  # bytes
 _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_POWER_TEMPORARIES = 3  # that the backward of x ** 2 holds besides one gradient, each as large as x
 _LOOKUPS = ("embedding", "index", "index_select", "gather")
 
 
@@ -47,12 +48,15 @@ class Segment:
     module: nn.Module | None
     kept: np.ndarray = field(default_factory=_zeros)  # bytes saved for backward
     working: np.ndarray = field(default_factory=_zeros)  # bytes of temporaries, at the peak of either pass
+    norming: np.ndarray = field(default_factory=_zeros)  # all its bytes in the backward of its last hand-written norm
     inputs: np.ndarray = field(default_factory=_zeros)  # bytes that recomputation would keep in their place
     matmul: np.ndarray = field(default_factory=_zeros)  # operations
     matmul_backward: np.ndarray = field(default_factory=_zeros)
+    wide: np.ndarray = field(default_factory=_zeros)  # those of `matmul` that are not in 16 bits
     operands: np.ndarray = field(default_factory=_zeros)  # bytes that the matrix products read and write
     attention: np.ndarray = field(default_factory=_zeros)
     moved: np.ndarray = field(default_factory=_zeros)  # bytes that the other operators read and write
+    fused: np.ndarray = field(default_factory=_zeros)  # what is left of those once a compiler has fused them
     operators: np.ndarray = field(default_factory=_zeros)
     summed: np.ndarray = field(default_factory=_zeros)  # bytes of tensor-parallel all-reduces
     sums: np.ndarray = field(default_factory=_zeros)  # their number
@@ -66,6 +70,8 @@ class _Storage:
     marks: int
     producer: Segment | None  # None for what was there before the pass
     checkpointed: bool = False
+    from_product: bool = False  # made by a matrix product or attention, which no compiler fuses with other operators
+    crossed: bool = False  # counted in `fused`
 
 
 def _tensors(values: Any) -> list[Tensor]:
@@ -136,10 +142,15 @@ class _Tracer:
             self.register(tensor, marks, segment)
         segment.operators[0] += 1
         name = private.operator_name(func)
+        if name == "pow" and marks & ROWS and inputs[0].requires_grad:
+            segment.norming = self._live + _POWER_TEMPORARIES * outputs[0].nbytes * np.eye(4)[marks]
+        product = "scaled_dot_product" in name or "grouped_mm" in name or func.overloadpacket in flop_registry
+        if not func.is_view and "empty" not in name and name != "_unsafe_view":
+            self._count_bytes([] if name in _LOOKUPS else inputs, outputs, product, "scaled_dot_product" in name)
         if "scaled_dot_product" in name:
             causal = kwargs.get("is_causal") or any(each is True for each in args)
             segment.attention[marks] += args[0].numel() * args[1].shape[-2] * (2 if causal else 4)
-        elif "grouped_mm" in name or func.overloadpacket in flop_registry:
+        elif product:
             if "grouped_mm" in name:
                 operations = 2 * outputs[0].numel() * args[0].shape[-1]
             else:
@@ -147,12 +158,24 @@ class _Tracer:
             differentiable = sum(each.requires_grad and each.ndim > 1 for each in inputs) * torch.is_grad_enabled()
             segment.matmul[marks] += operations
             segment.matmul_backward[marks] += operations * min(2, differentiable)
-            for tensor in inputs + outputs:
-                segment.operands[self._of(tensor).marks] += min(tensor.nbytes, self._of(tensor).nbytes)
-        elif not func.is_view and "empty" not in name and name != "_unsafe_view":
-            for tensor in outputs if name in _LOOKUPS else inputs + outputs:
-                segment.moved[self._of(tensor).marks] += min(tensor.nbytes, self._of(tensor).nbytes)
+            segment.wide[marks] += operations * (outputs[0].itemsize > 2)
         return result
+
+    def _count_bytes(self, inputs: list[Tensor], outputs: list[Tensor], product: bool, attention: bool) -> None:
+        """Fused operators touch memory only for what they take from a product or another segment, or give to one."""
+        segment = self.segments[-1]
+        for tensor in outputs:
+            self._of(tensor).from_product = product
+        for tensor in inputs + outputs:
+            storage = self._of(tensor)
+            nbytes = min(tensor.nbytes, storage.nbytes)
+            if not attention:
+                (segment.operands if product else segment.moved)[storage.marks] += nbytes
+            if not storage.marks & ROWS:  # a weight that is dequantized, say
+                segment.fused[storage.marks] += nbytes * (not product)
+            elif not storage.crossed and (storage.from_product != product or storage.producer is not segment):
+                segment.fused[storage.marks] += storage.nbytes
+                storage.crossed = True
 
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         if private.operator_name(func) == "_grouped_mm" and (args[0].ndim, args[1].ndim) == (2, 3):
@@ -213,9 +236,9 @@ class _Caller(nn.Module):
         return self.run(self.model, sample)
 
 
-def _cast(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Cast the inputs of a layer with 16-bit weights, as the engine does."""
-    return tuple(each.to(dtype) if isinstance(each, Tensor) and is_real(each.dtype) else each for each in args)
+def attention_of(model: nn.Module) -> str:
+    """The name of a transformers model's attention kernel, and "sdpa" for any other model."""
+    return getattr(getattr(model, "config", None), "_attn_implementation", None) or "sdpa"
 
 
 @contextlib.contextmanager
@@ -223,26 +246,27 @@ def _hooked(
     tracer: _Tracer,
     model: nn.Module,
     leaf_modules: Sequence[Scope],
-    dtypes: Mapping[int, torch.dtype],
+    dtypes: Dtypes,
     plan: TensorPlan | None,
 ) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         log = logging.getLogger(type(tracer.fake).__module__)  # it would print each error that it raises
         undo.callback(log.setLevel, log.level)
         log.setLevel(logging.CRITICAL)
+        if (attention := attention_of(model)) not in ("sdpa", "eager"):  # it needs a GPU, and keeps what SDPA keeps
+            undo.callback(setattr, model.config, "_attn_implementation", attention)
+            setattr(model.config, "_attn_implementation", "sdpa")  # noqa: B010
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
             if packed := packed_linear(module):
                 undo.callback(setattr, module, "forward", packed)
                 vars(module)["forward"] = packed.traced
-            own = [dtypes[id(each)] for each in module.parameters(recurse=False)]
-            if own and is_real(own[0]) and own[0].itemsize == 2 and next(module.children(), None) is None:
-                undo.enter_context(module.register_forward_pre_hook(partial(_cast, own[0])))
             if plan is not None and module in plan.styles and not plan.styles[module].opens:
                 undo.enter_context(module.register_forward_hook(tracer.all_reduce))
         for scope in leaf_modules:
             undo.enter_context(scope.module.register_forward_pre_hook(tracer.enter, with_kwargs=True))
             undo.enter_context(scope.module.register_forward_hook(tracer.leave))
+        undo.enter_context(contextlib.closing(Casts(torch.device("cpu")))).attach([model], leaf_modules, dtypes)
         model.train()
         yield
 
@@ -252,11 +276,11 @@ def trace(
     run: Callable[[Any, Any], Any],
     sample: Any,
     leaf_modules: Sequence[Scope],
-    dtypes: Mapping[int, torch.dtype],
+    dtypes: Dtypes,
     plan: TensorPlan | None,
     gpu: bool,
 ) -> list[Segment]:
-    """Trace `run(model, sample)`, with each parameter in its dtype of `dtypes`. The model is left as it was."""
+    """Trace `run(model, sample)`, with the engine's dtypes and casts. The model is left as it was."""
     tracer, caller = _Tracer(), _Caller(model, run)
 
     def traced(tensor: Any, marks: int) -> Any:
@@ -271,7 +295,7 @@ def trace(
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
         tensors = {name: traced(buffer, 0) for name, buffer in caller.named_buffers()}
         for name, parameter in caller.named_parameters():
-            blank = nn.Parameter(tracer.blank(parameter, dtypes[id(parameter)]), parameter.requires_grad)
+            blank = nn.Parameter(tracer.blank(parameter, dtypes.of[id(parameter)]), parameter.requires_grad)
             tensors[name] = tracer.register(blank, SPLIT * (plan is not None and id(parameter) in plan.splits))
         sample = private.tree_map(partial(traced, marks=ROWS), sample)
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -28,6 +29,7 @@ from naught.zero.precision import choose_dtypes
 from naught.zero.scopes import find_scopes
 
 _AMOUNTS = [each.name for each in dataclasses.fields(Segment)][1:]
+_FUSED_OPERATORS = 0.25  # of a block's operators and views: its products, and a kernel between each two
 _MAPPED = 2**25  # bytes from which glibc always uses mmap
 
 
@@ -101,11 +103,12 @@ class Workload:
         modules = {scope.module for scope in self._scopes}
         leaf_modules = [scope for scope in self._scopes if len(modules.intersection(scope.module.modules())) == 1]
         self._blocks = [scope.module for scope in [each for each in self._scopes if each.is_block] or leaf_modules]
-        self.dtypes = dict(choose_dtypes([model], config).of)
+        dtypes = choose_dtypes([model], config)
+        self.dtypes = dict(dtypes.of)
         self._states = states_of(model, optimizer, config.elementwise)
         self._cache: dict[Any, Any] = {}
         plan = self._cached(("plan", 1), lambda: self._plan(1), raises=False)
-        self.segments = trace(model, run, sample, leaf_modules, self.dtypes, plan, gpu)
+        self.segments = trace(model, run, sample, leaf_modules, dtypes, plan, gpu)
         if logits is not None:
             self.segments.append(Segment(logits.head))
 
@@ -115,8 +118,14 @@ class Workload:
 
     def assume_kept(self, factor: float) -> None:
         """Let each block keep `factor` times its input, whatever the trace has found."""
-        for segment in (each for each, block in zip(self.segments, self.recomputed(True), strict=True) if block):
+        for segment in itertools.compress(self.segments, self.recomputed(True)):
             segment.kept *= factor * segment.inputs.sum() / segment.kept.sum()
+            segment.norming = np.zeros(4)
+
+    def assume_compiled(self) -> None:
+        """Price each block's elementwise operators as fused. Their memory stays that of the trace, which is more."""
+        for segment in itertools.compress(self.segments, self.recomputed(True)):
+            segment.moved, segment.operators = segment.fused, segment.operators * _FUSED_OPERATORS
 
     def _cached(self, key: Any, make: Callable[[], Any], raises: bool = True) -> Any:
         if key not in self._cache:
@@ -136,6 +145,7 @@ class Workload:
         def make() -> Segment:
             scales = np.array([1, rows / self.rows, 1 / tensor, rows / self.rows / tensor])
             costs = Segment(None, *(np.array([getattr(s, name) for s in self.segments]) @ scales for name in _AMOUNTS))
+            costs.working = np.maximum(costs.working, costs.norming - costs.kept)
             if self.logits is not None:
                 dtype = self.dtypes[id(self.logits.head.weight)]
                 for name, value in self.logits.costs(rows, tensor, dtype, self.device).items():

@@ -18,6 +18,7 @@ from naught.planning.language import language_workload
 from naught.planning.memory import fixed_runtime
 from naught.planning.result import as_flags, changed_fields, remedies
 from naught.planning.search import Space
+from naught.planning.tracing import attention_of
 from naught.sizes import in_bytes
 from naught.train.job import Job
 from naught.train.models.language import LanguageModel
@@ -33,13 +34,16 @@ def space_of(job: Job, language: LanguageModel, memory: int, micro_batch: int | 
     per_host = int(os.environ.get("LOCAL_WORLD_SIZE", job.ranks))
     per_host = per_host if job.ranks % per_host == 0 else 1
     half = config.precision != "fp32"
-    machine = machine_of("cuda" if job.gpu else "cpu", half, job.ranks, per_host, None, memory).replace(disk=disk)
+    kind, attention = "cuda" if job.gpu else "cpu", attention_of(module)
+    machine = machine_of(kind, half, job.ranks, per_host, None, memory, attention=attention).replace(disk=disk)
     optimizer = optimizers_of(job, module)
     if options.model:
         details: dict[str, Any] = {"chunked": getattr(language, "head", None) is not None}
     else:
         details = {"hidden": lambda model, tokens: model(tokens, logits=False)}
     workload = language_workload(module, job.sequence, optimizer, config, job.gpu, **details)
+    if options.compile:
+        workload.assume_compiled()
     return Space(workload, machine, fixed, job.batch_size, micro_batch)
 
 

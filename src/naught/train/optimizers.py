@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from naught.errors import ConfigError
+from naught.planning.optimizers import hidden_matrices
 from naught.train.options import BETAS, Options
 
 # With this adjustment Muon's updates are as large as AdamW's, so that one rate serves both.
@@ -42,18 +43,11 @@ def _groups(parameters: Sequence[nn.Parameter], decay: float) -> list[dict[str, 
     return [group for group in groups if group["params"]]
 
 
-def _hidden_matrices(model: Any) -> set[nn.Parameter]:
-    """The matrices that Muon is for: neither embeddings nor the head."""
-    outer = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    outer += filter(None, [model.get_output_embeddings()] if hasattr(model, "get_output_embeddings") else [])
-    return {each for each in model.parameters() if each.ndim == 2} - {p for each in outer for p in each.parameters()}
-
-
 def optimizers_for(model: nn.Module, options: Options, lr: float) -> list[torch.optim.Optimizer]:
     """Return the optimizer of the trained parameters. Muon leaves those that it is not for to AdamW."""
     kind, settings = _class_of(options.optimizer)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    own = _hidden_matrices(model) if issubclass(kind, torch.optim.Muon) else set(trained)
+    own = hidden_matrices(model) if issubclass(kind, torch.optim.Muon) else set(trained)
     parts = [
         (kind, settings | options.optimizer_settings(), [each for each in trained if each in own]),
         (*_NAMED["adamw"], [each for each in trained if each not in own]),

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +78,28 @@ def test_packed_examples_train_as_they_do_alone(tmp_path, request, kind, setting
     assert flops[1] * size == pytest.approx(flops[0], rel=0.05)  # Packed rows also hold the examples' last line breaks.
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(("kind", "attention"), [(None, None), ("llama", "sdpa"), ("llama", "eager")])
+def test_packing_adds_no_error_to_that_of_half_precision(tmp_path, kind, attention, precision):
+    """A mask that overflowed, or positions that were rounded, would show only here."""
+    common = {"data": write_records(tmp_path, RECORDS), "sequence": 200, "held_out": 1, "steps": 1, "sample": 0}
+    common |= {"optimizer": "sgd", "lr": 0.1, "clip": 0, "attn_implementation": attention, "batch_size": 6}
+    if kind:
+        saved(tmp_path / "base", kind, max_position_embeddings=200)
+    make, half = fine_tuning if kind else tiny, {"precision": precision}
+    half |= {"loss_scale": 128.0} if precision == "fp16" else {}
+    packing = {"pack": True, "batch_size": prepare(make(tmp_path, **common, pack=True)).rows}
+    ways = {"exact": {}, "alone": half, "packed": half | packing}
+    runs = {name: make(tmp_path, **common | flags, output=str(tmp_path / name)) for name, flags in ways.items()}
+    for run in runs.values():
+        train(run)
+    exact, alone, packed = (
+        torch.cat([each.flatten().float() for each in exported(run).values()]) for run in runs.values()
+    )
+    assert 0 < (packed - exact).norm() < 1.5 * (alone - exact).norm()
+    assert metrics(runs["packed"], "loss") == pytest.approx(metrics(runs["alone"], "loss"), rel=2e-3)
+
+
 def test_the_best_checkpoint_on_the_eval_data_is_kept_and_exported_after_a_resume(tmp_path):
     (other := tmp_path / "other.txt").write_text("A quiet zebra; QUIZ BOX JIVE!")
     given = tiny(tmp_path, eval_data=[str(other)], held_out=None, eval_every=1, keep_best=True, keep=1, lr=0.02)
@@ -108,14 +131,31 @@ def test_a_saved_data_set_gives_its_splits_to_training_and_evaluation(tmp_path):
         assert tokens == prepare(tiny(tmp_path, data=[f"{folder[0]}/{split}"], **flags)).tokens
 
 
-def test_a_data_set_on_the_hub_is_asked_for_by_name_config_and_split(tmp_path, monkeypatch):
+def test_a_data_sets_repository_is_read_by_config_and_split(tmp_path, monkeypatch):
+    """`load_dataset` takes a folder with the layout of a repository on the hub."""
     import datasets
 
-    asked, dataset = [], datasets.Dataset.from_list([{"text": TEXT}])
-    monkeypatch.setattr(datasets, "load_dataset", lambda *args, split: asked.append((*args, split)) or dataset)
-    job = prepare(tiny(tmp_path, data=["hf:org/name:en@train[:10%]"]))
-    assert asked == [("org/name", "en", "train[:10%]")] and job.tokens.text == len(TEXT) + 2
-    assert "hf:org/name:en@train[:10%]" in (tmp_path / "run/run.yaml").read_text()
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    rows = {name: [{"text": f"{name} {i} {TEXT}"} for i in range(4)] for name in ("en/train", "en/test", "de/train")}
+    for name, records in rows.items():
+        (file := tmp_path / f"repo/{name}.jsonl").parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    configs = [{"config_name": each, "data_dir": each} for each in ("de", "en")]
+    (tmp_path / "repo/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+
+    def tokens(**given):
+        job = prepare(tiny(tmp_path, held_out=None, overwrite=True, **given))
+        return job.tokens, job.eval_tokens
+
+    name = f"hf:{tmp_path}/repo"
+    train, test = tokens(data=[f"{name}:en@train[:50%]"], eval_data=[f"{name}:en"])
+    assert f"{name}:en@train[:50%]" in (tmp_path / "run/run.yaml").read_text()
+    assert train == tokens(data=write_records(tmp_path, rows["en/train"][:2]))[0]
+    assert test == tokens(data=write_records(tmp_path, rows["en/test"]))[0]
+    for wrong, advice in (name, f"{name}:de"), (f"{name}:fr", "'de', 'en'"), (f"{name}:de@test", "train"):
+        with pytest.raises(ConfigError, match=re.escape(advice)):
+            tokens(data=[wrong])
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,23 @@ def test_a_bad_file_is_refused_with_its_line(parsed, text, message):
     assert message in parsed(text)
 
 
+def test_every_fault_of_another_programs_file_is_named_at_once(parsed):
+    lines = parsed("base_model: a\ndatasets:\n  - path: b\nload_in_4bit: true\nstage: sft\nstrict: false").splitlines()
+    expected = "mean model?", "mean data?", "mean base_precision?", "3. See naught train --help.", "'strict'."
+    assert [line.endswith(end) for line, end in zip(lines, expected, strict=False)] == [True] * 5
+
+
+def test_a_tilde_is_the_home_folder_as_in_a_shell(parsed, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    given = parsed("model: ~/base\ndata: [~/a.txt]\noffload_folder: ~/nvme\nprompt: ~/b")
+    assert given == {
+        "model": "/home/me/base",
+        "data": ["/home/me/a.txt"],
+        "offload_folder": "/home/me/nvme",
+        "prompt": "~/b",
+    }
+
+
 def test_the_file_of_a_run_repeats_it(parsed, tmp_path):
     more = {"prompt": "-no: 1", "pack": True, "lr": 1e-5, "units": ["MLP"], "recompute": True, "keep_gathered": "1MB"}
     given = tiny(tmp_path, **more, offload_optimizer="none", optimizer_args=["betas=0.8,0.9"])

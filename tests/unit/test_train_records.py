@@ -262,7 +262,7 @@ BAD = [
     ("a.csv", "prompt,completion,label\nQ,A,False\n", "line 2: 'label' is false"),
     ("a.parquet", parquet([{**PAIR, "label": False}]), "row 1: 'label' is false"),
     ("a.jsonl", lines({"prompt": "Q", "chosen": "A", "rejected": "B"}), "line 1: .*preference data.*naught run"),
-    ("a.jsonl", lines({"messages": TURN + said("user:R"), "chosen": "B", "rejected": "C"}), "preference data"),
+    ("a.jsonl", lines({"messages": TURN + said("user:R"), "chosen": "B", "rejected": "C"}), "prompt=messages compl"),
     ("a.jsonl", lines({"prompt": "Q", "solution": "A"}), "as data for RL does.*naught run"),
     ("a.tsv", STRAY, "a.tsv, line 2: quotes join the lines up to 4.*--data-format tsv"),
     ("a.jsonl", lines({"messages": said("user:Q")}), "no answer to learn"),

@@ -20,7 +20,16 @@ class ConfigEntry(NamedTuple):
 
     place: str
     key: str
-    value: str | list[str] | dict[str, str] | None
+    node: yaml.Node
+
+    @property
+    def value(self) -> str | list[str] | dict[str, str] | None:
+        node = self.node
+        if isinstance(node, yaml.SequenceNode):
+            return [_word(each) for each in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return {_word(name): _word(each, listed=True) for name, each in node.value}
+        return None if node.tag == _NULL else node.value
 
 
 def read(path: str) -> Iterator[ConfigEntry]:
@@ -33,20 +42,15 @@ def read(path: str) -> Iterator[ConfigEntry]:
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path} holds no settings. Write a flag on each line, as in `batch_size: 8`.")
     for key, node in root.value:
-        place = f"{path}, line {key.start_mark.line + 1}"
-        value: Any = None if node.tag == _NULL else node.value
-        if isinstance(node, yaml.SequenceNode):
-            value = [_word(each, place) for each in node.value]
-        elif isinstance(node, yaml.MappingNode):
-            value = {_word(name, place): _word(each, place, listed=True) for name, each in node.value}
-        yield ConfigEntry(place, _word(key, place), value)
+        name = key.value if isinstance(key, yaml.ScalarNode) else "?"
+        yield ConfigEntry(f"{path}, line {key.start_mark.line + 1}", name, node)
 
 
-def _word(node: yaml.Node, place: str, listed: bool = False) -> str:
+def _word(node: yaml.Node, listed: bool = False) -> str:
     if listed and isinstance(node, yaml.SequenceNode):
-        return f"[{', '.join(_word(each, place) for each in node.value)}]"
+        return f"[{', '.join(_word(each) for each in node.value)}]"
     if not isinstance(node, yaml.ScalarNode):
-        raise ConfigError(f"{place}: the value is nested more deeply than any flag's. Give a word or a list of words.")
+        raise ConfigError("the value is nested more deeply than any flag's. Give a word or a list of words.")
     return node.value
 
 

@@ -45,5 +45,9 @@ def _open(source: str) -> Any:
             return datasets.load_dataset(hub["name"], hub["config"], split=hub["split"])
         return datasets.load_from_disk(source)
     except Exception as error:  # datasets raises a dozen classes here.
-        reason = " ".join(str(error).split())[:400] or type(error).__name__
+        # Its advice for a missing configuration is a call of `load_dataset`.
+        reason, _, example = " ".join(str(error).split()).partition(" Example of usage:")
+        reason = reason[:400] or type(error).__name__
+        if hub and (config := re.search(r", '([^']+)'\)", example)):
+            reason += f". Give one, as in {files.HUB}{hub['name']}:{config[1]}."
         raise ConfigError(f"The data set {source} cannot be loaded: {reason}") from error

@@ -142,9 +142,10 @@ class Schema:
             raise BadRecord(f'the record is {shown(value)}, not an object such as {{"text": "..."}}')
         fields, marks = _Fields(value, self._keys), _Fields(value, {} if self._named else _PREFERENCE_KEYS)
         paired = all(any(texts_in(marks.get(part))) for part in ("chosen", "rejected"))
+        asked = next((fields.key(part) for part in LEADING if fields.has(part)), "prompt") if paired else ""
         preference = BadRecord(
             f"the record is preference data, with a chosen and a rejected answer. {_USE_TRL}. To learn the chosen "
-            "answers alone, name the keys, as in --columns prompt=prompt completion=chosen"
+            f"answers alone, name the keys, as in --columns prompt={asked} completion=chosen"
         )
         try:
             content = self._content(fields, value)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import virtual_gpu
 from harness import device, every_backend, every_device, every_stage, on_device
 from harness.models import VOCABULARY, Block, Stack, adamw, gpt2, llama, sgd
 from harness.oracle import draw
@@ -282,3 +283,17 @@ def test_a_loop_that_accumulates_by_itself_is_told_that_it_has_no_rounds(ranks):
         naught.close(model)
 
     ranks(1).run(task)
+
+
+def peak_of_a_round(rank, size):
+    model = nn.Sequential(nn.Embedding(2**14, 16), nn.Linear(16, 16), nn.Linear(16, 16)).cuda()
+    naught.shard(model, sgd(model), round_size=size, units=nn.Linear)
+    with virtual_gpu.recording() as recorded:
+        naught.forward_backward(model, lambda model, ids: model(ids).sum(), [torch.arange(4).cuda()] * size)
+    naught.close(model)
+    return recorded.peak
+
+
+def test_a_longer_round_holds_no_more_gradients_of_an_embedding(ranks):
+    (short, _), (long, _) = (ranks(2).run(peak_of_a_round, size, backend="cuda") for size in (2, 8))
+    assert long - short < 2**14 * 16 * 4

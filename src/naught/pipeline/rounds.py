@@ -75,19 +75,21 @@ class Rounds:
             self.parents = {each for each in self.names if any(m in hooked for m in each.modules() if m is not each)}
 
     def before_backward(self, loss: Tensor) -> None:
-        """Check that a micro-batch's graph is its own, and have tied weights' gradients accumulated as they come.
+        """Check that a micro-batch's graph is its own, and have gradients outside the blocks accumulated as they come.
 
-        Autograd would keep the head's gradient until the embedding's comes, in every micro-batch of the round.
+        In every micro-batch of the round, autograd would keep a tied head's gradient until the embedding's comes, and
+        the embedding's while the micro-batch pauses in the hook that takes it.
         """
         if self._round is None:
             return
         for leaf, edges in parameter_uses(loss, self._round.running).items():
-            info = find_info(private.leaf_of(leaf)) if len(edges) > 1 else None
+            info = find_info(private.leaf_of(leaf))
             if info is None or info.engine is not self.engine or self.engine.states.unit_of(info).is_block:
                 continue
             with private.unguarded():
-                hooked = private.has_gradient_hooks(info.parameter)  # they must see the sum
-            for node, index in () if hooked else edges:
+                # Hooks must see the sum, and a weight that has been frozen since the forward pass gets nothing.
+                left = private.has_gradient_hooks(info.parameter) or not info.parameter.requires_grad
+            for node, index in () if left else edges:
                 if node.name() != "ToCopyBackward0":  # which autocast shares among the micro-batches
                     node.register_hook(partial(_accumulate, info, index))
 

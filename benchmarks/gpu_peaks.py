@@ -63,7 +63,7 @@ RUNS = {
 
 def under_naught(model, run):
     if run.qlora:
-        quantize_base(model, "nf4")
+        quantize_base(model.bfloat16(), "nf4")
         with_lora(model, LORA)
     optimizer = torch.optim.AdamW(model.to_empty(device="cuda").parameters())
     with mock.patch.object(mmap, "MAP_PRIVATE", mmap.MAP_PRIVATE | MAP_NORESERVE):

@@ -150,6 +150,9 @@ class _RankMemory:
         if setting.workload.logits is not None:
             logits[-1], gradients[-1] = costs.kept[-1] + costs.working[-1], 0
         total = (activations + gradients + self._gathered())[self.here].max()
+        # In forward the last block runs beside the head, which is prefetched.
+        forward = others + before + np.maximum(recomputed * costs.kept, costs.working) + self._gathered(forward=True)
+        total = max(total, forward[self.here & (costs.inputs > 0)].max(initial=0) * setting.machine.gpu)
         if not setting.machine.gpu:
             # The heap keeps the pages of freed activations, and a large gradient cannot use them.
             heap = activations - logits + np.maximum(0, gradients - made.mapped)
@@ -173,17 +176,17 @@ class _RankMemory:
             reducing = sizes[later] + sizes[later + 1] * (units > 1)
         return reducing
 
-    def _gathered(self) -> np.ndarray:
+    def _gathered(self, forward: bool = False) -> np.ndarray:
         """On a GPU, the weights of the unit in use and of the one that is prefetched. No buffer stays idle there."""
         weights = self.made.weights * self.here
         if self.policy.resident or self.setting.by_rounds or not self.setting.machine.gpu:
             return np.zeros(len(weights))
         units = np.flatnonzero(weights > TINY_UNIT * weights.max())  # the prefetch passes over tiny ones
         sizes, latest = (
-            np.concatenate([[0, 0], weights[units]]),
+            np.concatenate([[0, 0], weights[units], [0]]),
             np.searchsorted(units, np.arange(len(weights)), "right"),
         )
-        in_use = sizes[latest + 1] + sizes[latest]
+        in_use = sizes[latest + 1] + sizes[latest + 2 * forward]
         return np.minimum(in_use + self.config.keep_gathered, np.maximum(in_use, weights.sum()))
 
     def _pool(self) -> float:

@@ -211,7 +211,7 @@ class Part(nn.Module):
         angles = torch.outer(torch.arange(x.shape[1]), 10_000 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE))
         cos, sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
         for block in self.blocks:
-            x = block(x, cos, sin)
+            x = block(x, cos, sin, None)
         return self.after(x)
 
 

@@ -1,17 +1,21 @@
 """What naught's own planning and bookkeeping cost as the model and the job grow.
 
-    python benchmarks/scaling.py
+    python benchmarks/scaling.py [--round-size N]
 
 One process plays rank 0 on torch's fake process group, where nothing is sent and every other rank seems to
 do what this one does. The layers are tiny, so the processor time is that of the bookkeeping.
 """
 
+import argparse
 import cProfile
 import gc
+import itertools
 import pstats
 import statistics
+import sys
 import time
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,6 +24,7 @@ from torch import nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import naught
+from naught.pipeline.micro_batches import MicroBatches
 
 
 def seconds(work):
@@ -29,22 +34,36 @@ def seconds(work):
 
 
 def calls(work):
-    """Python's function calls on this thread: unlike time, they owe nothing to caches or the garbage collector."""
-    with cProfile.Profile() as profile:
+    """Python's function calls: unlike time, they owe nothing to caches or the garbage collector.
+
+    They are those of this thread and, in a round, of the micro-batches' threads.
+    """
+    profiles, run_one = [cProfile.Profile()], MicroBatches.run_one
+
+    def profiled(*arguments):
+        if sys.version_info >= (3, 12):  # one profile sees all threads
+            return run_one(*arguments)
+        profiles.append(profile := cProfile.Profile())
+        return profile.runcall(run_one, *arguments)
+
+    with mock.patch.object(MicroBatches, "run_one", profiled), profiles[0]:
         work()
-    return pstats.Stats(profile).total_calls
+    return pstats.Stats(*profiles).total_calls
 
 
-def measure(layers, ranks):
+def measure(layers, ranks, round_size):
     torch.set_num_threads(1)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
 
     def sharding(layers):
         model = nn.Sequential(*(nn.Sequential(nn.Linear(96, 96), nn.LayerNorm(96)) for _ in range(layers)))
-        return partial(naught.shard, model, torch.optim.AdamW(model.parameters()))
+        return partial(naught.shard, model, torch.optim.AdamW(model.parameters()), round_size=round_size)
 
     def step():
-        model(torch.ones(1, 96)).sum().backward()
+        if round_size > 1:
+            naught.forward_backward(model, lambda model, x: model(x).sum(), [torch.ones(1, 96)] * round_size)
+        else:
+            model(torch.ones(1, 96)).sum().backward()
         naught.clip_grad_norm_(model, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -59,7 +78,12 @@ def measure(layers, ranks):
 
 
 serve_job(measure)
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("--round-size", type=int, default=1, help="a step is one round of this many micro-batches")
+parser.add_argument("--layers", type=int, nargs="+", default=[100, 1000])
+parser.add_argument("--ranks", type=int, nargs="+", default=[2, 1024])
+args = parser.parse_args()
 print(f"{'layers':>7}{'ranks':>7}{'shard: s':>10}{'calls':>12}{'step: s':>10}{'calls':>12}")
-for layers, ranks in (100, 2), (1000, 2), (100, 1024), (1000, 1024):
-    figures = in_own_process(__file__, {"layers": layers, "ranks": ranks})
+for ranks, layers in itertools.product(args.ranks, args.layers):
+    figures = in_own_process(__file__, {"layers": layers, "ranks": ranks, "round_size": args.round_size})
     print("{:7}{:7}{:10.3f}{:12,}{:10.3f}{:12,}".format(layers, ranks, *figures), flush=True)

@@ -84,13 +84,16 @@ def chunked_cross_entropy(hidden: torch.Tensor, head: nn.Module, labels: torch.T
 
 def clip_grad_norm_(model: Models, max_norm: float) -> torch.Tensor:
     """Scale the gradients so that their global 2-norm is at most `max_norm`, and return the norm that they had."""
-    norm = clip_gradients(model, max_norm)
-    *_, engine = infos_of(model)
+    norm, engine = _clip(model, max_norm)
     return torch.full((), norm if not norm > torch.finfo().max else math.inf, device=engine.device)
 
 
 def clip_gradients(model: Models, max_norm: float) -> float:
     """`clip_grad_norm_` for naught's own loops. To read the norm from a tensor would be a second wait for a GPU."""
+    return _clip(model, max_norm)[0]
+
+
+def _clip(model: Models, max_norm: float) -> tuple[float, Engine]:
     if not float(max_norm) >= 0:
         raise UsageError(f"max_norm must be 0 or more, not {max_norm!r}. Pass math.inf to measure without clipping.")
     found = infos_of(model)
@@ -100,7 +103,7 @@ def clip_gradients(model: Models, max_norm: float) -> float:
     if math.isfinite(norm) and (factor := float(max_norm) / (norm + 1e-6)) < 1:
         for engine, infos in found.items():
             engine.states.grad_sync.scale(infos, factor)
-    return norm
+    return norm, engine
 
 
 def full_state_dict(model: Models, rank: int | None = None) -> Any:

@@ -11,7 +11,7 @@ from naught import private
 
 Pairs = Sequence[tuple[Tensor, Tensor]]  # each a target and its source
 
-_CACHED = 2**17  # elements
+_CACHED = 2**20  # elements. Smaller parts cost more in calls than they save in the cache
 
 
 def copy(pairs: Pairs) -> None:
@@ -25,7 +25,7 @@ def add(pairs: Pairs) -> None:
         private.foreach("add_")(*map(list, zip(*pairs, strict=True)))
         return
     for target, source in pairs:
-        if source.dtype is target.dtype:
+        if source.dtype is target.dtype or target.numel() <= _CACHED:
             target.add_(source)
         else:
             for part, values in zip(target.split(_CACHED), source.split(_CACHED), strict=True):

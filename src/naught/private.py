@@ -6,10 +6,12 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils import _foreach_utils, _python_dispatch, _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Arguments nest in lists, dicts and transformers' outputs, and torch has no public way to walk them.
 tree_leaves = _pytree.tree_leaves
@@ -40,6 +42,18 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
 def version(tensor: torch.Tensor) -> int:
     """A count of in-place writes. Autograd stops checking it for tensors that a hook saved, so the hook must."""
     return tensor._version
+
+
+def uncompiled(hook: F) -> F:
+    """`torch.compiler.disable` for a hook that autograd calls for every tensor, without the cost of its wrapper.
+
+    The mark is on the code, so it holds for all closures of it, and for whatever they call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
+    hook._torchdynamo_disable = True  # type: ignore[attr-defined]  # so that compiled autograd does not inline it
+    return hook
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
@@ -188,6 +202,14 @@ def around_calls(module: torch.nn.Module, call: Callable[..., Any]) -> Iterator[
         yield
     finally:
         vars(module)["_compiled_call_impl"] = before
+
+
+_REGISTRIES = frozenset(vars(torch.nn.Module())) - {"training"}
+
+
+def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's attributes without torch's registries of parameters, submodules and hooks, which are most of them."""
+    return {name: value for name, value in vars(module).items() if name not in _REGISTRIES}
 
 
 def forward_hooks(module: torch.nn.Module) -> list[tuple[Callable[..., Any], bool]]:

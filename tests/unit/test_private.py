@@ -53,6 +53,33 @@ def test_the_version_counts_writes_through_views():
     assert private.version(tensor) == before + 1
 
 
+def test_an_uncompiled_hook_and_what_it_calls_are_not_traced_inside_a_compiled_function():
+    seen = []
+
+    def note(tensor):
+        seen.append(torch.compiler.is_compiling())
+        return tensor * 1
+
+    @private.uncompiled
+    def hook(tensor):
+        return note(tensor)
+
+    def work(weight, hook):
+        loss = weight * 2
+        loss.register_hook(hook)
+        torch._dynamo.graph_break()
+        loss.backward()
+
+    for each in lambda tensor: note(tensor), hook:
+        torch.compile(work, backend="eager")(torch.ones((), requires_grad=True), each)
+    assert seen == [True, False]
+
+
+def test_a_modules_own_attributes_leave_out_torchs_registries():
+    module = torch.nn.Linear(2, 3)
+    assert private.own_attributes(module) == {"training": True, "in_features": 2, "out_features": 3}
+
+
 def test_the_innermost_saved_tensor_hooks_can_be_found():
     assert private.saved_tensor_hooks() is None
     with torch.autograd.graph.saved_tensors_hooks(id, id), torch.autograd.graph.saved_tensors_hooks(abs, len):

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from naught import private
+
 Generator = Any  # one of `KINDS` or of `GLOBAL`
 KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 GLOBAL = (random, np.random)
@@ -21,7 +23,8 @@ def is_generator(value: object) -> bool:
 
 def owned_by(modules: Iterable[nn.Module]) -> list[Generator]:
     """The generators among the modules' attributes, each once."""
-    return list({id(each): each for module in modules for each in vars(module).values() if is_generator(each)}.values())
+    values = (value for module in modules for value in private.own_attributes(module).values())
+    return list({id(each): each for each in values if is_generator(each)}.values())
 
 
 def state_of(generator: Generator) -> Any:

@@ -9,15 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from naught import private
 from naught.activations import generators
 
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}  # the registries of parameters, submodules and hooks
 _SCALARS = (bool, int, float, str, type(None))
 _LONGEST = 256  # items of a list, dict or set that is copied
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
 
 
 def _copy(value: Any) -> Any:
@@ -39,7 +35,7 @@ class Snapshot:
         self._attributes = {
             module: {
                 name: _CURRENT if type(value) is torch.Tensor and value.grad_fn is not None else _copy(value)
-                for name, value in _attributes(module).items()
+                for name, value in private.own_attributes(module).items()
             }
             for module in unit.modules()
         }
@@ -56,7 +52,7 @@ class Snapshot:
         """Put the state back for a second run, whose own changes to it are then undone."""
         with contextlib.ExitStack() as undo:
             for module, then in self._attributes.items():
-                now = _attributes(module)
+                now = private.own_attributes(module)
                 undo.callback(_replace, module, now)
                 shown = {name: now.get(name) if each is _CURRENT else _copy(each) for name, each in then.items()}
                 _replace(module, shown)
@@ -72,6 +68,6 @@ class Snapshot:
 
 def _replace(module: nn.Module, attributes: dict[str, Any]) -> None:
     own = vars(module)
-    for name in own.keys() - attributes.keys() - _TORCHS_OWN:
+    for name in private.own_attributes(module).keys() - attributes.keys():
         del own[name]
     own.update(attributes)

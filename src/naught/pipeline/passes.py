@@ -105,7 +105,7 @@ def _attributes(module: nn.Module) -> dict[tuple[str, str], Tensor]:
     return {
         (path, name): value
         for path, inner in module.named_modules()
-        for name, value in vars(inner).items()
+        for name, value in private.own_attributes(inner).items()
         if isinstance(value, Tensor)
     }
 
@@ -278,7 +278,7 @@ class Pass:
                 f"{scope.name} runs after {self._calls[-1]['name']}, but lies in an earlier chunk",
                 "Define the modules in the order in which they run, and call the model once for each micro-batch.",
             )
-        tracker.require(tensors_in(arguments), scope.name)
+        tracker.require([each for each in arguments if isinstance(each, Tensor)], scope.name)
         if self._chunk not in own_chunks:
             self._outgoing = self._message_for_next(scope, arguments)
             raise _EndOfChunk

@@ -36,7 +36,7 @@ class BackwardHooks:
                 method, info = on_gradient(), reference()
                 return None if method is None or info is None else (method(info, gradients[0]),)
 
-            return torch.compiler.disable(hook)
+            return private.uncompiled(hook)
 
         with private.unguarded(), torch.inference_mode(False):
             for info in (info for info in infos if info.flat.here and is_real(info.flat.dtype)):

@@ -73,6 +73,13 @@ class _Tile(NamedTuple):
     members: list[tuple[ParamInfo, slice]]
 
 
+class _Places(NamedTuple):
+    """Where a parameter lies in the accumulator."""
+
+    sent: list[Span]
+    own: Span | None  # the part that is the shard itself
+
+
 @dataclass
 class _Reduction:
     """Returns a lent accumulator to the pool once its reduce-scatter has finished."""
@@ -127,6 +134,7 @@ class GradBuffer:
             for tile in self._reduced.tiles(columns)
         ]
         self._reduction: Pending = DONE
+        self._places = {info: self._places_of(info) for info in flat.infos}
         self._last = False  # whether the coming reduction is expected to be the last of the step
         self._norms: foreach.SquaredNorms | None = None  # of the tiles' members, if the shard has not changed since
 
@@ -188,13 +196,15 @@ class GradBuffer:
         adds: list[tuple[torch.Tensor, torch.Tensor]] = []
         for info, values in pending.items():
             state = self.states[info]
-            spans = [(span, state.accumulated) for span in self._spans_to_send(info)]
-            if self._policy.gradient_in_place and (own := info.span & self._reduced).size:
+            sent, own = self._places[info]
+            spans = [(span, state.accumulated) for span in sent]
+            if own is not None:
                 spans.append((own, (rescale := self._claim(info)) is not None))
                 if rescale is not None and rescale != 1:
                     scales.append((accumulator[own.start : own.stop], rescale))
             for span, add in spans:
-                (adds if add else copies).append((accumulator[span.start : span.stop], values[span.within(info.span)]))
+                source = values if span == info.span else values[span.within(info.span)]
+                (adds if add else copies).append((accumulator[span.start : span.stop], source))
             state.pending, state.accumulated = None, True
         foreach.scale(scales)
         foreach.copy(copies)
@@ -211,9 +221,11 @@ class GradBuffer:
             self.accumulator = pool.lend(size, self.dtype)
         return self.accumulator
 
-    def _spans_to_send(self, info: ParamInfo) -> list[Span]:
-        """What the accumulator holds of a parameter, without the part that is the shard itself."""
-        return info.span.without(self._reduced) if self._policy.gradient_in_place else [info.span]
+    def _places_of(self, info: ParamInfo) -> _Places:
+        if not self._policy.gradient_in_place:
+            return _Places([info.span], None)
+        own = info.span & self._reduced
+        return _Places(info.span.without(self._reduced), own if own.size else None)
 
     def _claim(self, info: ParamInfo) -> float | None:
         """Note that the shard is about to be added to. Return what to multiply its value by first, if it has one."""
@@ -253,7 +265,7 @@ class GradBuffer:
             if state.pending is not None:
                 yield Part(info.span, state.pending)
             elif state.accumulated and self.accumulator is not None:
-                yield from (Part(span, self.accumulator[span.start : span.stop]) for span in self._spans_to_send(info))
+                yield from (Part(span, self.accumulator[span.start : span.stop]) for span in self._places[info].sent)
             state.pending, state.accumulated = None, False
 
     def _reduce_scatter(

@@ -101,13 +101,17 @@ def _needs_no_value(name: str, attribute: str | None, args: Sequence[Any], kwarg
     return name in _NEED_NO_VALUE or (name == "type" and len(args) == 1 and not kwargs)
 
 
+_NO_TENSORS = {type(None), type(...), int, float, bool, str, slice, torch.dtype, torch.device, torch.Size}
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
     """The tensors among the leaves. The usual cases are spelled out, which is several times faster."""
     if isinstance(value, torch.Tensor):
         return [value]
     if type(value) in (tuple, list, dict):
-        return [found for each in (value.values() if type(value) is dict else value) for found in tensors_in(each)]
-    if value is None or type(value) in (int, float, bool, slice):
+        items = value.values() if type(value) is dict else value
+        return [found for each in items if type(each) not in _NO_TENSORS for found in tensors_in(each)]
+    if type(value) in _NO_TENSORS:
         return []
     return [leaf for leaf in private.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 

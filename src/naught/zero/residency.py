@@ -186,11 +186,11 @@ class _Saver:
         hooks: Any = outer or (_keep, _check)
         self._pack, self._unpack = hooks
 
-    @torch.compiler.disable
+    @private.uncompiled
     def pack(self, tensor: torch.Tensor) -> Any:
         return self.residency.refer_to(tensor) or (self._pack(tensor),)
 
-    @torch.compiler.disable
+    @private.uncompiled
     def unpack(self, saved: Any) -> torch.Tensor:
         return self.residency.fetch(saved) if isinstance(saved, _SavedWeight) else self._unpack(saved[0])
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +33,35 @@ def is_only_tensor_of_storage(tensor: torch.Tensor) -> bool:
     """Whether nothing views a tensor's memory, and autograd does not hold it."""
     held = tensor._use_count() > 1  # type: ignore[attr-defined]
     return not held and tensor.layout is torch.strided and storage_users(tensor.untyped_storage()) == 2
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """Sparse tensors and those inside `vmap` have none, and raise when they are asked for it."""
+    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that autograd knows this one to be a view of."""
+    return tensor._base
+
+
+def has_history(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has a `grad_fn`. torch refuses to say for some views once their base has been written."""
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:
+        return False
+
+
+def may_be_under_array(tensor: torch.Tensor) -> bool:
+    """Whether this can be the tensor that `.numpy()` makes for its array to hold: a detached one, of fixed memory."""
+    alone = tensor._use_count() == 1 and tensor._base is None  # type: ignore[attr-defined]
+    return alone and tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
+def running_frames() -> list[FrameType]:
+    """The innermost frame of each thread."""
+    return list(sys._current_frames().values())
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:

@@ -385,23 +385,3 @@ def test_torchscript_a_loss_from_gathered_and_collectives_see_the_weights(ranks,
         run.note("copy", copy.deepcopy(model.first.weight.grad))
 
     ranks(2).runs_like_one_process(loop, stage=stage, backend=backend)
-
-
-class Viewing(Block):
-    def __init__(self):
-        super().__init__(7)
-        self.early, self.cached = self.up.weight.detach()[2], None
-
-    def forward(self, x):
-        self.cached = self.cached or [self.down.weight.detach().t()]
-        return super().forward(x * self.early) + self.cached[0][1]
-
-
-@every_backend
-@sharding_stages
-def test_views_that_a_module_keeps_follow_the_weights(ranks, stage, backend):
-    def build():
-        with torch.device(device()):
-            return nn.Sequential(Viewing(), Viewing(), nn.Linear(7, 1))
-
-    ranks(2).runs_like_one_process(with_hooks(build=build, steps=3), stage=stage, backend=backend)

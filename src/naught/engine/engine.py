@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
+from naught import private
 from naught.comm.groups import ProcessGroups
 from naught.engine import building, changes, methods, offload
 from naught.engine.validation import ShardSpec
@@ -20,10 +21,10 @@ from naught.patching import Patches
 from naught.proxy import kept_views
 from naught.proxy.access import TensorAccess
 from naught.tensor.parallel import TensorParallel
-from naught.zero import full, guard
+from naught.zero import forward_writes, full, guard
 from naught.zero.backward import BackwardHooks
 from naught.zero.communicators import Communicators, ShardGroup
-from naught.zero.flat import ParamInfo, tp_shard_of
+from naught.zero.flat import ParamInfo, Places, tp_shard_of
 from naught.zero.forward import ForwardHooks
 from naught.zero.policy import Policy
 from naught.zero.precision import Casts
@@ -91,18 +92,17 @@ class Engine:
                     states.grad_sync.buffers[flat].allocate()
         self._add_gradients(earlier)
         states.follow_changes = self.follow_changes
-        states.after_write = self._keep_views_live
+        states.make_views_live = self._make_views_live
         self.forward.before_pass = self._before_pass
 
-    def _keep_views_live(self) -> None:
-        if places := self.states.residency.take_viewed():
-            kept_views.make_live(kept_views.find([root for _, root in self.roots], places))
+    def _make_views_live(self, places: Places, taken: str = "in a forward pass") -> None:
+        kept_views.make_live([root for _, root in self.roots], places, taken)
 
     def _load(self, spec: ShardSpec, units: Sequence[Unit]) -> dict[ParamInfo, torch.Tensor]:
         """Move these units' weights into their flat buffers. Return the gradients that the parameters had."""
         infos = [info for unit in units for info in unit.infos]
         earlier = {info: grad for info in infos if (grad := info.parameter.grad) is not None}
-        views = kept_views.find([root for _, root in spec.roots], kept_views.places_of(infos))
+        places = kept_views.places_of(infos)
         building.allocate(self.states, units, with_gradients=bool(spec.optimizers))
         for info in infos:
             guard.register(info, self)
@@ -110,9 +110,11 @@ class Engine:
             for unit in units:
                 building.load(unit, spec, self.comms.world)
             building.load_buffers(spec, self.comms.world)
-        kept_views.make_live(views)
-        trim_heap()
         self.backward.attach(infos)
+        self._make_views_live(places, "before naught.shard")
+        trim_heap()
+        with private.unguarded():
+            forward_writes.check_views(infos)
         return earlier
 
     def _hook(self, spec: ShardSpec) -> None:

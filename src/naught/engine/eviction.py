@@ -83,8 +83,11 @@ def offload(engine: Engine, kinds: Collection[str], pin_memory: bool) -> None:
     states.stores.arena.end_block()
     for tensors in neighbours:  # they would keep the whole block alive
         _move(tensors, device)
-    for info in (info for unit in states.units if unit.resident for info in unit.infos):
-        states.unit_of(info).show(info)
+    for flat in states.flats if states.policy.resident else ():
+        states.residency.leave(flat.drop_alias(), flat.places)
+        for info in flat.infos:
+            states.unit_of(info).show(info)
+    states.end_write([])  # the program's views of the weights would keep the old block
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
 

@@ -64,6 +64,9 @@ class Pool:
             return zeroed(nbytes, self._device)
         return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
 
+    def is_lent(self, storage: torch.UntypedStorage) -> bool:
+        return storage.data_ptr() in self._lent
+
     def take_back(self, tensor: torch.Tensor) -> None:
         """End a loan. All work that was started on the tensor must have been waited for."""
         loan = self._lent.pop(tensor.data_ptr())

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import nn
 
+from naught import private
 from naught.comm.shared import Shared
 from naught.errors import UsageError
 from naught.layout import Layout, Span
@@ -25,6 +27,7 @@ from naught.zero.stores import Stores
 
 if TYPE_CHECKING:
     from naught.engine.engine import Engine
+    from naught.zero.forward_writes import Alias
 
 
 def refuse_to_copy(*_: Any) -> NoReturn:
@@ -49,6 +52,8 @@ class ParamInfo:
     engine: Engine = field(init=False, repr=False)  # set by `guard.register`
     lent: int = 0  # how many `naught.gathered` blocks the user holds it in
     written: torch.Tensor | None = None  # by this rank's forward pass. See Note [Writes in a forward pass]
+    version: int | None = None  # the parameter's, unless a write that naught knows of has changed it
+    aliases: tuple[Alias, ...] = ()  # what its `.data` gave in a forward pass, and the program has kept
 
     __reduce_ex__ = refuse_to_copy
 
@@ -78,8 +83,14 @@ class ParamInfo:
 
     def compute_weight(self) -> torch.Tensor:
         """The whole weight, while its unit is gathered."""
-        assert self.flat.full is not None
-        return self.view(self.flat.full) if self.written is None else self.written
+        return self.view(self.flat.exposed) if self.written is None else self.written
+
+    def place(self, start: int) -> Place:
+        """Where the weight lies in a storage of the compute dtype, if it begins at the element `start`."""
+        dtype = self.flat.dtype
+        return Place(
+            self, start * dtype.itemsize, (start + self.span.size) * dtype.itemsize, None if self.split else dtype
+        )
 
     def share(self, span: Span, values: torch.Tensor) -> tuple[Span, torch.Tensor]:
         """This tensor rank's share of the `values` in a span of the full tensor, and where it lies in the buffer."""
@@ -91,6 +102,18 @@ class ParamInfo:
 
     def view(self, full: torch.Tensor) -> torch.Tensor:
         return full[self.span.start : self.span.stop].view(self.shape)
+
+
+class Place(NamedTuple):
+    """The bytes of a storage in which a weight lies. See Note [Kept views]."""
+
+    info: ParamInfo
+    start: int
+    stop: int
+    dtype: torch.dtype | None  # None unless they are the whole weight, in the order of its elements
+
+
+Places = weakref.WeakKeyDictionary[torch.UntypedStorage, list[Place]]
 
 
 def tp_shard_of(full: torch.Tensor, split: Split | None) -> torch.Tensor:
@@ -146,6 +169,7 @@ class FlatBuffer:
         self.codec: Codec = Cast(self._stored_dtype)
         self.master: Stored | None = None
         self.full: torch.Tensor | None = None
+        self._alias: torch.Tensor | None = None
         with torch.inference_mode(False):
             self._nothing = torch.full((), torch.nan if is_real(dtype) else 0, device=self.device).to(dtype)
         self.weights = self.copy = Resident(self._nothing.new_empty(0))
@@ -164,6 +188,34 @@ class FlatBuffer:
         """Call this before any access to the weights, the gradient's shard or the optimizer's state."""
         if self._update is not None:
             self._update.wait()
+
+    @cached_property
+    def places(self) -> list[Place]:
+        """Where the weights lie in the storage of `exposed`."""
+        return [info.place(info.span.start) for info in self.infos]
+
+    @property
+    def exposed(self) -> torch.Tensor:
+        """`full`, in a storage of its own, whose count of users tells whether the program keeps a view of it."""
+        assert self.full is not None
+        if not self.policy.resident:
+            return self.full
+        if self._alias is None:
+            start = int(self.full.storage_offset()) * self.dtype.itemsize
+            with torch.inference_mode(False):
+                self._alias = self.full.new_empty(0).set_(self.full.untyped_storage()[start : start + self.full.nbytes])
+        return self._alias
+
+    @property
+    def is_viewed(self) -> bool:
+        """Whether anything but the parameters views resident weights, while those show them."""
+        shown = sum(not info.lent and info.written is None for info in self.infos)
+        return private.storage_users(self.exposed.untyped_storage()) > 2 + shown
+
+    def drop_alias(self) -> torch.UntypedStorage:
+        """Resident weights have moved. Return the storage that the parameters have shown until now."""
+        storage, self._alias = self.exposed.untyped_storage(), None
+        return storage
 
     @property
     def footprint(self) -> Footprint:
@@ -273,5 +325,5 @@ class FlatBuffer:
 
     def close(self) -> None:
         self.weights = self.copy = Resident(self._nothing.new_empty(0))
-        self.master = self.full = self._update = None
+        self.master = self.full = self._alias = self._update = None
         self._refreshing = DONE

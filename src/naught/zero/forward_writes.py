@@ -8,23 +8,64 @@ lowest rank that wrote gives its values to all, and changed elements reach the m
 A parameter's version tells of most writes. `.data` has a version of its own, so `nn.Parameter.data` is replaced by a
 property that keeps what it hands out. Where ranks share one copy of the weights, a write has to be seen before it
 happens, so the in-place methods of `nn.Parameter` are replaced too. Neither changes anything for other parameters.
+
+A view that is kept from a forward pass stays plain until the next step (Note [Kept views]). A write to it in between
+reaches no master. The same versions show that, and `check_views` warns of it.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from naught import private
+from naught.errors import NaughtWarning
 from naught.zero.flat import ParamInfo
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 WRITING_DUNDERS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS)}
 _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_", "set_"}
+
+
+class Alias:
+    """Follows the version of a `.data` tensor, without keeping it or its memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = weakref.ref(tensor), private.version(tensor)
+        with torch.inference_mode(False):
+            self._counter = tensor.detach()
+            private.set_data(self._counter, tensor.new_empty(0))
+
+    @property
+    def alive(self) -> bool:
+        return self._tensor() is not None
+
+    @property
+    def written(self) -> bool:
+        return private.version(self._counter) != self._version
+
+
+def check_views(infos: Iterable[ParamInfo]) -> None:
+    """Warn of writes through plain views since the last call. The parameters must be unguarded."""
+    for info in infos:
+        version = private.version(info.parameter)
+        unseen = info.version not in (None, version) and not info.lent and id(info.parameter) not in _watched
+        if unseen or (info.aliases and any(alias.written for alias in info.aliases)):
+            warnings.warn(
+                f"{info.name} was written through a view that was taken in its forward pass. Such a write changes only "
+                "this rank's gathered copy, and may be lost. Write to the parameter, or to a view that is taken "
+                "outside the forward pass.",
+                NaughtWarning,
+                stacklevel=1,
+            )
+            info.aliases = ()
+        info.version = version
 
 
 class Watch:
@@ -48,11 +89,18 @@ class Watch:
 
     def end(self) -> bool:
         """Stop watching, and return whether it was written."""
-        parameter = self.info.parameter
+        info, parameter = self.info, self.info.parameter
         _watched.pop(id(parameter), None)
-        if private.version(parameter) != self.version or parameter.data_ptr() != self.address:
-            return True
-        return any(not alias.is_inference() and private.version(alias) for alias in self.aliases)
+        written = private.version(parameter) != self.version or parameter.data_ptr() != self.address
+        if written:
+            info.version = None
+        if self.aliases:
+            handed_out = [weakref.ref(alias) for alias in self.aliases if not alias.is_inference()]
+            written = written or any(not alias.is_inference() and private.version(alias) for alias in self.aliases)
+            self.aliases = ()
+            kept = [Alias(alias) for reference in handed_out if (alias := reference()) is not None]
+            info.aliases = (*(alias for alias in info.aliases if alias.alive or alias.written), *kept)
+        return written
 
 
 _watched: dict[int, Watch] = {}

@@ -20,7 +20,8 @@ from torch import nn
 from naught import private
 from naught.comm.plan import Op, Schedulable
 from naught.errors import UsageError
-from naught.zero.flat import FlatBuffer, ParamInfo
+from naught.memory.pool import Pool
+from naught.zero.flat import FlatBuffer, ParamInfo, Place, Places
 from naught.zero.unit import State, Unit
 
 
@@ -45,7 +46,7 @@ class Residency:
         self._gathered: dict[Unit, bool] = {}  # oldest use first; True once the unit is not expected to be needed
         self._by_memory: dict[int, tuple[Unit, FlatBuffer]] = {}
         self._held: set[Unit] = set()
-        self._released: weakref.WeakKeyDictionary[torch.UntypedStorage, FlatBuffer] = weakref.WeakKeyDictionary()
+        self._left: Places = weakref.WeakKeyDictionary()
         self._wait_for_turn: Callable[[Unit], None] | None = None
 
     @contextlib.contextmanager
@@ -115,15 +116,19 @@ class Residency:
         for flat in unit.flats:
             assert flat.full is not None
             del self._by_memory[flat.full.data_ptr()]
-            self._released[flat.full.untyped_storage()] = flat
+            self.leave(flat.full.untyped_storage(), flat.places)
         unit.release()
 
-    def take_viewed(self) -> dict[torch.UntypedStorage, list[tuple[ParamInfo, int]]]:
-        """The buffers released since the last call that something still views, with each weight's offset."""
-        released = list(self._released.items())
-        self._released.clear()
-        viewed = [(storage, flat) for storage, flat in released if private.storage_users(storage) > 1]
-        return {storage: [(info, info.span.start) for info in flat.infos] for storage, flat in viewed}
+    def leave(self, storage: torch.UntypedStorage, places: list[Place]) -> None:
+        """Note memory that parameters have shown, and show no longer. See Note [Kept views]."""
+        self._left[storage] = places
+
+    def take_left(self, pool: Pool) -> Places:
+        """The memory that has been left since the last call. What the pool has lent again had no views."""
+        left, self._left = self._left, weakref.WeakKeyDictionary()
+        for storage in [storage for storage in left if pool.is_lent(storage)]:
+            del left[storage]
+        return left
 
     def saving(self, over_others: bool) -> contextlib.AbstractContextManager[object]:
         """A context in which autograd saves weights by reference.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 
@@ -12,9 +12,9 @@ from naught.activations.verification import Verifier
 from naught.comm.plan import Exchangeable, Schedulable
 from naught.comm.shared import Shared
 from naught.errors import UsageError
-from naught.zero import full
+from naught.zero import forward_writes, full
 from naught.zero.communicators import Communicators
-from naught.zero.flat import FlatBuffer, ParamInfo
+from naught.zero.flat import FlatBuffer, ParamInfo, Places
 from naught.zero.grad_sync import GradSync
 from naught.zero.gradient import GradBuffer
 from naught.zero.loss_scale import LossScaler
@@ -36,7 +36,7 @@ class ModelStates:
         self._scheduled: list[Schedulable] = []
         # The engine's way to take on parameters that were added since. With True it looks even if it knows of none.
         self.follow_changes: Callable[[bool], None] = lambda _: None
-        self.after_write: Callable[[], None] = lambda: None  # the engine's, to keep views of the weights up to date
+        self.make_views_live: Callable[[Places], None] = lambda _: None  # the engine's. See Note [Kept views]
         self.scaler = LossScaler(self.policy.config)
         self.grad_sync = GradSync(comms, self.scaler)
         self.residency = Residency(self.track_backward, self.policy.config.keep_gathered)
@@ -157,8 +157,13 @@ class ModelStates:
         writers = {number: rank for rank, numbers in reversed(by_rank) for number in numbers}
         for number, rank in sorted(writers.items()):
             info = infos[number]
-            value = info.flat.placeholder(info) if info.written is None else info.written
-            full.scatter_from(world, info, value, rank, changes_only=True)
+            full.scatter_from(
+                world,
+                info,
+                info.flat.placeholder(info) if info.written is None else info.written,
+                rank,
+                changes_only=True,
+            )
         for unit in self.units:
             unit.forget_writes()
         self.end_write([])  # no version changes, since a backward pass that is still to come sees the same values
@@ -184,14 +189,17 @@ class ModelStates:
         for unit in self.units:
             unit.wait_in_transit()
 
-    def end_write(self, infos: Iterable[ParamInfo], all_gathering: bool = False) -> None:
+    def end_write(self, infos: Collection[ParamInfo], all_gathering: bool = False) -> None:
         """End a call that has written weights: no rank may read a shared copy before all have written their parts.
 
         `all_gathering` says that each flat buffer that changed has had its `start_all_gather`.
         """
+        self.make_views_live(self.residency.take_left(self.stores.pool))
         with private.unguarded():
+            forward_writes.check_views(self.infos.values())
             torch.autograd.graph.increment_version([info.parameter for info in infos])
-        self.after_write()
+            for info in infos:  # torch may count a write of the user's too, once it has returned
+                info.version = private.version(info.parameter) if all_gathering else None
         for unit in self.units if all_gathering else ():
             unit.hide_in_transit()
         transport, policy = self.comms.shard.transport, self.policy

@@ -136,7 +136,10 @@ class Unit:
             watches, self._watches = self._watches, []
             problems = [self._keep(watch) for watch in watches if watch.end() and not watch.info.lent]
             self.state = State.GATHERED
-            moved = bool(problems) or any(watch.own for watch in watches)
+            copied = [watch.info for watch in watches if watch.own and not watch.info.lent]
+            for info in (info for info in copied if info.written is None):
+                _leave(info, private.get_data(info.parameter))
+            moved = bool(problems or copied)
             for info in self.infos:
                 self.show(info, data=moved or not self.resident)
             for problem in filter(None, problems):
@@ -166,6 +169,8 @@ class Unit:
         if self.has_written:
             self._written = False
             for info in self.infos:
+                if info.written is not None:
+                    _leave(info, info.written)
                 info.written = None
                 self.show(info)
 
@@ -183,9 +188,14 @@ class Unit:
     def hide_in_transit(self) -> None:
         """Give resident parameters placeholders while an all-gather or an update is writing their weights.
 
-        A read that bypasses the guard, such as `torch.tensor(weight)`, then waits too.
+        A read that bypasses the guard, such as `torch.tensor(weight)`, then waits too. A view that the program has
+        kept from a forward pass cannot be made to wait, so then this call does.
         """
-        if self.resident and self.state is State.GATHERED and any(flat.in_transit for flat in self.flats):
+        if not (self.resident and self.state is State.GATHERED and any(flat.in_transit for flat in self.flats)):
+            return
+        if any(flat.is_viewed for flat in self.flats):
+            self.wait_in_transit()
+        else:
             self._in_transit = True
             for info in self.infos:
                 self.show(info)
@@ -200,6 +210,7 @@ class Unit:
 
     def take_back(self, info: ParamInfo) -> None:
         """Show a parameter again after the user has held it, and may have written to it."""
+        info.version = None
         self.show(info)
         if self.state is State.BOUND and not info.lent:
             self._watches = [*(watch for watch in self._watches if watch.info is not info), Watch(info)]
@@ -221,6 +232,11 @@ class Unit:
         for info in self.infos:
             info.written = None
             self.show(info)
+
+
+def _leave(info: ParamInfo, copy: torch.Tensor) -> None:
+    """A parameter will no longer show this copy of its weight, of which the program may keep a view."""
+    info.engine.states.residency.leave(copy.untyped_storage(), [info.place(int(copy.storage_offset()))])
 
 
 def closed(name: str) -> UsageError:

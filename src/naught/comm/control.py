@@ -56,14 +56,17 @@ class ControlPlane:
         self._waits: dict[object, float] = {}  # when each `watching` block that is still open began
         self._lock = threading.Lock()
         self._log: FailureLog | None = None
+        self._name = ""  # the same on all its ranks, and new for each group
+        self._exchanging: ControlPlane | None = None  # the group of the job that has begun an exchange last
+        self._begun: tuple[int, dict[ControlPlane, int]] | None = None  # the exchanges before `waiting_for_all`
         self._hops: list[Hop] = []  # none on torch's fake process group, where all ranks are taken to be like this one
         if group is not None and self.size > 1 and dist.get_backend(group) != "fake":
             self._hops = all_gather_hops(self.rank, self.size)
-            name = self.all_gather_bytes(uuid.uuid4().hex.encode() * (self.rank == 0))[0]  # this also connects
+            self._name = self.all_gather_bytes(uuid.uuid4().hex.encode() * (self.rank == 0))[0].decode()  # it connects
             self.connections.add_gloo(group, {hop.peer for hop in self._hops})
             if job is None:
-                self._log = FailureLog(group, name.decode(), self.connections)
-                self._log.start_watchdog(self._waits)
+                self._log = FailureLog(group, self._name, self.connections)
+                self._log.start_watchdog(self._waits, self._look_for_deadlock)
 
     @property
     def doing(self) -> str:
@@ -84,6 +87,7 @@ class ControlPlane:
         The sum is bitwise the same on all ranks. It is None unless every rank gave a summand of one length.
         """
         self.exchanges += 1
+        self._job._exchanging = self
         if not self._hops:
             return [message] * self.size, None if summand is None else summand.clone()
         result = self._route(Gathered([(message, 1)], None if summand is None else summand.numpy()), self._hops)
@@ -195,6 +199,30 @@ class ControlPlane:
             yield
         finally:
             self.timeout = before
+
+    @contextlib.contextmanager
+    def waiting_for_all(self, groups: Sequence[ControlPlane]) -> Iterator[None]:
+        """A block of the job's control plane that needs all ranks. `groups` have exchanges that serve nobody."""
+        before, self._begun = self._begun, (self.exchanges, {each: each.exchanges for each in groups if each._name})
+        try:
+            yield
+        finally:
+            self._begun = before
+
+    def _look_for_deadlock(self) -> None:
+        """The watchdog calls it. See Note [Deadlocks on a mesh]."""
+        assert self._log is not None
+        if (group := self._exchanging) is not None and group is not self and group._name:
+            self._log.post_counts(group._name, [group.exchanges, self.exchanges])
+        of_job, of_groups = self._begun or (0, {})
+        for group, begun in of_groups.items():
+            if (theirs := self._log.counts_of(group._name)) is not None and theirs[0] > begun and theirs[1] <= of_job:
+                self.abort(
+                    RankError(
+                        f"it needs all ranks, but another of the tensor or pipeline {name_ranks(group.world_ranks)} "
+                        "has gone on to its next forward pass. Make the call on all ranks, not under `if rank == 0`."
+                    )
+                )
 
     def abort(self, error: Exception) -> None:
         """This rank cannot go on: report `error`, and end the other ranks' waiting now."""

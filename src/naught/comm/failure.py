@@ -5,6 +5,11 @@ A rank is connected to few others, so most ranks cannot see a failure themselves
 report to a log in the store and closes its connections, which wakes the neighbours that wait for it. Every other
 waiting rank finds the log within a second, through its watchdog thread, and does the same. The ranks that have no
 report in the log after a grace period are the ones that the error names as silent.
+
+Note [Deadlocks on a mesh]
+Tensor and pipeline ranks begin each pass with an exchange of their own, in which they serve nobody. If one of them
+waits for the whole job instead, as in a lone read, neither can go on. So the watchdog of a long exchange posts how many
+exchanges its group and the job have begun, and the watchdog of a long wait for the job compares those with its own.
 """
 
 from __future__ import annotations
@@ -14,7 +19,7 @@ import json
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import NamedTuple, Protocol
 
@@ -84,6 +89,7 @@ class FailureLog:
     def __init__(self, group: dist.ProcessGroup, name: str, connections: Connections) -> None:
         self._store, self._size, self._connections = group.get_group_store(), group.size(), connections
         self._log, self._count = f"naught/{name}/failures", f"naught/{name}/reporters"
+        self._posted: tuple[str, list[int]] | None = None
 
     def report(self, own: RankReport, patience: float) -> list[RankReport]:
         """Append `own`, abort the connections, and return the reports that arrive within `patience` seconds."""
@@ -110,9 +116,20 @@ class FailureLog:
         caller.join(max(patience, 1) - _POST_SECONDS)
         return list(reports)
 
-    def start_watchdog(self, waits: dict[object, float]) -> None:
+    def start_watchdog(self, waits: dict[object, float], on_long_wait: Callable[[], None]) -> None:
         """Abort the connections if the log appears during a long wait. `waits` has the start of each current one."""
-        threading.Thread(target=_watch, args=(weakref.ref(self), waits), name="naught-watchdog", daemon=True).start()
+        arguments = weakref.ref(self), waits, weakref.WeakMethod(on_long_wait)
+        threading.Thread(target=_watch, args=arguments, name="naught-watchdog", daemon=True).start()
+
+    def post_counts(self, group: str, counts: list[int]) -> None:
+        """See Note [Deadlocks on a mesh]."""
+        if self._posted != (group, counts):
+            self._store.set(f"naught/{group}/counts", json.dumps(counts))
+            self._posted = group, counts
+
+    def counts_of(self, group: str) -> list[int] | None:
+        key = f"naught/{group}/counts"
+        return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
     def abort_if_reported(self) -> bool:
         if reported := self._store.check([self._log]):
@@ -120,11 +137,13 @@ class FailureLog:
         return reported
 
 
-def _watch(reference: weakref.ref[FailureLog], waits: dict[object, float]) -> None:
+def _watch(reference: weakref.ref[FailureLog], waits: dict[object, float], on_long_wait: weakref.WeakMethod) -> None:
     with contextlib.suppress(RuntimeError):  # the store is gone
         while reference() is not None:
             time.sleep(_WATCHDOG_SECONDS)
             if any(time.monotonic() - start > _WATCHDOG_SECONDS for start in list(waits.values())):
                 if (log := reference()) is None or log.abort_if_reported():
                     return
-                del log
+                if (method := on_long_wait()) is not None:
+                    method()
+                del log, method

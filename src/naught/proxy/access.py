@@ -17,6 +17,7 @@ from naught import private
 from naught.comm.control import ControlPlane, name_ranks
 from naught.errors import RankError, UsageError
 from naught.proxy import dispatch as dispatch  # it registers the operators
+from naught.proxy import grad_access
 from naught.proxy.reductions import Reduction
 from naught.proxy.sources import Address, CopySource, GradSource, SliceSource, TensorSource, WeightSource
 from naught.proxy.tensor import Target, is_proxy, is_whole, make_proxy, source_of, target_of, view_like, whole_proxy
@@ -26,7 +27,9 @@ from naught.zero.forward import ForwardHooks
 from naught.zero.guard import needs_all_tensor_ranks
 from naught.zero.states import ModelStates
 
-_GRADIENTS = "a read of the gradients"
+
+def _of_gradients(sources: Sequence[TensorSource]) -> list[ParamInfo]:
+    return [source.info for source in sources if isinstance(source, GradSource)]
 
 
 class TensorAccess:
@@ -41,6 +44,7 @@ class TensorAccess:
         self._numbers: dict[ParamInfo, int] = {}
         self._changed: dict[ParamInfo, bool] = {}  # written weights, and whether their copies are out of date
         self._request, self._answer = b"", None
+        self._grads = grad_access.GradAccess(states, self)
         self.lockstep = False
         self.weight_writes = 0
         # What the optimizers add: sources by the first entry of their address, and requests by their name.
@@ -48,7 +52,7 @@ class TensorAccess:
         self.services: dict[str, Callable[..., Any]] = {
             "read": self._read,
             "reduce": self._reduce,
-            "final": self._final,
+            grad_access.SERVICE: self._grads.serve,
         }
         self._comms.shard.scheduler.add_service(states.number, self)
 
@@ -97,14 +101,9 @@ class TensorAccess:
 
     def gradient(self, info: ParamInfo) -> Tensor | None:
         """`parameter.grad`. Whether there is one may depend on the other ranks."""
-        grad_sync = self._states.grad_sync
-        state = grad_sync.state(info)
-        certain = state.used and self._comms.groups.mesh.data_only
-        if not (certain or grad_sync.is_known(info) or self._states.closed or self.computing):
-            self._finalize_gradients()
-            state = grad_sync.state(info)
-        if not state.used:
+        if not self._grads.exists(info):
             return None
+        state = self._states.grad_sync.state(info)
         generation, proxy = self._gradients.get(info, (None, None))
         if generation != state.generation:
             source = GradSource(info)
@@ -196,7 +195,7 @@ class TensorAccess:
             yield
             return
         if gradients:
-            self._states.finalize(call, norms=False)
+            self._grads.before_write(call)
         else:
             self._states.barrier(call)
         try:
@@ -278,7 +277,7 @@ class TensorAccess:
                 weight = self.compute_weight(source)
                 return weight.to(source.dtype, copy=True) if dtype is None else weight
         elif isinstance(source, GradSource):
-            self._finalize_gradients()
+            self._grads.before_read([source.info])
         return self._ask_for(source)
 
     def read_weight(self, info: ParamInfo, device: torch.device) -> Tensor:
@@ -304,9 +303,9 @@ class TensorAccess:
 
     def reduce(self, reduction: Reduction, sources: Sequence[TensorSource], together: bool) -> list[float]:
         grad_sync = self._states.grad_sync
-        gradients = [source.info for source in sources if isinstance(source, GradSource)]
+        gradients = _of_gradients(sources)
         if gradients and not together:
-            self._finalize_gradients()
+            self._grads.before_read(gradients)
         if reduction == Reduction("norm") and len(gradients) == len(sources) and grad_sync.has_norms(gradients):
             return [grad_sync.state(info).squared_norm ** 0.5 for info in gradients]
         if together:
@@ -315,18 +314,13 @@ class TensorAccess:
         call = f"the {reduction.kind} of {sources[0].name}"
         return self.ask("reduce", call, job, reduction, [source.address for source in sources], job)
 
-    def _finalize_gradients(self) -> None:
-        if not self._states.grad_sync.is_final:
-            self._states.track_backward()
-            self._states.grad_sync.send_rest()
-            self.ask("final", _GRADIENTS, True)
-
     def ask(self, service: str, call: str, job: bool, *arguments: Any) -> Any:
         """Have all ranks of the shard group, or with `job` of the job, run a service. Return this rank's result."""
         self._states.check_open()
         self._request = json.dumps([service, *arguments]).encode()
         try:
-            self._comms.shard.scheduler.ask(self._states.number, self._request, call, job)
+            with self._comms.waiting_for_all() if job else contextlib.nullcontext():
+                self._comms.shard.scheduler.ask(self._states.number, self._request, call, job)
             return self._answer
         finally:
             self._request, self._answer = b"", None
@@ -362,14 +356,14 @@ class TensorAccess:
         info = self.info_of(number)
         return {"weight": self._weight, "gradient": GradSource, **self.finders}[kind](info, *rest)
 
-    def _final(self, wanted: bool) -> None:
-        self._states.finalize(_GRADIENTS)
-
     def _read(self, wanted: bool, address: Address, job: bool) -> Tensor | None:
-        return self._assemble(self._find(address), job, wanted)
+        self._grads.before_serving(wanted, _of_gradients([source := self._find(address)]), job)
+        return self._assemble(source, job, wanted)
 
     def _reduce(self, wanted: bool, reduction: list[Any], addresses: list[Address], job: bool) -> list[float]:
-        return self._combine(Reduction(*reduction), [self._find(address) for address in addresses], job)
+        sources = [self._find(address) for address in addresses]
+        self._grads.before_serving(wanted, _of_gradients(sources), job)
+        return self._combine(Reduction(*reduction), sources, job)
 
     def _assemble(self, source: TensorSource, job: bool, wanted: bool) -> Any:
         if self.lockstep:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 
 import torch
@@ -65,6 +66,10 @@ class Communicators:
         lanes = self.shard.transport, self.shard.reductions
         levels = [level for lane in lanes for level in (lane, lane.intra_node, lane.inter_node)]
         return list(dict.fromkeys([*levels, self.tensor, self.pipeline, self.replicas, self.world]))
+
+    def waiting_for_all(self) -> contextlib.AbstractContextManager[None]:
+        """The context for a wait that needs every rank of the job. See Note [Deadlocks on a mesh]."""
+        return self.groups.world.control.waiting_for_all([self.groups.tensor.control, self.groups.pipeline.control])
 
     def close(self) -> None:
         for transport in self.transports:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from naught.layout import Span
 from naught.zero import copies
 from naught.zero.communicators import Communicators
 from naught.zero.flat import FlatBuffer, ParamInfo
+from naught.zero.grad_reads import GradReads
 from naught.zero.gradient import GradBuffer, GradPhase, GradState, InFlight
 from naught.zero.loss_scale import LossScaler
 from naught.zero.unit import Unit
@@ -38,7 +39,7 @@ class GradSync:
         self._dropped: list[tuple[ParamInfo, GradState]] = []  # by a `zero` whose barrier is deferred
         self._edited: set[ParamInfo] = set()  # whose norms are out of date, the same on all ranks
         self._ran = False  # whether a backward pass has begun since the last `finalize`
-        self._zeroed: Collection[ParamInfo] = ()  # by the last `zero`, unless a pass has followed
+        self.reads = GradReads()
 
     def add_units(self, units: Sequence[Unit]) -> None:
         """`units` include those on other pipeline ranks."""
@@ -47,7 +48,8 @@ class GradSync:
         flats = [flat for unit in units for flat in unit.flats]
         self._all |= {flat: GradBuffer(flat, columns, self._scaler, self._in_flight) for flat in flats}
         self.buffers |= {flat: self._all[flat] for flat in flats if flat.here}
-        infos = (info for unit in units for info in unit.infos)
+        infos = [info for unit in units for info in unit.infos]
+        self.reads.clear(dict.fromkeys(infos, False))
         self._infos |= {info: index for index, info in enumerate(infos, len(self._infos))}
 
     def state(self, info: ParamInfo) -> GradState:
@@ -56,11 +58,20 @@ class GradSync:
     @property
     def is_final(self) -> bool:
         """Whether this rank has seen no sign of a backward pass since the last `finalize`."""
-        return not self._ran and all(buffer.phase is GradPhase.FINAL for buffer in self.buffers.values())
+        return not (self._ran or self._has_new_gradients)
 
-    def is_known(self, info: ParamInfo) -> bool:
-        """Whether this rank can tell by itself if a parameter has a gradient."""
-        return info in self._zeroed or not info.flat.trainable or self.is_final
+    @property
+    def _has_new_gradients(self) -> bool:
+        return any(buffer.phase is not GradPhase.FINAL for buffer in self.buffers.values())
+
+    @property
+    def passes(self) -> int:
+        """This rank's backward passes since the last step."""
+        return self._passes
+
+    def has_changed(self, info: ParamInfo) -> bool:
+        """Whether a pass may have added to this rank's shard of a gradient since the last `finalize`."""
+        return self._all[info.flat].phase in (GradPhase.ACCUMULATING, GradPhase.REDUCED)
 
     def has_norms(self, infos: Iterable[ParamInfo]) -> bool:
         return self._edited.isdisjoint(infos)
@@ -76,7 +87,8 @@ class GradSync:
 
     def begin_pass(self) -> None:
         self._passes += not self.pipelined
-        self._ran, self._zeroed = True, ()
+        self._ran = True
+        self.reads.pass_begins()
 
     def add(self, info: ParamInfo, values: torch.Tensor, scale: float) -> None:
         """Take a gradient of `scale` times the loss. The loss may be another model's, with another scale."""
@@ -88,6 +100,7 @@ class GradSync:
             self.buffers[info.flat].accumulate()
         self.buffers[info.flat].add(info, values)
         self._must_zero_together = True
+        self.reads.add(info)
 
     def complete(self, flat: FlatBuffer) -> None:
         """This pass has no more gradients for a flat buffer: reduce it, or accumulate it."""
@@ -114,7 +127,8 @@ class GradSync:
         """Count all of a pipeline's micro-batches as one pass. Return whether it reduces."""
         self._passes += training
         if training:
-            self._ran, self._zeroed = True, ()
+            self._ran = True
+            self.reads.pass_begins()
         return training and self.reducing
 
     @contextlib.contextmanager
@@ -154,18 +168,24 @@ class GradSync:
         """
         self.send_rest()
         mesh, control = self._comms.groups.mesh, self._comms.groups.world.control
-        changed = any(buffer.phase is not GradPhase.FINAL for buffer in self.buffers.values())
-        changed = changed or (norms and bool(self._edited))
+        edited = norms and bool(self._edited)
+        changed = edited or self._has_new_gradients
         summand = self._use_and_norms if mesh.data_only else self._use
         agreement = self._group.scheduler.barrier(call, changed, self._passes, summand if changed else None, note)
         self._in_flight.wait()
         self._must_zero_together, self._ran = True, False
+        arrived = agreement.flag and (not edited or self._has_new_gradients)
+        others_only = not self._passes and (arrived or agreement.most > 0)
         if step:  # all ranks expect the same, or equal passes could leave one waiting to reduce alone
             self._passes, self.expected_passes = 0, agreement.most or self.expected_passes
         if agreement.flag:
             if (total := agreement.total) is None:
                 control.all_reduce(total := summand())
             self._mark_final(total)
+        if arrived:
+            self.reads.arrived()
+        if step:
+            self.reads.step_ends(others_only)
         return agreement.notes
 
     def _mark_final(self, total: torch.Tensor) -> None:
@@ -251,9 +271,13 @@ class GradSync:
                 self._dropped = states * must_repeat + earlier
             elif not self._zero_barrier("zero_grad()", required):
                 return
-            self._zeroed = {*infos, *self._zeroed}
         self._must_zero_together, self._zeroed_at = False, scheduler.negotiations
         self._zero(infos, to_none)
+        self.mark_cleared(infos)
+
+    def mark_cleared(self, infos: Iterable[ParamInfo]) -> None:
+        """These gradients are ready for the next step's passes. See Note [Reads of gradients]."""
+        self.reads.clear({info: self.state(info).used for info in infos})
 
     def _zero_barrier(self, call: str, required: bool) -> bool:
         """A rank with nothing of its own to drop may find the others elsewhere."""

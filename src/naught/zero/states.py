@@ -120,7 +120,8 @@ class ModelStates:
     def barrier(self, call: str) -> None:
         """Serve this rank's shard until all ranks are in `call`."""
         self.check_open()
-        agreement = self.comms.shard.scheduler.barrier(self._named(call), note=self._has_written)
+        with self.comms.waiting_for_all():
+            agreement = self.comms.shard.scheduler.barrier(self._named(call), note=self._has_written)
         self._release_weights()
         if any(agreement.notes):
             self._keep_forward_writes()
@@ -136,7 +137,8 @@ class ModelStates:
         self.track_backward()
         self.follow_changes(False)
         self.verifier.start()
-        notes = self.grad_sync.finalize(self._named(call), step, norms, 2 * digest + self._has_written)
+        with self.comms.waiting_for_all():
+            notes = self.grad_sync.finalize(self._named(call), step, norms, 2 * digest + self._has_written)
         self._release_weights()
         if any(note % 2 for note in notes):
             self._keep_forward_writes()

@@ -159,13 +159,9 @@ class ModelStates:
         writers = {number: rank for rank, numbers in reversed(by_rank) for number in numbers}
         for number, rank in sorted(writers.items()):
             info = infos[number]
-            full.scatter_from(
-                world,
-                info,
-                info.flat.placeholder(info) if info.written is None else info.written,
-                rank,
-                changes_only=True,
-            )
+            # A copy, since gloo lets go of a tensor late, and would seem to keep a view of the weight.
+            value = info.flat.placeholder(info) if info.written is None else info.written.clone()
+            full.scatter_from(world, info, value, rank, changes_only=True)
         for unit in self.units:
             unit.forget_writes()
         self.end_write([])  # no version changes, since a backward pass that is still to come sees the same values

@@ -123,6 +123,27 @@ def test_a_view_follows_a_weight_that_its_forward_pass_writes(ranks):
         ranks(2).runs_like_one_process(strict(loop), backend)
 
 
+@every_backend
+@sharding_stages
+def test_a_tensor_that_is_set_as_data_follows_until_another_is_set(ranks, stage, backend):
+    def loop(run):
+        model, source = Stack().to(device()), Stack().to(device())
+        twin = nn.Parameter(model.last.weight.data)
+        run.shard(model, optimizer := sgd(model))
+        model.first.weight.data = source.first.weight.data
+        own = model.first.bias.data
+        model.first.bias.data = source.first.bias.data
+        model.first.bias.data = own
+        for step in range(2):
+            regression(model, draw(0, step)).backward()
+            optimizer.step()
+            for each in source.first.weight, source.first.bias, own, twin:
+                run.note("follows", each)
+            model.first.weight.data = torch.zeros_like(model.first.weight)
+
+    ranks(2).runs_like_one_process(strict(loop), stage=stage, backend=backend)
+
+
 @contextlib.contextmanager
 def training_steps(rank, model, **fields):
     """Shard the model and train it for two steps, with the block between the first backward pass and its step."""
@@ -140,7 +161,6 @@ def test_what_cannot_follow_is_named_and_keeps_its_old_values(ranks):
         for keep in (
             lambda weight: weight.detach().numpy(),
             lambda weight: weight.detach().view(torch.int32),
-            lambda weight: nn.Parameter(weight.data),
             lambda weight: torch.ones(1, 7, requires_grad=True) @ weight.t(),
         ):
             model = Stack()
@@ -154,6 +174,24 @@ def test_what_cannot_follow_is_named_and_keeps_its_old_values(ranks):
         with pytest.warns(naught.NaughtWarning, match="first.weight had in a forward"), training_steps(rank, model):
             pass
         assert rank or arrays[0].tolist() == before
+
+    ranks(2).run(task)
+
+
+def test_a_buffer_or_another_sharded_weight_in_a_weights_memory_is_named(ranks):
+    def task(rank):
+        model = Stack()
+        model.register_buffer("row", model.first.weight.detach()[0])
+        with pytest.warns(naught.NaughtWarning, match="buffer.*first.weight had before"), training_steps(rank, model):
+            pass
+        model, other = Stack(), Stack()
+        other.last.weight.data = model.last.weight.data
+        with pytest.warns(naught.NaughtWarning, match="first.bias was set as the other's"), training_steps(rank, model):
+            with pytest.warns(naught.NaughtWarning, match="last.weight shared its memory with last.weight"):
+                naught.shard(other, transport="collective")
+            assert torch.equal(other.last.weight, model.last.weight)
+            other.first.bias.data = model.first.bias.data
+        naught.close(other)
 
     ranks(2).run(task)
 

@@ -123,6 +123,7 @@ def with_callback(folder, fields, kind):
         callback = {
             "ema": lambda: EMAWeightAveraging(decay=0.7),
             "swa": lambda: StochasticWeightAveraging(0.01, swa_epoch_start=1),
+            "pruning": lambda: ModelPruning("l1_unstructured", amount=0.2),
         }[kind]()
         options = {"callbacks": [callback, ModelCheckpoint(folder, "{epoch}", save_top_k=-1)], "max_epochs": 3}
         options |= {"enable_checkpointing": True, "gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}
@@ -135,8 +136,8 @@ def with_callback(folder, fields, kind):
 
 
 @pytest.mark.halved
-@pytest.mark.parametrize("kind", ["ema", "swa"])
-def test_averaging_and_clipping_by_value_are_the_stock_trainers(ranks, tmp_path, kind):
+@pytest.mark.parametrize("kind", ["ema", "swa", "pruning"])
+def test_averaging_pruning_and_clipping_by_value_are_the_stock_trainers(ranks, tmp_path, kind):
     expected = alone(with_callback, tmp_path / "stock", None, kind)
     for seen in on(ranks(2), with_callback, tmp_path / "ours", COLLECTIVE, kind):
         same(seen, expected)
@@ -267,7 +268,6 @@ class OwnPrecision(MixedPrecision):
 @pytest.mark.parametrize(
     ("fields", "changes", "message"),
     [
-        ({}, {"callbacks": [ModelPruning("l1_unstructured")]}, "callback ModelPruning"),
         ({}, {"plugins": [AsyncCheckpointIO()]}, "plugin AsyncCheckpointIO"),
         ({}, {"plugins": [OwnPrecision("bf16-mixed", "cpu")]}, "plugin OwnPrecision"),
         ({"precision": "fp16"}, {"precision": "bf16-mixed"}, 'precision="bf16-mixed" contradicts'),

@@ -24,7 +24,7 @@ from naught.tensor.parallel import TensorParallel
 from naught.zero import forward_writes, full, guard
 from naught.zero.backward import BackwardHooks
 from naught.zero.communicators import Communicators, ShardGroup
-from naught.zero.flat import ParamInfo, Places, tp_shard_of
+from naught.zero.flat import ParamInfo, tp_shard_of
 from naught.zero.forward import ForwardHooks
 from naught.zero.policy import Policy
 from naught.zero.precision import Casts
@@ -64,6 +64,7 @@ class Engine:
         self.casts = Casts(spec.device)
         self.weights = WeightAccess(self.states, self.backward)
         self.tensors = TensorAccess(self.states, self.forward)
+        self.views = kept_views.KeptViews(self.states, lambda: [root for _, root in self.roots])
         self.optimizers = Optimizers(self.states, self.forward)
         self.pipeline: Executor | None = None
         self._patches, self._watcher = Patches(), changes.Watcher(self.follow_changes)
@@ -92,11 +93,8 @@ class Engine:
                     states.grad_sync.buffers[flat].allocate()
         self._add_gradients(earlier)
         states.follow_changes = self.follow_changes
-        states.make_views_live = self._make_views_live
+        states.after_write = self.views.after_write
         self.forward.before_pass = self._before_pass
-
-    def _make_views_live(self, places: Places, taken: str = "in a forward pass") -> None:
-        kept_views.make_live([root for _, root in self.roots], places, taken)
 
     def _load(self, spec: ShardSpec, units: Sequence[Unit]) -> dict[ParamInfo, torch.Tensor]:
         """Move these units' weights into their flat buffers. Return the gradients that the parameters had."""
@@ -109,9 +107,10 @@ class Engine:
         with torch.no_grad():
             for unit in units:
                 building.load(unit, spec, self.comms.world)
-            building.load_buffers(spec, self.comms.world)
         self.backward.attach(infos)
-        self._make_views_live(places, "before naught.shard")
+        self.views.make_live(places, "before naught.shard")
+        with torch.no_grad():
+            building.load_buffers(spec, self.comms.world)
         trim_heap()
         with private.unguarded():
             forward_writes.check_views(infos)

@@ -22,6 +22,7 @@ from naught.hardware import compute_device
 from naught.mesh import Mesh, Placement, Split
 from naught.optim.kinds import Kind, kind_of
 from naught.optim.sharded import foreign, is_sharded, needs_whole
+from naught.proxy import kept_views
 from naught.tensor.plan import TensorPlan, make_plan
 from naught.weights import Source, address_of, fingerprint, source_of
 from naught.zero.guard import Sharded, find_info
@@ -164,6 +165,7 @@ def _spec(model: Any, optimizer: Any, config: Config) -> ShardSpec:
                 f"{name} is sharded already. Call naught.shard once for each model; models that share parameters "
                 "go in one call, as a list."
             )
+    kept_views.separate(parameters)
     sources = sources_of(parameters, buffers)
     real = [(name, parameter) for name, parameter in parameters if id(parameter) not in sources]
     optimizers = [] if optimizer is None else listed(optimizer, torch.optim.Optimizer, "The optimizer")

@@ -152,7 +152,7 @@ class TensorAccess:
         return True
 
     def set_weight(self, info: ParamInfo, value: Tensor) -> None:
-        """`parameter.data = value`. Views that were taken before keep the old values, as in torch."""
+        """`parameter.data = value`. As in torch, earlier views keep the old values, and `value` follows the new."""
         source = self._weight(info)
         if (target := target_of(value)) is not None and target.source is source and is_whole(value, source):
             return
@@ -166,6 +166,7 @@ class TensorAccess:
                 "precision in naught.shard, and resize a model before it."
             )
         earlier = self._views.pop(info, None)
+        info.engine.views.forget_data(info)
         if self.lockstep:
             old = SliceSource(info, source.load())  # on all ranks, since they number these alike
             if earlier is not None:
@@ -181,6 +182,12 @@ class TensorAccess:
                 source.store(self._slice_like(source, value))
             else:
                 self.scatter(info, value, changes_only=value.dtype != source.dtype)
+        if self.lockstep:
+            return
+        if target is not None and isinstance(target.source, CopySource) and is_whole(value, source):
+            target.source, self._views[info] = source, target  # the old values are back, and their views follow again
+        else:
+            info.engine.views.note_data(info, value)
 
     def add_slices(self, source: SliceSource) -> int:
         self._slices[number := next(self._next_slices)] = source

@@ -1,11 +1,11 @@
 """Turns the views of weights that a program keeps into proxies, before they would go stale.
 
 Note [Kept views]
-A plain view of a weight was taken before `shard`, of memory that the parameter has left, or in a forward pass, of a
-gathered copy. A storage counts its users, so it costs nothing to know that there is none. If there is, it is looked for
-among the modules' attributes and then among all Python objects, and each tensor that is found becomes a proxy in
-place. What cannot, such as a NumPy array, gets a warning. Resident weights never move, so their views stay plain, and a
-write only has to finish before it returns (`Unit.hide_in_transit`).
+A plain tensor shares a weight's memory in one process if it was taken from the parameter before `shard` or in a forward
+pass, or was given to it as its `.data`. Here the weight leaves that memory. A storage counts its users, so it costs
+nothing to know that no such tensor is left. Any that is, is looked for among the modules' attributes and then among all
+Python objects, and becomes a proxy in place. What cannot, such as a NumPy array, gets a warning. Resident weights never
+move, so their views stay plain, and a write only has to finish before it returns (`Unit.hide_in_transit`).
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import gc
 import traceback
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,9 +22,11 @@ from torch import Tensor, nn
 
 from naught import private
 from naught.errors import NaughtWarning
-from naught.proxy.tensor import view_like
+from naught.proxy.sources import WeightSource
+from naught.proxy.tensor import is_proxy, materialize, source_of, target_of, view_like
 from naught.zero.flat import ParamInfo, Place, Places
 from naught.zero.guard import Borrowed
+from naught.zero.states import ModelStates
 
 _KINDS = {Tensor, Borrowed, nn.Parameter}
 _UNREACHED = "An autograd graph or another library's object"
@@ -36,30 +38,87 @@ def places_of(infos: Sequence[ParamInfo]) -> Places:
     for info in infos:
         parameter = info.parameter
         if type(parameter) is nn.Parameter and _has_memory(parameter) and parameter.numel():
-            place = Place(info, *_extent(parameter), parameter.dtype if parameter.is_contiguous() else None)
-            places.setdefault(parameter.untyped_storage(), []).append(place)
+            places.setdefault(parameter.untyped_storage(), []).append(_place(info, parameter))
     return places
 
 
-def make_live(roots: Sequence[nn.Module], places: Places, taken: str) -> None:
-    """Make all that views `places`, which the weights have left, follow the weights. `taken` says when it was taken."""
-    if not _still_viewed(places):
-        return
-    with private.unguarded(), torch.inference_mode(False):
-        _convert(_viewers(_attributes(roots), places), places, in_model=True)
-        for generation in 0, 1, 2:  # a view from the last pass is young, and the old objects are many
-            if not _still_viewed(places):
-                return
-            _convert(_viewers(gc.get_objects(generation), places), places, in_model=False)
-        for name, holder in _left_behind(places):
+class KeptViews:
+    def __init__(self, states: ModelStates, roots: Callable[[], Sequence[nn.Module]]) -> None:
+        self._states, self._roots = states, roots
+        self._assigned: dict[ParamInfo, tuple[weakref.ref[torch.UntypedStorage], Place]] = {}
+        self._partners: dict[ParamInfo, weakref.ref[ParamInfo]] = {}  # weights that `.data` has tied, in any model
+
+    def note_data(self, info: ParamInfo, value: Tensor) -> None:
+        """`parameter.data = value` has copied it. They differ after the next write, unless `.data` is set again."""
+        if (target := target_of(value)) is not None:
+            if isinstance(target.source, WeightSource) and (other := target.source.info) is not info:
+                self._partners[info], other.engine.views._partners[other] = weakref.ref(other), weakref.ref(info)
+        elif _has_memory(value):
+            self._assigned[info] = weakref.ref(value.untyped_storage()), _place(info, value)
+
+    def forget_data(self, info: ParamInfo) -> ParamInfo | None:
+        """Return the weight that this one was tied to."""
+        self._assigned.pop(info, None)
+        other = self._partners.pop(info, lambda: None)()
+        if other is not None:
+            other.engine.views._partners.pop(other, None)
+        return other
+
+    def after_write(self, infos: Collection[ParamInfo]) -> None:
+        self.make_live(self._states.residency.take_left(self._states.stores.pool), "in a forward pass")
+        places: Places = weakref.WeakKeyDictionary()
+        for info in infos if self._assigned or self._partners else ():
+            reference, place = self._assigned.get(info, (lambda: None, None))
+            if (storage := reference()) is not None and place is not None:
+                places.setdefault(storage, []).append(place)
+            if (other := self.forget_data(info)) is not None:
+                warnings.warn(
+                    f"One of {info.name} and {other.name} was set as the other's `.data`, which ties them in one "
+                    "process. Sharded, they are separate, and only the first has changed. To copy a weight, use "
+                    "`.data.copy_()`. To tie two, make them one object before naught.shard.",
+                    NaughtWarning,
+                    stacklevel=1,
+                )
+        self.make_live(places, "when its `.data` was set")
+
+    def make_live(self, places: Places, when: str) -> None:
+        """Make all that views `places`, where the weights lay `when`, follow the weights."""
+        if not _still_viewed(places):
+            return
+        roots = self._roots()
+        # A buffer is saved by one rank, and a parameter is about to be sharded itself.
+        plain = {id(each) for root in roots for each in (*root.buffers(), *root.parameters())}
+        with private.unguarded(), torch.inference_mode(False):
+            _convert(_viewers(_attributes(roots), places, plain), places, in_model=True)
+            for generation in 0, 1, 2:  # a view from the last pass is young, and the old objects are many
+                if not _still_viewed(places):
+                    return
+                _convert(_viewers(gc.get_objects(generation), places, plain), places, in_model=False)
+            name, holder = next(_left_behind(places), ("", ""))
+        if name:
             warnings.warn(
-                f"{holder} views the memory that {name} had {taken}. It keeps that memory and its old values, and "
-                "writes to it do not reach the model. Take views from the parameter after naught.shard and outside "
-                "its forward pass, or take a `.clone()` if you want the old values.",
+                f"{holder} views the memory that {name} had {when}, and cannot follow the weight: it keeps the old "
+                "values, and writes to it do not reach the model. Take views from the parameter after naught.shard "
+                "and outside its forward pass, or take a `.clone()` if you want the old values.",
                 NaughtWarning,
                 stacklevel=1,
             )
-            break
+
+
+def separate(parameters: Sequence[tuple[str, nn.Parameter]]) -> None:
+    """Give their own memory to parameters that follow a sharded weight, and are about to be sharded themselves."""
+    for name, parameter in (each for each in parameters if is_proxy(each[1])):
+        warnings.warn(
+            f"{name} shared its memory with {source_of(parameter).name} of a sharded model, but from now on they are "
+            "separate. To tie them, make them one object and shard their models together, as a list.",
+            NaughtWarning,
+            stacklevel=1,
+        )
+        private.become_ordinary(parameter, materialize(parameter), type(parameter))
+
+
+def _place(info: ParamInfo, tensor: Tensor) -> Place:
+    return Place(info, *_extent(tensor), tensor.dtype if tensor.is_contiguous() else None)
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -88,8 +147,8 @@ def _attributes(roots: Sequence[nn.Module]) -> Iterator[Any]:
             yield from value if type(value) in (list, tuple) else [value]
 
 
-def _viewers(objects: Iterable[Any], places: Places) -> list[Tensor]:
-    tensors = {id(each): each for each in objects if type(each) in _KINDS}
+def _viewers(objects: Iterable[Any], places: Places, but: Container[int] = ()) -> list[Tensor]:
+    tensors = {id(each): each for each in objects if type(each) in _KINDS and id(each) not in but}
     return [each for each in tensors.values() if _has_memory(each) and each.untyped_storage() in places]
 
 
@@ -102,7 +161,7 @@ def _convert(tensors: list[Tensor], places: Places, in_model: bool) -> None:
     """`in_model` says that they are the modules' attributes, which move and are cast with the model."""
     under_arrays = set() if in_model else _held_outside_python(tensors)
     for tensor in tensors:
-        if type(tensor) is nn.Parameter or id(tensor) in under_arrays:
+        if id(tensor) in under_arrays:
             continue
         start, stop = _extent(tensor)
         for info, first, last, dtype in _overlapping(tensor, places):
@@ -139,6 +198,9 @@ class _Tracked(torch.autograd.Function):
 
 def _become_proxy(tensor: Tensor, info: ParamInfo, offset: int, in_model: bool) -> None:
     like = torch.empty(offset + _extent(tensor)[1], device="meta").as_strided(tensor.shape, tensor.stride(), offset)
+    if type(tensor) is nn.Parameter:
+        private.set_data(tensor, info.engine.tensors.weight(info, tensor.dtype is info.wide_dtype, like))
+        return
     if not private.has_history(tensor):
         proxy = info.engine.tensors.weight(info, not in_model and tensor.dtype is info.wide_dtype, like)
         proxy.requires_grad_(tensor.requires_grad and private.view_base(tensor) is None)
@@ -158,7 +220,7 @@ def _left_behind(places: Places) -> Iterator[tuple[str, str]]:
     bases = (base for each in tensors if (base := private.view_base(each)) is not None)
     for tensor in tensors:
         for place in _overlapping(tensor, places):
-            yield place.info.name, "Another parameter" if type(tensor) is nn.Parameter else "A tensor or NumPy array"
+            yield place.info.name, "A tensor, buffer or NumPy array"
     known = [each.untyped_storage() for each in _viewers([*tensors, *bases], places)]  # other parts of a mapped file
     for storage, inside in places.items():
         if private.storage_users(storage) > 1 + sum(each is storage for each in known):

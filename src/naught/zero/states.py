@@ -14,7 +14,7 @@ from naught.comm.shared import Shared
 from naught.errors import UsageError
 from naught.zero import forward_writes, full
 from naught.zero.communicators import Communicators
-from naught.zero.flat import FlatBuffer, ParamInfo, Places
+from naught.zero.flat import FlatBuffer, ParamInfo
 from naught.zero.grad_sync import GradSync
 from naught.zero.gradient import GradBuffer
 from naught.zero.loss_scale import LossScaler
@@ -36,7 +36,7 @@ class ModelStates:
         self._scheduled: list[Schedulable] = []
         # The engine's way to take on parameters that were added since. With True it looks even if it knows of none.
         self.follow_changes: Callable[[bool], None] = lambda _: None
-        self.make_views_live: Callable[[Places], None] = lambda _: None  # the engine's. See Note [Kept views]
+        self.after_write: Callable[[Collection[ParamInfo]], None] = lambda _: None  # see Note [Kept views]
         self.scaler = LossScaler(self.policy.config)
         self.grad_sync = GradSync(comms, self.scaler)
         self.residency = Residency(self.track_backward, self.policy.config.keep_gathered)
@@ -192,7 +192,7 @@ class ModelStates:
 
         `all_gathering` says that each flat buffer that changed has had its `start_all_gather`.
         """
-        self.make_views_live(self.residency.take_left(self.stores.pool))
+        self.after_write(infos)
         with private.unguarded():
             forward_writes.check_views(self.infos.values())
             torch.autograd.graph.increment_version([info.parameter for info in infos])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,20 @@ def _plain(value: Any) -> Any:
     return value
 
 
+@contextlib.contextmanager
+def _named_as_in(state: Mapping[str, Any], model: nn.Module) -> Iterator[None]:
+    """`ModelPruning` saves a state without its masks, for a model that is not pruned. So the shards get its names."""
+    suffix = "_orig"
+
+    def rename(module: nn.Module, saved: dict[str, Any], prefix: str, _: Any) -> None:
+        for name in [name.removesuffix(suffix) for name in saved if name.endswith(suffix) and name not in state]:
+            if name in state and saved.pop(f"{name}_mask", None) is not None:
+                saved[name] = saved.pop(name + suffix)
+
+    with model.register_state_dict_post_hook(rename):
+        yield
+
+
 def save_trainer(
     path: Folder, checkpoint: dict[str, Any], model: nn.Module, optimizers: Optimizers, storage_options: Any
 ) -> None:
@@ -64,7 +79,8 @@ def save_trainer(
     }
     extra = {"step": checkpoint["global_step"]} | checkpoint | notes
     kept = optimizers if "optimizer_states" in checkpoint else []
-    api.save(_local(path, storage_options=storage_options), model, kept, extra)
+    with _named_as_in(checkpoint["state_dict"], model):
+        api.save(_local(path, storage_options=storage_options), model, kept, extra)
 
 
 def load_trainer(path: Folder, model: nn.Module, optimizers: Optimizers) -> dict[str, Any]:

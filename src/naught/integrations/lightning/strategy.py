@@ -104,10 +104,6 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
         if self._for_fabric:
             fabric.strategies.DDPStrategy.setup_environment(self)
             return
-        if any(isinstance(each, pytorch.callbacks.ModelPruning) for each in self.lightning_module.trainer.callbacks):
-            raise ConfigError(
-                "naught cannot honour the callback ModelPruning, which replaces parameters. Leave it out."
-            )
         super().setup_environment()
 
     def _fitted(self) -> Config:

@@ -192,7 +192,7 @@ class _Tracked(torch.autograd.Function):
         return info.engine.tensors.weight(info, wide=False)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 

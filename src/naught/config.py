@@ -104,6 +104,7 @@ class Config:
     replicas: int = 1
     sequence_parallel: int = 1
     expert_parallel: int = 1
+    expert_plan: Picker | Sequence[Picker] | None = None
     keep_gathered: int = 0
     host_copy: bool = False
     quantize: bool | Literal["weights", "gradients"] = False
@@ -119,7 +120,8 @@ class Config:
             raise ConfigError(f"timeout must be a number of seconds above 0, not {self.timeout!r}.")
         self._check_precision()
         self._check_units()
-        self._check_keep_fp32()
+        self._check_pickers("keep_fp32", '["gate", "lm_head"]')
+        self._check_pickers("expert_plan", '["experts"]')
         self._check_offload()
         self._check_mesh()
         self._check_pipeline()
@@ -199,6 +201,8 @@ class Config:
         for name in "tensor_plan", "partition_activations":
             if getattr(self, name) and self.tensor_parallel == 1:
                 raise ConfigError(f"{name} is for tensor parallelism. Set tensor_parallel, or leave {name} out.")
+        if self.expert_plan and self.expert_parallel == 1:
+            raise ConfigError("expert_plan is for expert parallelism. Set expert_parallel, or leave expert_plan out.")
         if self.partition_activations and not self.recompute:
             raise ConfigError(
                 "partition_activations divides the checkpoints that recompute keeps, but recompute is off. "
@@ -254,17 +258,17 @@ class Config:
         elif units is not None and (not callable(units) or hasattr(units, "named_modules") != isinstance(units, type)):
             raise ConfigError(f"units must be a module class, a list of them or a function of a module, not {units!r}.")
 
-    def _check_keep_fp32(self) -> None:
-        given = self.keep_fp32
+    def _check_pickers(self, name: str, example: str) -> None:
+        given = getattr(self, name)
         items = tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,) * (given is not None)
         for each in items:
             picks = callable(each) and hasattr(each, "named_modules") == isinstance(each, type)
             if not picks and not (isinstance(each, str) and each):
                 raise ConfigError(
-                    f"keep_fp32 must be module classes, names or a function of a module, not {each!r}. "
-                    'For example: keep_fp32=["gate", "lm_head"].'
+                    f"{name} must be module classes, names or a function of a module, not {each!r}. "
+                    f"For example: {name}={example}."
                 )
-        object.__setattr__(self, "keep_fp32", items or None)
+        object.__setattr__(self, name, items or None)
 
     def _check_offload(self) -> None:
         if not isinstance(self.recompute, bool) and not (_is_number(self.recompute) and 0 <= self.recompute <= 1):

@@ -13,6 +13,7 @@ different experts; ZeRO shards an expert among the ranks that have the same plac
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -135,7 +136,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
-    """The shard that tensor rank `rank` has of a tensor of `shape` that is cut along `dim`.
+    """The shard that `rank`, of a tensor group or an expert group, has of a tensor of `shape` that is cut along `dim`.
 
     Each of `sections` equal parts of that dimension (queries, keys and values in one matrix) is cut by itself.
     A shard keeps its elements in the order that they have in the whole, so a span of one is a span of the other.
@@ -146,11 +147,15 @@ class Split:
     ranks: int
     rank: int = 0
     sections: int = 1
+    axis: Literal["tensor", "experts"] = "tensor"
+    owner: int | None = None  # the rank that has all of it, as of one expert in a list
 
     @property
     def ranges(self) -> list[Span]:
         """The shard's indices along `dim`. Where the ranks do not divide them, the first ranks have one more."""
         length = self.shape[self.dim] // self.sections
+        if self.owner is not None:
+            return [Span(0, length * (self.rank == self.owner))]
         each, extra = divmod(length, self.ranks)
         start, stop = (rank * each + min(rank, extra) for rank in (self.rank, self.rank + 1))
         return [Span(start, stop).shifted(section * length) for section in range(self.sections)]
@@ -161,11 +166,11 @@ class Split:
 
     @property
     def room(self) -> int:
-        """The elements of the largest shard."""
-        return math.prod(self.of_rank(0).tp_shard_shape)
+        """Its elements in a flat buffer. Tensor ranks need one layout, so each has room for the largest shard."""
+        return math.prod((self.of_rank(0) if self.axis == "tensor" else self).tp_shard_shape)
 
     def of_rank(self, rank: int) -> Split:
-        return Split(self.shape, self.dim, self.ranks, rank, self.sections)
+        return dataclasses.replace(self, rank=rank)
 
     @property
     def _row(self) -> int:
@@ -221,7 +226,21 @@ class Placement:
     @property
     def replicated(self) -> bool:
         """Whether other tensor ranks have the same elements."""
-        return self.split is None and self.mesh.tensor > 1
+        return not self.tensor_split and self.mesh.tensor > 1
+
+    @property
+    def tensor_split(self) -> bool:
+        return self.split is not None and self.split.axis == "tensor"
+
+    @property
+    def expert(self) -> bool:
+        """Whether it is dealt over an expert group."""
+        return self.split is not None and self.split.axis == "experts"
+
+    @property
+    def first(self) -> bool:
+        """Whether this is the copy that counts, of the first shard that has any elements."""
+        return self.counts and (self.split is None or self.split.rank == (self.split.owner or 0))
 
     @property
     def counts(self) -> bool:
@@ -232,4 +251,4 @@ class Placement:
     @property
     def gain(self) -> float:
         """The homes' parts add up. Each tensor rank runs backward from the whole loss, so a shard gets t of them."""
-        return len(self.homes) / (1 if self.split is None else self.split.ranks)
+        return len(self.homes) / (self.mesh.tensor if self.tensor_split else 1)

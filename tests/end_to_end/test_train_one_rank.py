@@ -33,7 +33,7 @@ ROUNDED = [
 NEED_MORE_RANKS = [
     {"replicas": 2},
     {"sequence_parallel": 2},
-    {"expert_parallel": 2},
+    {"expert_parallel": 2, "expert_plan": ["MLP"]},
     {"tensor_parallel": 2, "tensor_plan": {"head": "colwise"}, "partition_activations": True, "recompute": True},
     {"pipeline_parallel": 2, "schedule": "rounds", "chunks": 1, "round_size": 2},
 ]

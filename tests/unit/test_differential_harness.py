@@ -14,7 +14,11 @@ import naught
 NOT_DRAWN = {
     *("device", "transport", "offload_folder", "timeout"),  # the backend and the session set these
     *("quantize", "keep_fp32", "state_precision"),  # change the result on purpose
-    *("sequence_parallel", "expert_parallel"),  # need models of their own kind, and have tests of their own
+    *(
+        "sequence_parallel",
+        "expert_parallel",
+        "expert_plan",
+    ),  # need models of their own kind, and have tests of their own
 }
 
 

@@ -176,7 +176,7 @@ class Contents:
             reports = self._stateful.rank == 0
             state = optimizer.state.get(weight.parameter, {}) if reports else {}
         else:
-            reports = info.placement.counts and not info.placement.position.tensor and update.speaks_for(info)
+            reports = info.placement.first and update.speaks_for(info)
             state = update.held(info) or {}
         elementwise, other = {}, {}
         for name, value in state.items():

@@ -41,6 +41,7 @@ _HELP = {
     "replicas": ("N", "groups of ranks that each shard a whole copy of the model (default: 1)"),
     "sequence_parallel": ("N", "ranks that share each sequence (default: 1)"),
     "expert_parallel": ("N", "ranks over which the experts of a mixture are dealt (default: 1)"),
+    "expert_plan": ("NAME", "the modules that hold experts, for a model without a plan of its own"),
     "keep_gathered": ("SIZE", "memory for units that stay gathered between passes, such as 2GB (default: 0)"),
     "host_copy": ("", "keep one copy of the weights on each host, so that they cross between hosts once a step"),
     "quantize": ("", "send weights, gradients or both as 8-bit integers; changes the result"),
@@ -83,7 +84,7 @@ def config_flag(field: dataclasses.Field[Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {"type": _value, "metavar": metavar, "help": help}
     if choices := CHOICES.get(field.name):
         settings.update(type=_one_of(choices), metavar="|".join(str(c).lower() for c in choices if c is not None))
-    if field.name in ("units", "keep_fp32"):
+    if field.name in ("units", "keep_fp32", "expert_plan"):
         settings.update(type=str, nargs="+")
     elif metavar == "SIZE":
         settings.update(type=_size)

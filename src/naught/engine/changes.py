@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -104,18 +104,28 @@ def shard_if_added(parameter: torch.Tensor) -> None:
 
 
 def addition(
-    roots: Sequence[tuple[str, nn.Module]], new_modules: Sequence[nn.Module], states: ModelStates
+    roots: Sequence[tuple[str, nn.Module]],
+    new_modules: Sequence[nn.Module],
+    states: ModelStates,
+    experts: Collection[nn.Module],
 ) -> ShardSpec:
     """The parameters that no engine has yet and the buffers of the new modules, with the scopes of the whole model."""
     config, infos, models = states.policy.config, states.infos, [root for _, root in roots]
     named = distinct(each for name, root in roots for each in root.named_parameters(name))
     parameters = [(name, parameter) for name, parameter in named if find_info(parameter) is None]
+    inside = {p for m in new_modules if not set(m.children()).isdisjoint(experts) for p in map(id, m.parameters())}
+    inside |= {id(parameter) for module in experts for parameter in module.parameters()}
+    for name in (name for name, parameter in parameters if id(parameter) in inside):
+        raise UsageError(
+            f"{name} was added after naught.shard, but expert_parallel has dealt these experts already. "
+            "Add it before naught.shard."
+        )
     fresh = {id(buffer) for module in new_modules for buffer in module.buffers(recurse=False)}
     buffers = distinct(each for name, root in roots for each in root.named_buffers(name) if id(each[1]) in fresh)
     ours = infos.keys() | {id(parameter) for _, parameter in parameters}  # a submodule may be another engine's
     scopes = [
         dataclasses.replace(scope, parameters=own)
-        for scope in find_scopes(roots, config.units, strict=False)
+        for scope in find_scopes(roots, config.units, strict=False, experts=experts)
         if (own := tuple(parameter for parameter in scope.parameters if id(parameter) in ours))
     ]
     dtypes = choose_dtypes(models, config, {key: info.given_dtype for key, info in infos.items()})

@@ -13,6 +13,7 @@ from naught.comm.groups import ProcessGroups
 from naught.engine import building, changes, methods, offload
 from naught.engine.validation import ShardSpec
 from naught.errors import NaughtError, NaughtWarning
+from naught.experts.parallel import ExpertParallel
 from naught.hardware import has_native_bf16
 from naught.memory.arena import trim_heap
 from naught.optim.kinds import kind_of
@@ -55,11 +56,11 @@ def _remarks(policy: Policy) -> Iterator[str]:
 class Engine:
     def __init__(self, spec: ShardSpec, groups: ProcessGroups) -> None:
         self.config, self.device, self.groups = spec.config, spec.device, groups
-        self.roots, self._homes = spec.roots, spec.homes
+        self.roots, self._homes, self._dealt = spec.roots, spec.homes, spec.experts.modules
         shard_group = ShardGroup.open(spec.config, groups, spec.device)
         offload.check_disk(spec, shard_group)
         self.comms, stores = Communicators(shard_group), Stores(shard_group.policy)
-        self.states = ModelStates(building.lay_out(spec, shard_group, stores), self.comms, stores)
+        self.states = ModelStates(building.lay_out(spec, self.comms, stores), self.comms, stores)
         self.forward, self.backward = ForwardHooks(self.states), BackwardHooks(self.states)
         self.casts = Casts(spec.device)
         self.weights = WeightAccess(self.states, self.backward)
@@ -85,6 +86,7 @@ class Engine:
         earlier = self._load(spec, states.all_units)
         self.forward.attach(roots, spec.scopes)
         self.tensor = TensorParallel(spec.plan, roots, spec.scopes, states.infos, self.comms) if spec.plan else None
+        self.experts = ExpertParallel(spec.experts, states) if spec.experts.sets else None
         self._hook(spec)
         self.recompute = offload.start_recompute(spec, self.forward, states)
         for optimizer, kind in spec.optimizers:
@@ -143,14 +145,14 @@ class Engine:
         if not new_modules and all(guard.find_info(each) is not None for root in roots for each in root.parameters()):
             self._watcher.changed = False
             return
-        spec = changes.addition(self.roots, new_modules, self.states)
+        spec = changes.addition(self.roots, new_modules, self.states, self._dealt)
         if spec.parameters:
             if optional and changes.usable_as_given(spec):
                 return
             changes.agree(spec, self.states)
             try:
                 with torch.inference_mode(False):
-                    self.states.add(units := building.lay_out(spec, self.comms.shard, self.states.stores))
+                    self.states.add(units := building.lay_out(spec, self.comms, self.states.stores))
                     self._add_gradients(self._load(spec, units))
             except Exception as error:
                 self.groups.control.abort(error)
@@ -224,7 +226,7 @@ class Engine:
                 self.states.grad_sync.wait()
         finally:
             parts = self.forward, self.backward, self.optimizers, self.recompute, self.casts, self.tensor, self.pipeline
-            for part in (*parts, self._patches, self.tensors, self.states):
+            for part in (*parts, self.experts, self._patches, self.tensors, self.states):
                 if part is not None:
                     part.close()
             self.groups.trace.write(wait=True)

@@ -40,8 +40,8 @@ def _movables(engine: Engine) -> Iterator[_Movable]:
     states = engine.states
     known = [_weights(flat) for flat in states.flats]
     for buffer in states.grad_sync.buffers.values():
-        own = _tensors(buffer.accumulator if states.policy.accumulates_locally else None, buffer.shard)
-        together = [own] if states.policy.gradient_in_place else [[each] for each in own]
+        own = _tensors(buffer.accumulator if buffer.flat.policy.accumulates_locally else None, buffer.shard)
+        together = [own] if buffer.flat.policy.gradient_in_place else [[each] for each in own]
         known += [_Movable("gradients", each) for each in together]
     yield from known
     listed = {id(tensor) for each in known for tensor in each.tensors}

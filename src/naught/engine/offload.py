@@ -40,6 +40,7 @@ def disk_bytes(spec: ShardSpec, group: ShardGroup) -> int:
         if (placement := spec.placement(parameter, group.groups)).here:
             dtype = spec.dtypes.of[id(parameter)]
             size = placement.split.room if placement.split else parameter.numel()
+            size *= spec.config.expert_parallel if placement.expert and spec.config.stage else 1  # fewer ranks shard it
             sizes[dtype, parameter.requires_grad, states.get(id(parameter))] += size
     total = 0
     for (dtype, trainable, kept), size in sizes.items():

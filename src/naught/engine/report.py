@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from naught.engine.engine import Engine
 from naught.memory.store import Store
@@ -29,6 +29,7 @@ class Report:
     sent: int
     skipped: int
     title: str
+    expert_load: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by layer: the tokens for each expert
 
     @property
     def used(self) -> int:
@@ -42,7 +43,16 @@ class Report:
             f"{kind:12}" + "".join(f"{bytes_cell(n):>11}" for n in (*row, sum(row))) for kind, row in rows.items()
         ]
         lines += [f"{'reserved':12}{bytes_cell(self.reserved):>44}", f"{'sent':12}{bytes_cell(self.sent):>44}"]
-        return "\n".join([*lines, f"{'skipped steps':13}{self.skipped:>43}"])
+        return "\n".join([*lines, f"{'skipped steps':13}{self.skipped:>43}", *self._load_lines()])
+
+    def _load_lines(self) -> Iterator[str]:
+        if self.expert_load:
+            yield (
+                f"{'experts':>12}" + "".join(f"{head:>11}" for head in ("least", "mean", "most", "unused")) + "  tokens"
+            )
+        for name, load in self.expert_load.items():
+            cells = min(load), round(sum(load) / len(load)), max(load), list(load).count(0)
+            yield f"{len(load):>12}" + "".join(f"{cell:>11,}" for cell in cells) + f"  {name}"
 
 
 def _stores(engine: Engine) -> list[Store]:
@@ -73,7 +83,9 @@ def _allocations(engine: Engine) -> Iterator[Allocation]:
 def report_on(engines: Iterable[Engine]) -> Report:
     tiers: dict[str, Counter[str]] = {kind: Counter() for kind in KINDS}
     titles, reserved, sent, skipped = [], 0, 0, 0
+    load: dict[str, list[int]] = {}
     for engine in engines:
+        load |= engine.experts.load() if engine.experts else {}
         states, groups = engine.states, engine.groups
         for flat in states.flats if not groups.control.failure else ():
             flat.wait_all_gather()  # so that `sent` has all of the last step
@@ -97,4 +109,5 @@ def report_on(engines: Iterable[Engine]) -> Report:
         sent=sent,
         skipped=skipped,
         title="\n".join(titles),
+        expert_load=load,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,6 +19,7 @@ from naught.comm.groups import ProcessGroups, join
 from naught.comm.interception import follow_user_collectives
 from naught.config import Config, configured
 from naught.errors import ConfigError, NaughtError, UsageError
+from naught.experts.plan import ExpertPlan, plan_experts
 from naught.hardware import compute_device
 from naught.mesh import Mesh, Placement, Split
 from naught.optim.kinds import Kind, kind_of
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 SHARD_FAILED = "naught.shard failed"
 # These may differ between ranks, or are compared by their effects.
-_LOCAL_FIELDS = {"device", "units", "keep_fp32", "offload_folder", "timeout", "tensor_plan"}
+_LOCAL_FIELDS = {"device", "units", "keep_fp32", "expert_plan", "offload_folder", "timeout", "tensor_plan"}
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "DeepSpeedEngine")
 
 
@@ -61,17 +63,18 @@ class ShardSpec:
     homes: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     plan: TensorPlan | None = None  # of tensor parallelism
     cut: Cut | None = None  # a pipeline's chunks
+    experts: ExpertPlan = dataclasses.field(default_factory=ExpertPlan)
 
     @property
     def splits(self) -> Mapping[int, Split]:
-        """Tensor rank 0's shard of each parameter that is split, by its id."""
-        return {} if self.plan is None else self.plan.splits
+        """The first rank's shard of each parameter that is split, by its id."""
+        return ChainMap({} if self.plan is None else self.plan.splits, self.experts.splits)
 
     def placement(self, parameter: nn.Parameter, groups: ProcessGroups) -> Placement:
         homes, split = self.homes.get(id(parameter), range(groups.mesh.pipeline)), self.splits.get(id(parameter))
-        return Placement(
-            groups.mesh, groups.position, tuple(sorted(homes)), split and split.of_rank(groups.tensor.rank)
-        )
+        if split is not None:
+            split = split.of_rank(groups.tensor.rank if split.axis == "tensor" else groups.rank % split.ranks)
+        return Placement(groups.mesh, groups.position, tuple(sorted(homes)), split)
 
 
 def listed(given: Any, kind: type[T], what: str) -> list[T]:
@@ -177,14 +180,20 @@ def _spec(model: Any, optimizer: Any, config: Config) -> ShardSpec:
             raise foreign(each, parameter)
     device = compute_device(config.device, (parameter.device for _, parameter in real))
     kinds = [(each, kind_of(each, config.elementwise)) for each in optimizers]
-    scopes, dtypes = find_scopes(roots, config.units), choose_dtypes(models, config)
-    spec = ShardSpec(config, device, roots, parameters, buffers, sources, kinds, scopes, dtypes)
+    experts = plan_experts(roots, config)
+    scopes, dtypes = find_scopes(roots, config.units, experts=experts.modules), choose_dtypes(models, config)
+    spec = ShardSpec(config, device, roots, parameters, buffers, sources, kinds, scopes, dtypes, experts=experts)
     if config.tensor_parallel > 1:
         spec.plan = make_plan(roots, config.tensor_plan, config.tensor_parallel)
-        for each in (each for each, kind in kinds if kind is Kind.TENSORWISE):
-            split = {id(p) for group in each.param_groups for p in group["params"] if id(p) in spec.splits}
-            for name in (name for name, parameter in parameters if id(parameter) in split):
-                raise needs_whole(each, name)
+        for name in (name for name, each in parameters if id(each) in spec.plan.splits and id(each) in experts.splits):
+            raise ConfigError(
+                f"tensor_parallel splits {name}, and expert_parallel deals it. Leave the experts out of tensor_plan."
+            )
+    for each in (each for each, kind in kinds if kind is Kind.TENSORWISE):
+        own = {id(p) for group in each.param_groups for p in group["params"]}
+        for name, parameter in parameters:
+            if id(parameter) in own and (split := spec.splits.get(id(parameter))):
+                raise needs_whole(each, name, split)
     return spec
 
 

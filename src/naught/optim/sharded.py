@@ -17,6 +17,7 @@ import torch
 from naught import private
 from naught.errors import ConfigError, NaughtWarning, UsageError
 from naught.hardware import share_of_cores
+from naught.mesh import Split
 from naught.optim import state_dicts
 from naught.optim.elementwise import ElementwiseUpdate
 from naught.optim.hyperparameters import Hyperparameters
@@ -40,11 +41,12 @@ def foreign(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> Config
     )
 
 
-def needs_whole(optimizer: torch.optim.Optimizer, name: str) -> ConfigError:
+def needs_whole(optimizer: torch.optim.Optimizer, name: str, split: Split) -> ConfigError:
+    field = "tensor_parallel" if split.axis == "tensor" else "expert_parallel"
     return ConfigError(
-        f"{type(optimizer).__name__} is given whole tensors, but tensor_parallel splits {name}, and shards could "
+        f"{type(optimizer).__name__} is given whole tensors, but {field} splits {name}, and shards could "
         "silently change the update. Train split layers with an elementwise optimizer such as AdamW, pass "
-        "elementwise=True if this is one, or leave tensor_parallel out."
+        f"elementwise=True if this is one, or leave {field} out."
     )
 
 
@@ -129,8 +131,8 @@ class ShardedOptimizer:
         states: dict[ParamInfo, State] = {info: {} for info in new}
         if self._view is not None:
             if not isinstance(self.update, ElementwiseUpdate):
-                for info in (info for info in new if info.split):
-                    raise needs_whole(self.optimizer, info.name)
+                for name, split in ((info.name, info.split) for info in new if info.split):
+                    raise needs_whole(self.optimizer, name, split)
             states = {info: _state_here(info, own_state(self.optimizer).pop(info.parameter, {})) for info in new}
             states = {info: state for info, state in states.items() if info.flat.here}
             if type(self.optimizer) is torch.optim.Adagrad and isinstance(self.update, ElementwiseUpdate):

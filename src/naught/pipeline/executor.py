@@ -161,7 +161,7 @@ class _Run:
         found: list[list[Any]] = []
         holders: Counter[Unit] = Counter()
         for index, (do, chunk, _) in enumerate(self._actions):
-            units = self._pipeline.units[chunk]
+            units = [unit for unit in self._pipeline.units[chunk] if do is Do.REDUCE or not unit.expert]
             if do is Do.REDUCE and self._reduces and not self._schedule.naive:
                 flats = [f for unit in units for f in unit.flats if any(s.parameter.requires_grad for s in f.infos)]
                 found.append([self._engine.states.grad_sync.buffers[flat] for flat in reversed(flats)])
@@ -200,6 +200,8 @@ class _Run:
                         self._compute(action)
                     if self._schedule.naive:
                         residency.release_idle()
+                    # A rank without this micro-batch must serve the all-to-alls before it waits for a neighbour.
+                    if self._schedule.naive or engine.states.exchanges:
                         scheduler.drain("the end of a pass")
         residency.release_idle()
         if self._reduces:
@@ -217,6 +219,8 @@ class _Run:
     def _following(self) -> list[tuple[Schedulable, Op]]:
         """Take the next operation off the list, and return those after it."""
         self._ahead.popleft()
+        if self._engine.states.exchanges:  # the schedule does not know the all-to-alls in between
+            return []
         return [each for each, _ in zip(self._ahead, range(LONGEST), strict=False)]
 
     def _on_complete(self, gradient: GradBuffer) -> None:

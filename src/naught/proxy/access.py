@@ -261,6 +261,8 @@ class TensorAccess:
         info = source.info
         if (own := source.whole()) is not None:
             return own
+        if info.placement.expert and info.flat.here:
+            return self._ask_for(source).to(info.flat.dtype)
         if info.split:
             raise needs_all_tensor_ranks("This operation", info)
         self._states.track_backward()
@@ -271,7 +273,11 @@ class TensorAccess:
         """Whether the gathered weights are as precise as any."""
         flat = source.info.flat
         exact = flat.precise.dtype == flat.dtype and not flat.policy.quantizes_weights(flat.dtype)
-        return isinstance(source, WeightSource) and (exact or source.info.written is not None)
+        return (
+            isinstance(source, WeightSource)
+            and not source.info.placement.expert
+            and (exact or source.info.written is not None)
+        )
 
     def read(self, source: TensorSource, together: bool = False, dtype: torch.dtype | None = None) -> Tensor:
         """The whole tensor. Given `dtype`, it is only for reading, and need not be more precise than that."""
@@ -291,12 +297,13 @@ class TensorAccess:
         """A new, whole tensor at master precision. One rank may ask for it alone, but see `CollectiveScheduler.ask`."""
         source = self._weight(info)
         source.check()
-        if source.whole() is None and (info.split or info.placement.mesh.pipeline > 1):
+        if source.whole() is None and (info.placement.tensor_split or info.placement.mesh.pipeline > 1):
             return self.ask("read", f"a read of {info.name}", True, source.address, True).to(device)
         return self.read(source).to(device, source.dtype, copy=source.whole() is not None)
 
     def _ask_for(self, source: TensorSource) -> Tensor:
-        if not source.spans_job and source.owner is None and source.info.flat.owned == source.info.flat.layout.full:
+        flat = source.info.flat
+        if not (source.spans_job or source.info.split) and source.owner is None and flat.owned == flat.layout.full:
             self._states.before_read()
             return self._assemble(source, False, wanted=True)
         return self.ask("read", f"a read of {source.name}", source.spans_job, source.address, source.spans_job)

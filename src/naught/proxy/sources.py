@@ -82,7 +82,7 @@ class TensorSource(ABC):
     @property
     def spans_job(self) -> bool:
         """Whether it takes ranks outside this shard group to put it together."""
-        return self.info.split is not None or self.info.placement.mesh.pipeline > 1
+        return self.info.placement.tensor_split or self.info.placement.mesh.pipeline > 1
 
     def load(self) -> Tensor:
         """This rank's slice, on the device that updates it. After a change, `store` must follow."""
@@ -113,7 +113,7 @@ class WeightSource(TensorSource):
 
     @property
     def spans_job(self) -> bool:
-        return self.info.split is not None or not self.info.flat.here
+        return self.info.placement.tensor_split or not self.info.flat.here
 
     def whole(self) -> Tensor | None:
         return self.info.parameter.data if self.info.lent else None

@@ -132,7 +132,7 @@ def _warn_if_mostly_replicated(plan: TensorPlan, parameters: Mapping[str, nn.Par
         )
 
 
-def _matches(root: nn.Module, pattern: str) -> list[nn.Module]:
+def matching_modules(root: nn.Module, pattern: str) -> list[nn.Module]:
     expression = re.compile("[^.]*".join(map(re.escape, pattern.split("*"))))
     return [module for name, module in root.named_modules(remove_duplicate=False) if expression.fullmatch(name)]
 
@@ -155,7 +155,7 @@ def _style(word: Any, pattern: str) -> Style | None:
 def _styles_given(roots: Sequence[nn.Module], given: Mapping[str, Any]) -> Iterator[tuple[nn.Module, Style | None]]:
     for pattern, word in given.items():
         style = _style(word, pattern)
-        if not (modules := [module for root in roots for module in _matches(root, pattern)]):
+        if not (modules := [module for root in roots for module in matching_modules(root, pattern)]):
             names = (name for root in roots for name, module in root.named_modules() if _is_layer(module))
             known = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names))
             raise ConfigError(f"tensor_plan names {pattern!r}, which is no module. Layers: {', '.join(known[:24])}.")
@@ -175,13 +175,13 @@ def _styles_of_model(module: nn.Module, adjusted: set[nn.Module]) -> Iterator[tu
             yield from _styles_of_model(child, adjusted)
     for pattern, word in own.items():
         owner, _, attribute = pattern.rpartition(".")
-        bare = any(isinstance(getattr(each, attribute, None), nn.Parameter) for each in _matches(module, owner))
+        bare = any(isinstance(getattr(each, attribute, None), nn.Parameter) for each in matching_modules(module, owner))
         if bare and _style(word, pattern) is not None:
             raise ConfigError(
                 f"The tp_plan of {type(module).__name__} splits the parameter {pattern}, but naught splits only "
                 "linear layers and embeddings. Pass a tensor_plan that leaves its module whole."
             )
-        yield from ((each, _style(word, pattern)) for each in _matches(module, pattern))
+        yield from ((each, _style(word, pattern)) for each in matching_modules(module, pattern))
 
 
 def _is_linear(module: nn.Module) -> bool:

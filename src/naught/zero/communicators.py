@@ -34,6 +34,17 @@ class ShardGroup:
         policy = Policy(config, groups.size, device, transport.shares_weights, groups.size // per_host)
         return ShardGroup(groups, policy, transport, reductions)
 
+    def of_experts(self) -> ShardGroup:
+        """The ranks among these that hold the same experts. Every rank of the job opens its own at the same point."""
+        config, device = self.policy.config, self.policy.device
+        ranks = self.groups.levels(config.expert_parallel)[1]
+        transport = reductions = open_collective(ranks, device)
+        if device.type != "cpu":
+            reductions = open_collective(ranks, device, "reductions")
+        # A lone rank computes on its shard in place, unless that would take a 16-bit copy beside the masters.
+        in_place = ranks.size == 1 and config.precision in (None, "fp32")
+        return ShardGroup(self.groups, Policy(config, ranks.size, device, in_place), transport, reductions)
+
     @property
     def rank(self) -> int:
         """The number of this rank's shard."""
@@ -58,12 +69,17 @@ class Communicators:
         self.tensor = open_collective(groups.tensor, self.device)
         self.pipeline = open_collective(groups.pipeline, self.device)
         self.replicas = open_collective(groups.replicas, self.device)
+        self.expert_shard = shard.of_experts() if groups.mesh.experts > 1 else shard
+        self.experts = (
+            open_collective(groups.levels(groups.mesh.experts)[0], self.device) if groups.mesh.experts > 1 else None
+        )
         same_ranks = groups.mesh.data_only and transport.intra_node is transport
         self.world = transport if same_ranks else open_collective(groups.world, self.device)
 
     @property
     def transports(self) -> list[Transport]:
-        lanes = self.shard.transport, self.shard.reductions
+        lanes = [lane for group in (self.shard, self.expert_shard) for lane in (group.transport, group.reductions)]
+        lanes += [self.experts] if self.experts else []
         levels = [level for lane in lanes for level in (lane, lane.intra_node, lane.inter_node)]
         return list(dict.fromkeys([*levels, self.tensor, self.pipeline, self.replicas, self.world]))
 

@@ -40,7 +40,7 @@ def refuse_to_copy(*_: Any) -> NoReturn:
 
 @dataclass(eq=False)
 class ParamInfo:
-    """A parameter's place in a flat buffer. Where tensor ranks split it, `shape` and `span` are this rank's shard's."""
+    """A parameter's place in a flat buffer. Where a mesh splits it, `shape` and `span` are this rank's shard's."""
 
     name: str
     parameter: nn.Parameter
@@ -152,10 +152,10 @@ class FlatBuffer:
     ) -> None:
         self.name, self.dtype, self.group, self.stores = name, dtype, group, stores
         self.policy, self.device = group.policy, group.policy.device
-        self.grad_divisor = group.size  # the sum of the shard group's gradients, over this, is the mean loss's
+        # The shard sums the gradients of all these ranks' losses, whether they came as gradients or as tokens.
+        self.grad_divisor = group.groups.size
         self.here = placements[0].here
         placed = [(name, parameter, each) for (name, parameter), each in zip(named, placements, strict=True)]
-        # Tensor shards may differ in size. All get the room of the largest, so that tensor ranks have one layout.
         self.layout = Layout(tuple(at.split.room if at.split else p.numel() for _, p, at in placed), group.size)
         self.owned = self.policy.owned(self.layout, group.rank)
         self.kept = self.policy.kept(self.layout, group.rank)

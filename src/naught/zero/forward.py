@@ -42,7 +42,7 @@ class ForwardHooks:
     def units_of(self, scope: Scope) -> list[Unit]:
         """The units to gather while a scope runs. One on another pipeline rank stays guarded, and refuses its use."""
         units = dict.fromkeys(self._states.unit_of(self._states.infos[id(p)]) for p in scope.parameters)
-        return [unit for unit in units if unit.here]
+        return [unit for unit in units if unit.here and not unit.expert]
 
     def attach(self, roots: Sequence[nn.Module], scopes: Sequence[Scope]) -> None:
         """Hook the modules that have no hooks yet. A module with hooks may be running, so those stay."""

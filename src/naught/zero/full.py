@@ -33,14 +33,14 @@ def assemble(
     Given `owner`, that rank of the shard group has all that the group has.
     """
     home = info.placement.homes[0]
-    if info.split is None and comms.pipeline.size == 1:
+    if not info.placement.tensor_split and comms.pipeline.size == 1:
         return from_shard_group(info, read, dtype, device, owner)
     place = device or torch.device("cpu")
     if comms.pipeline.rank == home:
         full = from_shard_group(info, read, dtype, place, owner)
         assert full is not None
-        if info.split is not None:
-            full = _from_tensor_group(comms.tensor, full, info.split)
+        if info.split is not None and info.placement.tensor_split:
+            full = _joined(comms.tensor, full, info.split)
     else:
         full = torch.empty(info.full_shape, dtype=dtype, device=place)
     if comms.pipeline.size > 1:
@@ -52,11 +52,15 @@ def assemble(
 def from_shard_group(
     info: ParamInfo, read: Reader, dtype: torch.dtype, device: torch.device | None, owner: int | None = None
 ) -> torch.Tensor | None:
-    full = None if device is None else torch.empty(info.shape, dtype=dtype, device=device)
+    """Return all that the shard group has of a tensor: its experts together, but only one tensor rank's shard."""
+    place = device or (torch.device("cpu") if info.placement.expert else None)
+    full = None if place is None else torch.empty(info.shape, dtype=dtype, device=place)
     for span, values in _tiles_of_shard_group(info, read, dtype, owner):
         if full is not None:
             full.view(-1)[span.within(info.span)].copy_(values)
-    return full
+    if full is not None and info.split and info.placement.expert and (experts := info.engine.comms.experts):
+        full = _joined(experts, full, info.split)
+    return None if device is None else full
 
 
 def refresh_copies(info: ParamInfo) -> None:
@@ -83,7 +87,7 @@ def _tiles_of_shard_group(
             yield span, values
 
 
-def _from_tensor_group(transport: Transport, own: torch.Tensor, split: Split) -> torch.Tensor:
+def _joined(transport: Transport, own: torch.Tensor, split: Split) -> torch.Tensor:
     full = own.new_empty(split.shape)
     for each in map(split.of_rank, range(split.ranks)):
         given = own if each == split else torch.empty(each.tp_shard_shape, dtype=own.dtype, device="meta")

@@ -43,10 +43,12 @@ class GradSync:
 
     def add_units(self, units: Sequence[Unit]) -> None:
         """`units` include those on other pipeline ranks."""
-        widest = max((flat.layout.width for unit in units if unit.is_block for flat in unit.flats), default=0)
-        columns = self._group.policy.reduce_columns(widest)
         flats = [flat for unit in units for flat in unit.flats]
-        self._all |= {flat: GradBuffer(flat, columns, self._scaler, self._in_flight) for flat in flats}
+        blocks = [flat for unit in units if unit.is_block for flat in unit.flats]
+        widest = {flat.group: flat.layout.width for flat in sorted(blocks, key=lambda flat: flat.layout.width)}
+        for flat in flats:
+            columns = flat.policy.reduce_columns(widest.get(flat.group, 0))
+            self._all[flat] = GradBuffer(flat, columns, self._scaler, self._in_flight)
         self.buffers |= {flat: self._all[flat] for flat in flats if flat.here}
         infos = [info for unit in units for info in unit.infos]
         self.reads.clear(dict.fromkeys(infos, False))
@@ -113,14 +115,16 @@ class GradSync:
 
     def reduce(self, buffer: GradBuffer) -> None:
         """Reduce a complete buffer, if this pass reduces."""
-        if not self.reducing:
+        if not self.reducing and buffer.flat.policy.accumulates_locally:
             buffer.accumulate()
         elif buffer.unsent:
             buffer.reduce_scatter(buffer.op, self._last_pass)
 
-    def end_pass(self) -> None:
+    def end_pass(self, exchanges: bool) -> None:
+        """`exchanges` says that the pass has had collectives even if it did not reduce."""
         if self.reducing and not self.pipelined:
             self.flush()
+        if (self.reducing or exchanges) and not self.pipelined:
             self._group.scheduler.end_pass("the end of backward")
 
     def begin_pipeline(self, training: bool) -> bool:

@@ -185,6 +185,11 @@ class GradBuffer:
         if self.phase is not GradPhase.ACCUMULATING:
             self.phase = GradPhase.PENDING
 
+    def mark_unsent(self) -> None:
+        """Other ranks hold gradients of this rank's pass, as of its tokens, so it has to request a reduction."""
+        if not self.unsent:
+            self.phase = GradPhase.ACCUMULATING if self._policy.accumulates_locally else GradPhase.PENDING
+
     def accumulate(self) -> None:
         """Add the pending tensors into the accumulator, since no reduction will follow in this pass."""
         pending = {info: state.pending for info, state in self.states.items() if state.pending is not None}

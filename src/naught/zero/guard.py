@@ -175,7 +175,7 @@ def _on_borrowed(func: Callable[..., Any], name: str, args: Sequence[Any], kwarg
         if not isinstance(value, Sharded | Borrowed):
             return value
         info = _info_of(value)
-        if info.split:
+        if info.placement.tensor_split:
             raise needs_all_tensor_ranks(f"{name}()", info)
         weight = value.plain() if isinstance(value, Borrowed) else info.engine.weights.borrow(info)
         origin = value.origin if isinstance(value, Borrowed) else int(weight.storage_offset())

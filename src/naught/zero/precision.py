@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import functools
 import re
 from collections import Counter
@@ -14,8 +13,8 @@ import torch
 from torch import nn
 
 from naught.config import Config
-from naught.errors import ConfigError, suggestion
 from naught.patching import Patches
+from naught.zero.picking import original_name, pick, picks_nothing
 from naught.zero.policy import DTYPES, is_real
 from naught.zero.scopes import Scope
 
@@ -23,7 +22,6 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _ROUTER = re.compile(r"(^|[._])(gate|gating|router|wg)(\.|$)")
 _HEAD = re.compile(r"(^|[._])(head|classifier|score)(\.|$)")
-_ADDED_LEVELS = re.compile(r"\.(base_layer|original_module|_orig_mod|modules_to_save\.[^.]+)(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -58,28 +56,13 @@ def choose_dtypes(roots: Sequence[nn.Module], config: Config, given: Mapping[int
 
 def _asked(roots: Sequence[nn.Module], keep_fp32: Any, strict: bool) -> set[int]:
     found: set[int] = set()
-    modules = [named for root in roots for named in root.named_modules()]
-    parameters = [named for root in roots for named in root.named_parameters(remove_duplicate=False)]
     for each in keep_fp32 or ():
-        if isinstance(each, str):
-            picked = [m for name, m in modules if type(m).__name__ == each or _is_named(name, each)]
-            named = [parameter for name, parameter in parameters if _is_named(name, each)]
-        else:
-            picked, named = [m for _, m in modules if (isinstance(m, each) if isinstance(each, type) else each(m))], []
+        picked, named = pick(roots, each)
         keys = {*map(id, named), *(id(p) for module in picked for p in module.parameters())}
         if strict and not keys:
-            known = sorted({word for name, m in modules for word in (name.rpartition(".")[2], type(m).__name__)} - {""})
-            hint = suggestion(str(each), known, shown=repr)
-            raise ConfigError(
-                f"keep_fp32 has {each!r}, which picks no parameter of the model.{hint} "
-                "Give a module class, the end of a module's or a parameter's name, or a function of a module."
-            )
+            raise picks_nothing("keep_fp32", each, roots)
         found |= keys
     return found
-
-
-def _is_named(name: str, pattern: str) -> bool:
-    return fnmatch.fnmatchcase(_ADDED_LEVELS.sub("", f".{name}"), f"*.{pattern}")
 
 
 def _declared(root: nn.Module, half: torch.dtype) -> Iterator[int]:
@@ -90,7 +73,7 @@ def _declared(root: nn.Module, half: torch.dtype) -> Iterator[int]:
             patterns += getattr(module, "_keep_in_fp32_modules", None) or ()
         search = re.compile("|".join(each.replace("*", ".*") for each in patterns)).search
         for name, parameter in module.named_parameters() if patterns else ():
-            if search(_ADDED_LEVELS.sub("", name)):
+            if search(original_name(name)):
                 yield id(parameter)
 
 

@@ -33,6 +33,13 @@ class _SavedWeight(NamedTuple):
     geometry: tuple[int, torch.Size, tuple[int, ...]]
 
 
+def changed_since_forward(info: ParamInfo) -> UsageError:
+    return UsageError(
+        f"Backward needs {info.name} as it was in the forward pass, but a step or a write has changed it since. "
+        "Call backward before optimizer.step(), or run the forward pass again."
+    )
+
+
 class Residency:
     """Keeps the units in use, the one that was used last in case it is needed again, and `budget` bytes of others.
 
@@ -141,6 +148,13 @@ class Residency:
             ours = getattr(getattr(outer[0], "__self__", None), "residency", None) is self
             if ours or not over_others:
                 return contextlib.nullcontext()
+        return self._hooks(outer)
+
+    def saving_alone(self) -> contextlib.AbstractContextManager[object]:
+        """Like `saving`, for a graph that is no part of the pass around it, and that its checkpoints must not see."""
+        return self._hooks(None)
+
+    def _hooks(self, outer: Any) -> contextlib.AbstractContextManager[object]:
         saver = _Saver(self, outer)
         return torch.autograd.graph.saved_tensors_hooks(saver.pack, saver.unpack)
 
@@ -165,10 +179,7 @@ class Residency:
         unit, info, version, dtype, (offset, shape, stride) = saved
         with private.unguarded():
             if private.version(info.parameter) != version:
-                raise UsageError(
-                    f"Backward needs {info.name} as it was in the forward pass, but a step or a write has changed it "
-                    "since. Call backward before optimizer.step(), or run the forward pass again."
-                )
+                raise changed_since_forward(info)
         self._in_backward()
         if self._gathered.get(unit) is not False or next(reversed(self._gathered)) is not unit:
             self.gather(unit)

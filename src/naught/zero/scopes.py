@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,16 +39,23 @@ def _parts(module: nn.Module) -> list[tuple[str, nn.Module]]:
     ]
 
 
-def _has_stack(module: nn.Module) -> bool:
-    return any(isinstance(inner, _STACKS) and len(_parts(inner)) > 1 for inner in module.modules())
+def _is_stack(module: nn.Module, experts: Collection[nn.Module]) -> bool:
+    return isinstance(module, _STACKS) and not any(part in experts for part in module.children())
 
 
-def _stays_whole(module: nn.Module, in_stack: bool, total: int) -> bool:
+def _has_stack(module: nn.Module, experts: Collection[nn.Module]) -> bool:
+    if module in experts:
+        return False
+    own = _is_stack(module, experts) and len(_parts(module)) > 1
+    return own or any(_has_stack(child, experts) for child in module.children())
+
+
+def _stays_whole(module: nn.Module, in_stack: bool, total: int, experts: Collection[nn.Module]) -> bool:
     if not _parts(module) or isinstance(module, nn.MultiheadAttention):
         return True
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return False
-    if _has_stack(module):
+    if _has_stack(module, experts):
         return in_stack and _size(module) <= min(total / 2, _LARGEST_BLOCK)
     return in_stack or _size(module) <= total / 2
 
@@ -57,10 +64,12 @@ def _chosen(units: Any) -> Callable[[nn.Module], bool]:
     return (lambda module: isinstance(module, units)) if isinstance(units, type | tuple) else units
 
 
-def find_scopes(roots: Sequence[tuple[str, nn.Module]], units: Any = None, strict: bool = True) -> list[Scope]:
+def find_scopes(
+    roots: Sequence[tuple[str, nn.Module]], units: Any = None, strict: bool = True, experts: Collection[nn.Module] = ()
+) -> list[Scope]:
     """Cut each model into the blocks of its stacks and the modules around them, or at the modules `units` picks.
 
-    With `strict`, it must pick some.
+    With `strict`, it must pick some. `experts` are the modules that expert parallelism deals, which are never cut.
     """
     picked = set() if units is None else {m for _, root in roots for m in root.modules() if _chosen(units)(m)}
     if strict and units is not None and not any(map(_size, picked)):
@@ -73,10 +82,11 @@ def find_scopes(roots: Sequence[tuple[str, nn.Module]], units: Any = None, stric
             return
         seen.add(module)
         if units is None:
-            whole = _stays_whole(module, in_stack, total)
+            whole = _stays_whole(module, in_stack, total, experts)
         else:
             whole = not any(inner in picked and _size(inner) for inner in module.modules() if inner is not module)
         whole |= isinstance(module, torch.jit.ScriptModule)  # it calls its submodules without their hooks
+        whole |= module in experts
         is_block = in_stack if units is None else module in picked
         if whole:
             yield Scope(name, module, tuple(module.parameters()), is_block)
@@ -85,6 +95,6 @@ def find_scopes(roots: Sequence[tuple[str, nn.Module]], units: Any = None, stric
         if own := (*module.parameters(recurse=False), *loose):
             yield Scope(name, module, own, False)
         for part, child in _parts(module):
-            yield from visit(f"{name}.{part}" if name else part, child, isinstance(module, _STACKS), total)
+            yield from visit(f"{name}.{part}" if name else part, child, _is_stack(module, experts), total)
 
     return [scope for name, root in roots for scope in visit(name, root, False, _size(root)) if scope.parameters]

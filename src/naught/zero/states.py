@@ -96,7 +96,7 @@ class ModelStates:
     def _end_backward(self) -> None:
         self._in_backward = False
         self.residency.end_pass()
-        self.grad_sync.end_pass()
+        self.grad_sync.end_pass(self.exchanges)
 
     @contextlib.contextmanager
     def one_pass(

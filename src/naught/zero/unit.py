@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from naught import private
-from naught.comm.plan import Op, Schedulable
+from naught.comm.plan import Handle, Op, Schedulable
 from naught.errors import UsageError
 from naught.memory.pool import Pool
 from naught.streams import Pending
@@ -54,6 +54,7 @@ class Unit:
         self.resident = self._group.policy.resident
         self.state = State.GATHERED if self.resident else State.RELEASED
         self.here = flats[0].here
+        self.expert = self.infos[0].placement.expert  # then its exchanges gather it, and no hook does
         if not self.here:
             self.state = State.ELSEWHERE
         self._depth = 0
@@ -78,11 +79,13 @@ class Unit:
 
     def prefetch(self, then: Sequence[tuple[Schedulable, Op]]) -> None:
         """Start an all-gather that `gather` will wait for. `then` is what this rank will request next."""
-        handle = self._group.scheduler.request(self, Op.ALL_GATHER_IN_TURN, then)
-        assert isinstance(handle, _AllGather)
-        if self.state is State.RELEASED:
+        self.receive(self._group.scheduler.request(self, Op.ALL_GATHER_IN_TURN, then))
+
+    def receive(self, handle: Handle | None) -> None:
+        """Take an all-gather that has been started, for `gather` to wait for."""
+        if isinstance(handle, _AllGather) and self.state is State.RELEASED:
             self._arriving = handle
-        else:
+        elif handle is not None:
             handle.discard()
 
     def gather(self) -> None:
@@ -151,6 +154,8 @@ class Unit:
         values, wrote = private.get_data(info.parameter), f"A forward pass wrote to {info.name}"
         if (values.shape, values.device) != (info.shape, info.flat.device):
             return f"{wrote}, and gave it another shape or device. Resize a model before naught.shard."
+        if self.expert:
+            return f"{wrote}, which is dealt over expert ranks. Leave expert_parallel out."
         if info.split:
             return f"{wrote}, which is split over tensor ranks. Leave its layer out of tensor_plan."
         if policy.one_copy and policy.ranks > 1 and not watch.own and values.data_ptr() == watch.address:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any, NoReturn
 
 import torch
 
@@ -16,6 +17,22 @@ from naught.zero.policy import master_dtype
 from naught.zero.states import ModelStates
 
 
+class _WholeExperts(torch.autograd.Function):
+    """A copy of a weight that is dealt over expert ranks. It can be read, as for a log, but not be part of a loss."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: torch.Tensor, info: ParamInfo) -> torch.Tensor:
+        ctx.weight_name = info.name
+        return info.engine.tensors.read_weight(info, info.flat.device).to(info.flat.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> NoReturn:
+        raise UsageError(
+            f"The loss uses {ctx.weight_name} outside its module, but expert_parallel has dealt it over the ranks. "
+            "For a penalty on the weights use the optimizer's weight_decay, or leave expert_parallel out."
+        )
+
+
 class WeightAccess:
     def __init__(self, states: ModelStates, backward: BackwardHooks) -> None:
         self._states, self._comms, self._backward = states, states.comms, backward
@@ -24,6 +41,8 @@ class WeightAccess:
         """A differentiable view of the full weight. One rank may ask for it alone: the others serve the gather."""
         unit = self._states.unit_of(info)
         self._states.track_backward()
+        if unit.expert:
+            return _WholeExperts.apply(info.parameter, info)
         self._states.residency.gather(unit)
         return unit.borrow(info)
 
@@ -72,7 +91,7 @@ class WeightAccess:
     def _compute_weight(self, info: ParamInfo) -> torch.Tensor:
         flat = info.flat
         exact = flat.policy.resident and not flat.policy.quantizes_weights(flat.dtype)
-        if flat.full is not None and exact and self._comms.groups.mesh.data_only:
+        if flat.full is not None and exact and self._comms.groups.mesh.data_only and not info.split:
             return info.view(flat.full).clone()
         weight = full.assemble(self._comms, info, flat.read, flat.dtype, flat.device)
         assert weight is not None

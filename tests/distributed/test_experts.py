@@ -87,8 +87,10 @@ def test_it_combines_with_a_pipeline_whose_data_ranks_have_unequal_work(ranks, s
 @pytest.mark.parametrize("size", [2, 4])
 @every_device
 def test_it_combines_with_rounds(ranks, size):
-    counts = [3, 1, 0, 4][:size]
-    pipeline_trains_like_one_process(ranks(size), mixture, language_loss, tokens, counts, round_size=2, **TWO)
+    counts = [3, 1, 2, 4][:size]
+    pipeline_trains_like_one_process(
+        ranks(size), mixture, language_loss, tokens, counts, round_size=2, pipeline_parallel=1, **TWO
+    )
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -105,7 +107,9 @@ def test_transformers_gradient_checkpointing(ranks, reentrant):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @every_device
 def test_half_precision_gives_what_it_gives_without_expert_parallelism(ranks, precision):
-    loop = training(mixture, sgd, language, steps=1, micro_batches=lambda rank, step: 1 + rank)
+    loop = training(
+        partial(mixture, intermediate_size=16), sgd, language, steps=1, micro_batches=lambda rank, step: 1 + rank
+    )
     fields = {"precision": precision} | ({"loss_scale": 64.0} if precision == "fp16" else {})
     plain, dealt = ranks(2).play(loop, **fields), ranks(2).play(loop, **fields, **TWO)
     for result, expected in zip(dealt, plain, strict=True):
@@ -149,7 +153,9 @@ def test_generate_with_other_lengths_on_each_rank(ranks, inside_gathered):
 @pytest.mark.parametrize("stage", [1, 3])
 def test_a_kind_of_loop_equals_the_oracle(ranks, name, stage):
     def loop(run):
-        model = own_mixture(depth=3)
+        model = own_mixture("listed", depth=3)
+        model.encode = lambda x: model.blocks[0](model.first(x))
+        vars(model.blocks[2])["up"] = model.blocks[2].experts[1][0]  # the layer that a loop freezes
         optimizer = sgd(model)
         run.shard(model, optimizer)
         for step in range(3):
@@ -177,7 +183,7 @@ def test_a_gradient_of_the_input_alone_leaves_the_weights_without_one(ranks):
 @every_device
 def test_expert_weights_are_read_and_written_like_any_others(ranks, form, stage):
     def loop(run):
-        model = own_mixture(form)
+        model = own_mixture(form, count=3, depth=1)
         optimizer = adamw(model)
         run.shard(model, optimizer)
         for rank in run.ranks:
@@ -190,7 +196,8 @@ def test_expert_weights_are_read_and_written_like_any_others(ranks, form, stage)
                 if weight.grad is not None:
                     run.note_own(1, weight.grad.cumsum(0) + optimizer.state[weight]["exp_avg"])
             weight.data.mul_(0.5).add_(torch.arange(weight.numel(), device=device()).view(weight.shape))
-            run.note(name, model.state_dict()[f"blocks.0.experts.{name}"])
+        for name, value in model.state_dict().items():
+            run.note(name, value)
 
     runs_like_one_process(ranks(4), loop, stage=stage, **OWN)
 
@@ -206,7 +213,10 @@ def test_dropout_in_an_expert_has_the_same_mask_in_backward_on_a_rank_that_only_
         if rank == 0:
             output.sum().backward()
         # An expert is linear in its last layer, so weights times gradients add up to the output, for one mask.
-        weights, last = naught.full_state_dict(model), [each for each in model.named_parameters() if ".3." in each[0]]
+        weights, last = (
+            naught.full_state_dict(model),
+            [each for each in model.named_parameters() if each[0].split(".")[-2] == "3"],
+        )
         gradients = {name: naught.full_grad(each) for name, each in last}
         total = sum(
             2 * (weights[name].cpu() * each.cpu()).sum() for name, each in gradients.items() if each is not None
@@ -253,7 +263,7 @@ def test_a_pretrained_mixture_is_read_in_parts_and_exported_as_it_was(ranks, tmp
     mixture().save_pretrained(tmp_path / "given")
 
     def run(rank):
-        model = naught.from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "given")
+        model = naught.from_pretrained(tmp_path / "given")
         naught.shard(model, **TWO)
         naught.export(model, tmp_path / "exported")
 

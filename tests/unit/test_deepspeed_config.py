@@ -125,6 +125,11 @@ def test_a_file_that_cannot_be_read_is_named_with_the_cause(tmp_path, text, caus
         ),
         (zero(stage=3, mics_shard_size=2), {"replicas": 4}),
         (
+            {"expert_parallel": {"enabled": True, "autoep_size": 4, "preset_model": "mixtral", "top_k": "auto"}},
+            {"stage": 0, "expert_parallel": 4},
+        ),
+        ({"expert_parallel": {"enabled": False, "autoep_size": 4, "top_k": 1}}, {"stage": 0}),
+        (
             zero(stage=3, mics_shard_size=2) | {"tensor_parallel": {"autotp_size": 2}},
             {"replicas": 2, "tensor_parallel": 2},
         ),
@@ -144,6 +149,7 @@ def test_sharding_keys_become_fields(source, fields):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
+        ({"expert_parallel": {"enabled": True, "top_k": 1}}, "expert_parallel.top_k would change the result"),
         ({"gradient_cliping": 1}, "Did you mean gradient_clipping?"),
         ({"zero_optimisation": {"stage": 3}}, "Did you mean zero_optimization?"),
         ({"bf16": {"enable": True}}, "Did you mean bf16.enabled?"),

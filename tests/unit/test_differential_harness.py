@@ -18,7 +18,7 @@ NOT_DRAWN = {
         "sequence_parallel",
         "expert_parallel",
         "expert_plan",
-    ),  # need models of their own kind, and have tests of their own
+    ),  # need models of their own kind
 }
 
 

@@ -34,6 +34,8 @@ HONOURED: Mapping[str, Kind] = {
     "fp16.min_loss_scale": number,
     "data_types.grad_accum_dtype": DTYPE,
     "tensor_parallel.autotp_size": whole(0),
+    "expert_parallel.enabled": flag,
+    "expert_parallel.autoep_size": whole(1),
     ZERO + "stage": whole(0, 3),
     ZERO + "offload_optimizer.device": _DEVICE,
     ZERO + "offload_optimizer.nvme_path": text,
@@ -64,6 +66,11 @@ _TUNING = {
     "checkpoint.": "checkpoint_serialization load_universal parallel_write tag_validation writer",
     "tensor_parallel.": """dtype keep_module_on_host partition_config preset_model tp tp_grain_size tp_overlap_comm
         vocab_parallel_ce_backend vocab_parallel_embedding vocab_parallel_lm_head""",
+    "expert_parallel.": """async_split_plan combine_impl comm_backend comm_max_tokens_per_rank comm_num_sm
+        comm_qp_margin deferred_dw_flush_period deferred_dw_rows_per_expert disable_triton_grouped_mm expert_pattern
+        expert_tensor_parallel_size expert_w1 expert_w2 expert_w3 gate_up_impl has_shared_experts moe_layer_pattern
+        num_experts_attr overlap_weight_grad preset_model router_pattern row_weighting_impl shared_experts_gate_pattern
+        shared_experts_pattern skip_recompute_combine top_k_attr use_grouped_mm validate_folding_routing""",
     ZERO: """allgather_bucket_size allgather_partitions compute_grad_norm contiguous_gradients
         cpu_offload_use_pin_memory elastic_checkpoint enable_sanity_checks ignore_unused_parameters leaf_module
         legacy_stage1 load_from_fp32_weights log_trace_cache_warnings memory_efficient_linear
@@ -85,6 +92,10 @@ TUNING = frozenset(
 )
 
 _FP32_STATE = "keeps master weights and optimizer states in fp32"
+_ROUTING = (
+    *("expert_activation", "load_balance_coeff", "num_expert_groups", "num_limited_groups", "route_norm"),
+    *("route_scale", "routed_scaling_factor", "score_apply", "score_func", "top_k"),
+)
 _SWITCH = object()  # the feature is off unless an "enabled" somewhere in its section is true
 
 # These change the result. Each has the value that leaves its feature off, and what naught does instead.
@@ -100,7 +111,10 @@ REFUSED: Mapping[str, tuple[Any, str]] = {
     "data_efficiency": (_SWITCH, "does not choose or shorten your data"),
     "progressive_layer_drop": (_SWITCH, "drops no layers"),
     "elasticity": (_SWITCH, "does not choose the batch size. Set train_batch_size instead"),
-    "expert_parallel": (_SWITCH, "has no expert parallelism, and shards experts like other weights"),
+    **{
+        f"expert_parallel.{name}": (1 if name == "route_scale" else None, "routes tokens as the model itself does")
+        for name in _ROUTING
+    },
     "sparse_attention": (None, "does not replace attention"),
     "sequence_parallel_size": (1, "has no sequence parallelism"),
     "gradient_allreduce_op": ("mean", "takes the mean over ranks. Multiply the loss instead"),
@@ -160,6 +174,8 @@ def _section(section: str, contents: Any, found: ClassifiedKeys) -> None:
         key = RENAMED.get(key, key)
         if key + "." == ZERO and isinstance(plain(value), bool):
             value = {"stage": int(plain(value))}  # the oldest spelling
+        if key == "expert_parallel" and not _is_on(value, _SWITCH):
+            continue
         if key in HONOURED:
             value = checked(key, HONOURED[key], value)
             if found.values.setdefault(key, value) is not value and found.values[key] != value:

@@ -69,7 +69,7 @@ def allocate(states: ModelStates, units: Sequence[Unit], with_gradients: bool) -
     in_one_copy = dict.fromkeys(flat for flat in flats if policy.one_copy and flat.group is states.comms.shard)
     if isinstance(near := states.comms.shard.transport.intra_node, Shared):
         widest = max((master_dtype(flat.dtype).itemsize for flat in states.flats), default=4)
-        width = max((flat.layout.width for flat in states.flats), default=0)
+        width = max((flat.layout.width for flat in states.flats if flat.group is states.comms.shard), default=0)
         columns = min(tile_columns(policy.device, policy.ranks), width)
         near.allocate_send_buffers(policy.hosts * columns * max(4, widest))
         if in_one_copy:

@@ -170,7 +170,7 @@ class ModelStates:
         """Finish what this rank has started on its shards, because another rank is about to read them."""
         self.grad_sync.wait()
         for flat in self.flats:
-            flat.wait_update()
+            flat.wait_all_gather()
 
     def zero_grad(self, infos: Iterable[ParamInfo], to_none: bool, one_of_many: bool = False) -> None:
         self.check_open()

@@ -35,7 +35,7 @@ ADVICE = {
     **dict.fromkeys(("utils.zero_to_fp32", "checkpoint"), _CONVERSION),
     **dict.fromkeys(("sequence", "runtime.sequence_parallel"), _SEQUENCES),
     "ops": _KERNELS,
-    "moe": "Use ordinary modules as experts: they are sharded like other weights.",
+    "moe": "Use an nn.ModuleList of experts: naught's expert_parallel and expert_plan deal it over the ranks.",
     "profiling": "Use torch.utils.flop_counter.FlopCounterMode, or naught.plan.",
     "launcher": "naught run starts the ranks, and joins those of torchrun.",
     "runtime.zero.tiling": "Use nn.Linear, and for a large head naught.chunked_cross_entropy.",

@@ -1,6 +1,6 @@
 """The bytes that a rank sends in a step, and its peak of memory, with and without expert parallelism. Linux only.
 
-    python benchmarks/experts.py [--ranks 4] [--tokens 256 4096 18432]
+    python benchmarks/experts.py [--ranks 4] [--tokens 256 2048]
 
 The model is the peer comparison's mixture: 64 experts, 2 of them active. docs/expert-parallelism.md has the results.
 """
@@ -47,7 +47,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--model", default="moe:4x256")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[256, 4096, 18432], help="of a rank, in 256s")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[256, 2048], help="of a rank, in 256s")
     args = parser.parse_args()
     print("| Tokens a rank | MB sent, stage 3 | Experts dealt | Ratio | Peak MB, stage 3 | Experts dealt |")
     print("|---|---|---|---|---|---|")

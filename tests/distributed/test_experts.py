@@ -146,7 +146,7 @@ def test_generate_with_other_lengths_on_each_rank(ranks, inside_gathered):
     "name",
     [
         *("two_forwards_then_two_backwards", "retain_graph", "forward_with_no_backward", "no_grad_and_inference_mode"),
-        *("zeros_in_place_of_none", "gradients_kept_over_steps_and_clipped_twice", "closure", "autocast"),
+        *("zeros_in_place_of_none", "gradients_kept_over_steps_and_clipped_twice", "closure"),
         "freezing_and_unfreezing",
     ],
 )
@@ -163,6 +163,16 @@ def test_a_kind_of_loop_equals_the_oracle(ranks, name, stage):
         run.note_weights(model)
 
     runs_like_one_process(ranks(2), loop, stage=stage, **OWN)
+
+
+@every_device
+def test_a_rank_that_only_serves_computes_under_the_senders_autocast(ranks):
+    def loss(model, generator, *_):
+        with torch.autocast(device(), torch.bfloat16):
+            return regression(model, generator)
+
+    fields = OWN | {"micro_batches": lambda rank, step: int(rank == step)}
+    trains_like_one_process(ranks(2), partial(own_mixture, "loop"), sgd, loss, **fields)
 
 
 def test_a_gradient_of_the_input_alone_leaves_the_weights_without_one(ranks):
@@ -190,7 +200,7 @@ def test_expert_weights_are_read_and_written_like_any_others(ranks, form, stage)
             run.backward(model, model(batch(rank, 0)).square().mean())
         run.note("norm", torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1, norm_type=1))
         optimizer.step()
-        for name, weight in model.blocks[0].experts.named_parameters():
+        for weight in model.blocks[0].experts.parameters():
             if 1 in run.ranks:  # alone
                 run.note_own(1, torch.stack([weight.norm(), weight.detach().flatten()[-1], weight.data.abs().max()]))
                 if weight.grad is not None:
@@ -265,7 +275,7 @@ def test_a_pretrained_mixture_is_read_in_parts_and_exported_as_it_was(ranks, tmp
     def run(rank):
         model = naught.from_pretrained(tmp_path / "given")
         naught.shard(model, **TWO)
-        naught.export(model, tmp_path / "exported")
+        naught.export(tmp_path / "exported", model)
 
     ranks(4).run(run)
     given, exported = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / n) for n in ("given", "exported"))

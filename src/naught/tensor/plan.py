@@ -126,7 +126,7 @@ def _warn_if_mostly_replicated(plan: TensorPlan, parameters: Mapping[str, nn.Par
     if (share := sum(whole.values()) / sum(each.numel() for each in parameters.values())) > 0.5:
         warnings.warn(
             f"The model's own tp_plan leaves {share:.0%} of its weights whole on every tensor rank, such as "
-            f"{max(whole, key=whole.__getitem__)}. Stage 3 with more data ranks may save more memory.",
+            f"{max(whole, key=whole.__getitem__)}. expert_parallel, or stage 3 with more data ranks, may save memory.",
             NaughtWarning,
             stacklevel=1,
         )

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         reload_states,
         report,
         save,
+        sequence_attention,
         shard,
         uneven,
     )
@@ -63,6 +64,7 @@ __all__ = [
     "reload_states",
     "report",
     "save",
+    "sequence_attention",
     "shard",
     "uneven",
 ]

@@ -26,6 +26,10 @@ from naught.engine.validation import listed, validate
 from naught.errors import UsageError
 from naught.pipeline import entry
 from naught.quantized import packing
+from naught.sequence import operations
+from naught.sequence.attention import sequence_attention as sequence_attention
+from naught.sequence.parts import Parts
+from naught.sequence.tensor import SplitTensor
 from naught.weights import deferred as deferred
 from naught.weights import from_pretrained as from_pretrained
 from naught.weights.interception import remove_hooks
@@ -73,12 +77,17 @@ def chunked_cross_entropy(hidden: torch.Tensor, head: nn.Module, labels: torch.T
     """Return the mean cross-entropy of `head(hidden)` against `labels` without ever holding the whole logits.
 
     `hidden` is (..., width) and `labels` is (...), already shifted. Labels of -100 are left out. Local, but for the
-    tensor ranks that split the head.
+    tensor ranks that split the head and the ranks that share the sequences.
     """
     info = find_info(head.weight) if isinstance(head, nn.Linear) else None
     share = info.engine.tensor.vocabulary(head) if info is not None and info.split and info.engine.tensor else None
     if share is None and info is not None and info.split:
         raise UsageError(f'chunked_cross_entropy needs {info.name} whole, or split as "colwise_gather_output".')
+    if isinstance(hidden, SplitTensor):
+        cross_entropy.check_arguments(hidden, head, labels)
+        if isinstance(parts := hidden.content(), Parts) and len(parts.features) == 1:
+            return operations.chunked_cross_entropy(parts, head, labels, share)
+        hidden = hidden.whole()
     return cross_entropy.chunked_cross_entropy(hidden, head, labels, share)
 
 

@@ -21,6 +21,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Tier = Literal["cpu", "disk"]
 
 BASE_PRECISIONS = ("nf4", "fp4", "int8")  # of the flag --base-precision
+SEQUENCE_TILE = 16384  # tokens, by default under sequence_parallel
 MESH_FIELDS = ("tensor_parallel", "pipeline_parallel", "replicas", "sequence_parallel", "expert_parallel")
 CHOICES: Mapping[str, tuple[Any, ...]] = {
     "stage": (0, 1, 2, 3),
@@ -103,6 +104,7 @@ class Config:
     round_size: int | None = None
     replicas: int = 1
     sequence_parallel: int = 1
+    sequence_tile: int | None = None
     expert_parallel: int = 1
     expert_plan: Picker | Sequence[Picker] | None = None
     keep_gathered: int = 0
@@ -131,6 +133,11 @@ class Config:
     def ranks_per_batch(self) -> int:
         """How many ranks read the same data."""
         return self.tensor_parallel * self.pipeline_parallel * self.sequence_parallel
+
+    @property
+    def tile_tokens(self) -> int | None:
+        """How many tokens a block's MLP and norms take at a time, if they run in tiles."""
+        return self.sequence_tile or (SEQUENCE_TILE if self.sequence_parallel > 1 else None)
 
     @property
     def least_ranks(self) -> int:
@@ -192,6 +199,8 @@ class Config:
         for name in MESH_FIELDS:
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise ConfigError(f"{name} must be a whole number of ranks, 1 or more, not {value!r}.")
+        if (tile := self.sequence_tile) is not None and (type(tile) is not int or tile < 1):
+            raise ConfigError(f"sequence_tile must be a whole number of tokens, such as {SEQUENCE_TILE}, not {tile!r}.")
         plan = self.tensor_plan
         if plan is not None and not (isinstance(plan, Mapping) and plan and all(isinstance(key, str) for key in plan)):
             raise ConfigError(

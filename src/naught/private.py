@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -248,6 +248,17 @@ def forward_hooks(module: torch.nn.Module) -> list[tuple[Callable[..., Any], boo
     return [(hook, key in module._forward_hooks_with_kwargs) for key, hook in module._forward_hooks.items()]
 
 
+@contextlib.contextmanager
+def hiding_forward_hooks(module: torch.nn.Module, hide: Callable[[Callable[..., Any]], bool]) -> Iterator[None]:
+    """Run a module without some of its hooks. Only the owner of a hook's handle could remove it."""
+    hooks = module._forward_hooks
+    vars(module)["_forward_hooks"] = type(hooks)((key, hook) for key, hook in hooks.items() if not hide(hook))
+    try:
+        yield
+    finally:
+        vars(module)["_forward_hooks"] = hooks
+
+
 def outside_of(mode: torch.overrides.TorchFunctionMode) -> Any:
     """A context without `mode`, if it is the innermost: a pipeline's blocks should not pay for it."""
     innermost = torch.overrides._get_current_function_mode() is mode
@@ -419,6 +430,13 @@ def in_custom_function() -> bool:
 # torch's own `.data`, below the properties that naught puts in its place.
 get_data = vars(torch._C.TensorBase)["data"].__get__
 set_data = vars(torch._C.TensorBase)["data"].__set__
+
+
+def tensor_without_values(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """A `kind` that has no memory, so that every operator on it reaches its `__torch_dispatch__`."""
+    tensor = torch.Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 def tensor_without_memory(kind: Any, like: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -9,6 +9,7 @@ from train_cases import assert_matches_plain_run, metrics, plain_run, prepare, r
 import naught
 
 EXACT = [
+    {"sequence_tile": 8},
     *({"stage": stage} for stage in range(4)),
     *({"transport": transport} for transport in ("shared", "collective")),
     *({"elementwise": elementwise} for elementwise in (True, False)),

@@ -18,6 +18,7 @@ NOT_DRAWN = {
         "sequence_parallel",
         "expert_parallel",
         "expert_plan",
+        "sequence_tile",
     ),  # need models of their own kind
 }
 

@@ -13,7 +13,7 @@ ORDER = [
     *("errors", "sizes", "textfile", "deepspeed_config", "deepspeed", "config", "console"),
     *("patching", "private", "foreach", "layout", "mesh", "hardware", "trace"),
     *("streams", "memory", "comm", "quantized", "weights", "activations", "zero", "proxy", "optim", "tensor"),
-    *("experts", "engine", "pipeline"),
+    *("experts", "sequence", "engine", "pipeline"),
     *("checkpoint", "api", "planning", "integrations", "launcher", "run", "train", "doctor", "cli", "__main__"),
 ]
 ROOT = Path(naught.__file__).parent

@@ -62,7 +62,7 @@ def chunking(tokens: int, classes: int, width: int, widens: bool, device: torch.
 def chunked_cross_entropy(
     hidden: Tensor, head: nn.Module, labels: Tensor, shard: VocabularyShard | None = None
 ) -> Tensor:
-    _check(hidden, head, labels)
+    check_arguments(hidden, head, labels)
     hidden, labels = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1).long()
     labels = labels.cpu() if hidden.is_cpu else labels
     kept = None
@@ -87,7 +87,13 @@ def chunked_cross_entropy(
     return _LinearLoss.apply(hidden.to(dtype), weight, bias, labels, torch.is_grad_enabled(), shard)
 
 
-def _check(hidden: Tensor, head: nn.Module, labels: Tensor) -> None:
+def linear_cross_entropy(hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The same for a row of `hidden` for each label, and a plain weight of their dtype."""
+    _check_labels(labels, len(weight))
+    return _LinearLoss.apply(hidden, weight, bias, labels, torch.is_grad_enabled(), None)
+
+
+def check_arguments(hidden: Tensor, head: nn.Module, labels: Tensor) -> None:
     if not isinstance(head, nn.Module):
         raise UsageError(
             f"chunked_cross_entropy's head must be the module that makes the logits, not a {type(head).__name__}. "

@@ -40,6 +40,7 @@ _HELP = {
     "round_size": ("N", "micro-batches that pass through a unit or a pipeline's chunk while it is gathered"),
     "replicas": ("N", "groups of ranks that each shard a whole copy of the model (default: 1)"),
     "sequence_parallel": ("N", "ranks that share each sequence (default: 1)"),
+    "sequence_tile": ("N", "tokens that MLPs and norms take at a time (default: 16384 with --sequence-parallel)"),
     "expert_parallel": ("N", "ranks over which the experts of a mixture are dealt (default: 1)"),
     "expert_plan": ("NAME", "the modules that hold experts, for a model without a plan of its own"),
     "keep_gathered": ("SIZE", "memory for units that stay gathered between passes, such as 2GB (default: 0)"),

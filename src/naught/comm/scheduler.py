@@ -110,29 +110,37 @@ class CollectiveScheduler:
         self._reach(target, op, then)
         return self._plan.advance().handle
 
-    def all_to_all(self, target: Exchangeable, op: Op, mine: object, partners: Sequence[int] = ()) -> None:
+    def all_to_all(
+        self, target: Exchangeable, op: Op, mine: object, partners: Sequence[int] = (), optional: bool = False
+    ) -> None:
         """Have all ranks call `target.all_to_all`, this one with `mine`, until that is done. See Note [All-to-alls].
 
-        `partners` are the ranks of the shard group that must bring an input of their own.
+        `partners` are the ranks of the shard group that must bring an input of their own. If they wait in another
+        call instead, that is an error, unless this one is `optional`: it is then left undone.
         """
         self._reach(target, op, None)
         waiting = RankMessage(Status.DRAINING, self.control.doing, stuck=True)
         while True:
             while not self._plan:
-                self._wait_for_partners(waiting, partners)
+                if (error := self._wait_for_partners(waiting, partners)) is not None:
+                    if optional:
+                        return
+                    self.control.abort(error)
+                    raise error
             if not self._plan.begins_with(target, op):
                 self._plan.advance().discard()
             elif self._plan.advance(mine).done:
                 return
 
-    def _wait_for_partners(self, waiting: RankMessage, partners: Sequence[int]) -> None:
+    def _wait_for_partners(self, waiting: RankMessage, partners: Sequence[int]) -> RankError | None:
+        """Negotiate once. Return an error if the partners will never come."""
         if (outcome := self._negotiate(waiting)) is not None and not self._plan:
             messages = outcome[0]
             others = [messages[rank] for rank in partners if rank != self.control.rank]
             idle = all(each.status is not Status.WORKING for each in messages)
             if idle and all(each.stuck or each.status > Status.DRAINING for each in others):
-                self.control.abort(error := self._mismatch(messages))
-                raise error
+                return self._mismatch(messages)
+        return None
 
     def _reach(self, target: Schedulable, op: Op, then: Sequence[tuple[Schedulable, Op]] | None) -> None:
         """Negotiate and serve until this operation is the next in the plan."""

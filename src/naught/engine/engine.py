@@ -21,6 +21,7 @@ from naught.optim.step import Optimizers
 from naught.patching import Patches
 from naught.proxy import kept_views
 from naught.proxy.access import TensorAccess
+from naught.sequence.parallel import SequenceParallel
 from naught.tensor.parallel import TensorParallel
 from naught.zero import forward_writes, full, guard
 from naught.zero.backward import BackwardHooks
@@ -89,6 +90,7 @@ class Engine:
         self.experts = ExpertParallel(spec.experts, states) if spec.experts.sets else None
         self._hook(spec)
         self.recompute = offload.start_recompute(spec, self.forward, states)
+        self.sequence = SequenceParallel(spec.roots, self.forward, states) if spec.config.tile_tokens else None
         for optimizer, kind in spec.optimizers:
             for flat in dict.fromkeys(info.flat for info in self.optimizers.add(optimizer, kind).group_of()):
                 if flat.trainable and flat.here:
@@ -226,7 +228,7 @@ class Engine:
                 self.states.grad_sync.wait()
         finally:
             parts = self.forward, self.backward, self.optimizers, self.recompute, self.casts, self.tensor, self.pipeline
-            for part in (*parts, self.experts, self._patches, self.tensors, self.states):
+            for part in (self.sequence, *parts, self.experts, self._patches, self.tensors, self.states):
                 if part is not None:
                     part.close()
             self.groups.trace.write(wait=True)

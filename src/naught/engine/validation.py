@@ -25,6 +25,7 @@ from naught.mesh import Mesh, Placement, Split
 from naught.optim.kinds import Kind, kind_of
 from naught.optim.sharded import foreign, is_sharded, needs_whole
 from naught.proxy import kept_views
+from naught.sequence.parallel import check_blocks
 from naught.tensor.plan import TensorPlan, make_plan
 from naught.weights import Source, address_of, fingerprint, source_of
 from naught.zero.guard import Sharded, find_info
@@ -183,6 +184,8 @@ def _spec(model: Any, optimizer: Any, config: Config) -> ShardSpec:
     experts = plan_experts(roots, config)
     scopes, dtypes = find_scopes(roots, config.units, experts=experts.modules), choose_dtypes(models, config)
     spec = ShardSpec(config, device, roots, parameters, buffers, sources, kinds, scopes, dtypes, experts=experts)
+    if config.tile_tokens:
+        check_blocks(roots, "sequence_parallel" if config.sequence_parallel > 1 else "sequence_tile")
     if config.tensor_parallel > 1:
         spec.plan = make_plan(roots, config.tensor_plan, config.tensor_parallel)
         for name in (name for name, each in parameters if id(each) in spec.plan.splits and id(each) in experts.splits):

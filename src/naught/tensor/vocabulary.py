@@ -42,7 +42,7 @@ class Vocabulary:
         return (normalizers - picked).masked_fill(labels == ignored, 0)
 
 
-class _NoAttribute(UsageError, AttributeError):
+class NoAttribute(UsageError, AttributeError):
     """Keeps `hasattr` working."""
 
 
@@ -50,7 +50,7 @@ class _NoLogits:
     """Replaces, in a model's output, logits that were never all-gathered."""
 
     def _refuse(*_: Any, **__: Any) -> NoReturn:
-        raise _NoAttribute(
+        raise NoAttribute(
             "With tensor_parallel, a model in training that is given labels keeps its logits split, and returns only "
             "the loss. For the logits, call it without labels, or in eval mode."
         )

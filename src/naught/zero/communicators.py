@@ -73,6 +73,8 @@ class Communicators:
         self.experts = (
             open_collective(groups.levels(groups.mesh.experts)[0], self.device) if groups.mesh.experts > 1 else None
         )
+        parts = groups.mesh.sequence  # on a lane of their own, since the same ranks may be a host's
+        self.sequence = open_collective(groups.levels(parts)[0], self.device, "sequence") if parts > 1 else None
         same_ranks = groups.mesh.data_only and transport.intra_node is transport
         self.world = transport if same_ranks else open_collective(groups.world, self.device)
 
@@ -81,6 +83,7 @@ class Communicators:
         lanes = [lane for group in (self.shard, self.expert_shard) for lane in (group.transport, group.reductions)]
         lanes += [self.experts] if self.experts else []
         levels = [level for lane in lanes for level in (lane, lane.intra_node, lane.inter_node)]
+        levels += [self.sequence] if self.sequence else []
         return list(dict.fromkeys([*levels, self.tensor, self.pipeline, self.replicas, self.world]))
 
     def waiting_for_all(self) -> contextlib.AbstractContextManager[None]:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from naught.errors import ConfigError
+from naught.sequence.attention import sequence_attention
 
 HEAD_SIZE = 32
 VOCABULARY = 256
@@ -33,7 +34,7 @@ class Attention(nn.Module):
         # The number of heads follows from the shapes, so that a tensor-parallel rank can hold some of them.
         q, k, v = (layer(x).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2) for layer in (self.q, self.k, self.v))
         q, k = _rotated(q, cos, sin), _rotated(k, cos, sin)
-        mixed = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+        mixed = sequence_attention(functional.scaled_dot_product_attention, q, k, v, mask, is_causal=mask is None)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 

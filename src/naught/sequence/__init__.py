@@ -1,0 +1,1 @@
+"""Sequence parallelism: the ranks of a sequence group each compute on a part of the same sequences."""

@@ -1,6 +1,7 @@
 """Expert parallelism gives the results of one process."""
 
 import contextlib
+import random
 from functools import partial
 
 import pytest
@@ -53,6 +54,19 @@ def test_ranks_with_fewer_micro_batches_or_none_serve_their_experts(ranks, stage
 def test_an_expert_without_tokens_gets_zeros_or_no_gradient_as_in_one_process(ranks, form, skip):
     fields = OWN | {"expert_parallel": 4}  # the last rank's one expert never gets a token
     trains_like_one_process(ranks(4), partial(own_mixture, form, 4, skip), sgd, regression, steps=3, **fields)
+
+
+def test_the_class_of_one_expert_is_plan_enough_for_switch_transformers(ranks):
+    def build():
+        import transformers
+
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 6, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 2}
+        sparse = {"num_experts": 3, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+        fixed = {"dropout_rate": 0.0, "router_jitter_noise": 0.0, "decoder_start_token_id": 0}
+        config = transformers.SwitchTransformersConfig(vocab_size=VOCABULARY, **sizes, **sparse, **fixed)
+        return transformers.SwitchTransformersForConditionalGeneration(config)
+
+    trains_like_one_process(ranks(2), build, sgd, language, expert_plan="SwitchTransformersDenseActDense", **TWO)
 
 
 @pytest.mark.parametrize(
@@ -295,3 +309,38 @@ def test_no_expert_is_gathered_and_the_report_counts_the_load(ranks):
     assert dealt.sent < plain.sent / 20 and dealt.buffers < plain.buffers / 4
     assert [(len(load), sum(load)) for load in dealt.expert_load.values()] == [(64, 4 * 18 * 2)] * 2
     assert "model.layers.1.mlp.experts" in repr(dealt) and not plain.expert_load
+
+
+@pytest.mark.parametrize("seed", range(8))
+@every_backend
+def test_any_order_of_passes_on_each_rank_equals_the_oracle(ranks, seed, backend):
+    """Each step repeats a few times, so that the ranks come to trust a prediction before some leave it."""
+    chance = random.Random(seed)
+    size, form = chance.choice([2, 4, 4]), chance.choice(FORMS)
+    fields = {"expert_parallel": chance.choice([2, size]), "stage": chance.randrange(4), "recompute": seed % 3 == 0}
+    usual = ["forward", "backward"] * chance.choice([1, 2])
+
+    def passes(step, rank):
+        own = random.Random(f"{seed} {step} {rank}")
+        deviates = step > 2 and own.random() < 0.6
+        return own.choices(["forward", "forward", "backward", "backward", "evaluate"], k=5) if deviates else usual
+
+    def loop(run):
+        model = own_mixture(form)
+        optimizer = sgd(model)
+        run.shard(model, optimizer)
+        for step in range(6):
+            for rank in run.ranks:
+                losses = []
+                for micro, kind in enumerate(passes(step, rank)):
+                    if kind != "backward":
+                        with torch.set_grad_enabled(kind == "forward"):
+                            run.note_own(rank, loss := regression(model, draw(rank, step, micro)))
+                        losses += [loss] * (kind == "forward")
+                    elif losses:
+                        run.backward(model, losses.pop(-(micro % 2)))
+            optimizer.step()
+            optimizer.zero_grad()
+        run.note_weights(model)
+
+    runs_like_one_process(ranks(size), loop, backend, **OWN | fields)

@@ -70,10 +70,11 @@ class Packed(nn.Module):
     def __init__(self, count, width):
         super().__init__()
         self.up, self.down = nn.Parameter(torch.randn(count, width, 5)), nn.Parameter(torch.randn(count, 5, width) / 5)
+        self.register_buffer("gain", torch.rand(count))
 
     def forward(self, x, chosen, weights):
         hidden = torch.einsum("ti,tkih->tkh", x, self.up[chosen]).tanh()
-        return torch.einsum("tkh,tkho,tk->to", hidden, self.down[chosen], weights)
+        return torch.einsum("tkh,tkho,tk->to", hidden, self.down[chosen], weights * self.gain[chosen])
 
 
 class Sparse(nn.Module):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from naught.zero.flat import tp_shard_of
 from naught.zero.residency import Residency
 from naught.zero.states import ModelStates
 
+_COUNT = re.compile(r"(n|num)_\w*experts")  # the attributes that say how many experts a module has
 _ADAPTER_STATE = ("_disable_adapters", "_active_adapter", "scaling")  # what peft switches between passes
 
 
@@ -149,8 +151,13 @@ class LocalExperts:
             for member in (*experts.members[:start], *experts.members[stop:]):
                 patches.replace(member, "forward", torch.zeros_like)  # no token has chosen it
             for module in () if experts.members else self._modules:
-                if vars(module).get("num_experts") == experts.count:
-                    patches.replace(module, "num_experts", self.own.size)
+                for name in [name for name in vars(module) if _COUNT.fullmatch(name)]:
+                    if getattr(module, name) == experts.count:
+                        patches.replace(module, name, self.own.size)
+                for name, buffer in module.named_buffers(recurse=False):
+                    if buffer.shape[:1] == (experts.count,):  # it has a row for each expert, as the parameters do
+                        patches.callback(setattr, module, name, buffer)
+                        setattr(module, name, buffer[start:stop])
             chosen = chosen.to(self._device, non_blocking=True).view(-1, 1)
             return self._forwards[experts.module](rows, chosen, rows.new_ones(len(rows), 1))
 

@@ -44,7 +44,7 @@ class ExpertParallel:
         if others or chosen.is_floating_point() or chosen.shape != weights.shape:
             raise UsageError(
                 f"With expert_parallel, {exchange.name} takes three tensors: the hidden states, each token's chosen "
-                "experts, and their weights. For another call, name a list of experts in expert_plan."
+                "experts, and their weights. For another call, give the class of one expert as expert_plan."
             )
         tokens, choices = hidden.reshape(-1, hidden.shape[-1]), chosen.shape[-1]
         numbers, order = chosen.reshape(-1).sort(stable=True)

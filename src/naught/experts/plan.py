@@ -17,6 +17,7 @@ from naught.tensor.plan import matching_modules
 from naught.zero.picking import pick, picks_nothing
 
 _DISPATCHED = "ep_dispatch_experts"  # the style of a module of experts in transformers' ep_plan
+_LISTS = nn.ModuleList | nn.ModuleDict
 _FORMS = (
     "naught deals an nn.ModuleList of experts, or a module whose forward takes the hidden states, the chosen experts "
     "and their weights, and whose parameters all belong to experts"
@@ -66,11 +67,13 @@ def plan_experts(roots: Sequence[tuple[str, nn.Module]], config: Config) -> Expe
     if ranks == 1:
         return plan
     names = {module: name for prefix, root in roots for name, module in root.named_modules(prefix=prefix)}
-    for module in find_experts([root for _, root in roots], config.expert_plan):
-        _add(plan, names[module], module, ranks)
+    found = find_experts([root for _, root in roots], config.expert_plan)
+    lists = [m for m in names if isinstance(m, _LISTS) and len(m) > 1 and all(each in found for each in m.children())]
+    for module in lists or found:  # a class of experts may serve as a dense layer too, which stays as it is
+        _add(plan, names[module], module, ranks, one_by_one=bool(lists))
     if not plan.sets:
-        lists = [name for module, name in names.items() if isinstance(module, nn.ModuleList) and "expert" in name]
-        example = lists[0].rpartition(".")[2] if lists else "experts"
+        likely = [name for module, name in names.items() if isinstance(module, _LISTS) and "expert" in name]
+        example = likely[0].rpartition(".")[2] if likely else "experts"
         raise ConfigError(
             f"expert_parallel={ranks} finds no experts: {type(roots[0][1]).__name__} has no ep_plan of its own. If it "
             f'is a mixture, name its experts, as in expert_plan=["{example}"]. If not, leave expert_parallel out.'
@@ -116,12 +119,12 @@ def base_of(module: nn.Module) -> nn.Module:
     return module if inner is None else base_of(inner)
 
 
-def _add(plan: ExpertPlan, name: str, module: nn.Module, ranks: int) -> None:
+def _add(plan: ExpertPlan, name: str, module: nn.Module, ranks: int, one_by_one: bool) -> None:
     base = base_of(module)
-    lists = [each for each in base.modules() if isinstance(each, nn.ModuleList | nn.ModuleDict)]
+    lists = [each for each in base.modules() if isinstance(each, _LISTS)]
     members = tuple(lists[0].children()) if lists else ()
     count = len(members) or next((len(each) for each in base.parameters() if each.dim()), 0)
-    whole = not members or type(base).forward is not nn.Module.forward
+    whole = not members or (not one_by_one and type(base).forward is not nn.Module.forward)
     if not count or (whole and len(inspect.signature(base.forward).parameters) < 3):
         raise ConfigError(f"{name}, a {type(base).__name__}, does not suit expert_parallel. {_FORMS}.")
     if count < ranks:
@@ -148,7 +151,7 @@ def _add(plan: ExpertPlan, name: str, module: nn.Module, ranks: int) -> None:
                 raise ConfigError(f"Experts in {name} share a weight. Untie it, or leave expert_parallel out.")
     for key, parameter in module.named_parameters(name):
         if id(parameter) not in plan.splits:
-            fix = "Name the list inside it in expert_plan" if members else "Leave expert_parallel out"
+            fix = "Give the class of one expert as expert_plan" if members else "Leave expert_parallel out"
             raise ConfigError(f"{key} of shape {tuple(parameter.shape)} belongs to no one expert. {_FORMS}. {fix}.")
     plan.sets += sets
 

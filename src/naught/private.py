@@ -359,6 +359,7 @@ SPARE_DISPATCH_KEY = "CustomRNGKeyId"
 
 
 _SPARE_KEY = torch._C._dispatch_key_parse(SPARE_DISPATCH_KEY)
+_SPARE_KEYS = torch._C.DispatchKeySet(_SPARE_KEY)
 _spare_key_users: list[tuple[Callable[[Any], Any], Callable[..., Any]]] = []
 
 
@@ -392,7 +393,7 @@ def serve_spare_key(owns: Callable[[Any], Any], handle: Callable[..., Any]) -> N
 
 def below_spare_key(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Run an operator that changes only a tensor's geometry, on a tensor without memory."""
-    with torch._C._DisableTorchDispatch(), torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_SPARE_KEY)):
+    with torch._C._DisableTorchDispatch(), torch._C._ExcludeDispatchKeyGuard(_SPARE_KEYS):
         return operator(*args, **kwargs)
 
 
@@ -445,10 +446,9 @@ def tensor_without_memory(kind: Any, like: torch.Tensor, device: torch.device) -
     `ordinary.data = tensor` copies its null pointer but not its class. The spare key does get copied, and keeps the
     real kernels, which would crash the process, away from that tensor.
     """
-    keys = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(SPARE_DISPATCH_KEY))
     layout = like.shape, like.stride(), like.storage_offset()
     tensor = torch.Tensor._make_wrapper_subclass(
-        kind, *layout, dtype=like.dtype, device=device, _extra_dispatch_keys=keys
+        kind, *layout, dtype=like.dtype, device=device, _extra_dispatch_keys=_SPARE_KEYS
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor

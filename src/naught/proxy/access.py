@@ -101,9 +101,8 @@ class TensorAccess:
 
     def gradient(self, info: ParamInfo) -> Tensor | None:
         """`parameter.grad`. Whether there is one may depend on the other ranks."""
-        if not self._grads.exists(info):
+        if (state := self._grads.state_of(info)) is None:
             return None
-        state = self._states.grad_sync.state(info)
         generation, proxy = self._gradients.get(info, (None, None))
         if generation != state.generation:
             source = GradSource(info)

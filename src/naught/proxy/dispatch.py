@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from naught.proxy.reductions import Reduction
 from naught.proxy.sources import GradSource, SliceSource, TensorSource, WeightSource
 from naught.proxy.tensor import Target, is_proxy, is_whole, make_proxy, target_of, view_like, whole_proxy
 from naught.zero.guard import tensors_in
+
+if TYPE_CHECKING:
+    from naught.proxy.access import TensorAccess
 
 _LIKE = {"empty_like", "zeros_like", "ones_like", "full_like"}
 _NEED_NO_VALUES = _LIKE | {"rand_like", "randn_like", "randint_like", "is_same_size", "is_pinned", "record_stream"}
@@ -197,9 +200,11 @@ def _scale_gradients(call: _Operation) -> Any:
 
 
 def _reduced(reduction: Reduction, sources: Sequence[TensorSource], together: bool) -> list[float]:
+    by_model: dict[TensorAccess, list[TensorSource]] = {}
+    for source in sources:
+        by_model.setdefault(source.access, []).append(source)
     results: dict[TensorSource, float] = {}
-    for access in dict.fromkeys(source.access for source in sources):
-        own = [source for source in sources if source.access is access]
+    for access, own in by_model.items():
         results.update(zip(own, access.reduce(reduction, own, together), strict=True))
     return [results[source] for source in sources]
 
@@ -219,8 +224,9 @@ def _reduce(call: _Operation) -> Any:
     dtypes = [given.get("dtype") or reduction.result_dtype(each.dtype) for each in tensors]
     results = torch.tensor(values, dtype=torch.float64, device="cpu")
     if len(set(dtypes)) == 1:
-        results = results.to(dtypes[0])
-    numbers = [each.to(dtype) for each, dtype in zip(results.to(tensors[0].device).unbind(), dtypes, strict=True)]
+        numbers = list(results.to(dtypes[0]).to(tensors[0].device).unbind())
+    else:
+        numbers = [each.to(dtype) for each, dtype in zip(results.to(tensors[0].device), dtypes, strict=True)]
     return numbers if call.on_lists else numbers[0]
 
 

@@ -11,6 +11,7 @@ import torch
 
 from naught.zero.flat import ParamInfo
 from naught.zero.grad_reads import warn_of_later_passes
+from naught.zero.gradient import GradState
 from naught.zero.states import ModelStates
 
 if TYPE_CHECKING:
@@ -30,20 +31,20 @@ class GradAccess:
         self._sync, self._reads = states.grad_sync, states.grad_sync.reads
         self._data_only = self._groups.mesh.data_only
 
-    def exists(self, info: ParamInfo) -> bool:
-        """Whether `parameter.grad` is not None."""
-        used, cleared = self._sync.state(info).used, self._reads.cleared.get(info)
+    def state_of(self, info: ParamInfo) -> GradState | None:
+        """None where `parameter.grad` is."""
+        state, cleared = self._sync.state(info), self._reads.cleared.get(info)
         if cleared is None:
             self._reads.look()
-            if used and self._data_only:
-                return True
-        if self._states.closed or self._access.lockstep or not info.flat.trainable or self._access.computing:
-            return used
-        if cleared is None:
-            self.before_read([info])
-        elif cleared or not self._others_have_gradients(info):
-            return cleared
-        return self._sync.state(info).used
+            if state.used and self._data_only:
+                return state
+        if not (self._states.closed or self._access.lockstep or not info.flat.trainable or self._access.computing):
+            if cleared is None:
+                self.before_read([info])
+            elif not (cleared or self._others_have_gradients(info)):
+                return None
+            state = self._sync.state(info)
+        return state if state.used else None
 
     def _others_have_gradients(self, info: ParamInfo) -> bool:
         """For a rank that has run no pass: whether the others have, and read their gradients too."""

@@ -143,8 +143,9 @@ class GradSource(TensorSource):
         return ["gradient", self.access.number_of(self.info)]
 
     def check(self) -> None:
-        super().check()
-        if self.info.engine.states.grad_sync.state(self.info).generation != self.generation:
+        states = (info := self.info).engine.states
+        states.check_open()
+        if states.grad_sync.state(info).generation != self.generation:
             raise UsageError(
                 f"This tensor stood for {self.name}, which has been dropped or replaced since. To keep a gradient, "
                 "take `parameter.grad.clone()`."

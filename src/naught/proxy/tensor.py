@@ -17,6 +17,7 @@ does not know, all ranks run the same code: nothing needs a barrier, and element
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,21 +108,30 @@ private.allow_foreach(Proxy)
 
 def make_proxy(target: Target, like: Tensor, device: torch.device, kind: type[Tensor] = Proxy) -> Tensor:
     """A proxy with the dtype and geometry of `like`, which count from the source's first element."""
-    with torch.inference_mode(like.is_inference()):
+    if like.is_inference() == torch.is_inference_mode_enabled():  # as a rule; the context costs as much as the rest
         tensor = private.tensor_without_memory(kind, like, device)
+    else:
+        with torch.inference_mode(like.is_inference()):
+            tensor = private.tensor_without_memory(kind, like, device)
     vars(Tensor.untyped_storage(tensor))["naught_target"] = target
     return tensor
 
 
-def whole_proxy(target: Target, dtype: torch.dtype, shape: Any = None) -> Tensor:
+@functools.lru_cache(maxsize=1024)
+def _contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False), private.without_dispatch_modes():
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def whole_proxy(target: Target, dtype: torch.dtype, shape: torch.Size | None = None) -> Tensor:
     info = target.source.info
-    with torch.inference_mode(False):
-        like = torch.empty(info.full_shape if shape is None else shape, dtype=dtype, device="meta")
-    return make_proxy(target, like, info.flat.device)
+    return make_proxy(target, _contiguous(info.full_shape if shape is None else shape, dtype), info.flat.device)
 
 
 def target_of(value: Any) -> Target | None:
-    if type(value) is not Proxy and not (isinstance(value, Tensor) and private.has_spare_key(value)):
+    if type(value) is Proxy:
+        return vars(Tensor.untyped_storage(value)).get("naught_target")
+    if not (isinstance(value, Tensor) and private.has_spare_key(value)):
         return None
     with private.unguarded():
         return vars(Tensor.untyped_storage(value)).get("naught_target")

@@ -71,7 +71,7 @@ class ParamInfo:
     def split(self) -> Split | None:
         return self.placement.split
 
-    @property
+    @cached_property
     def full_shape(self) -> torch.Size:
         return self.shape if self.split is None else torch.Size(self.split.shape)
 

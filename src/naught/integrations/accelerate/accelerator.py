@@ -171,14 +171,10 @@ class Accelerator(accelerate.Accelerator):
             "evaluation may be uneven without it."
         )
 
-    # Collectives. Before each, a rank serves its shard to those that are still generating.
-
-    def catch_up(self) -> None:
-        stepwise.catch_up(self._models)
+    # Collectives.
 
     def gather(self, tensor: Any) -> Any:
         """One part from each data rank: the ranks of a tensor group have the same."""
-        self.catch_up()
         everything, copies = super().gather(tensor), self.naught_config.tensor_parallel
         if copies == 1:
             return everything
@@ -191,24 +187,14 @@ class Accelerator(accelerate.Accelerator):
         except TypeError:
             use_gather_object = True
         if use_gather_object:
-            self.catch_up()
             input_data = [] if self.process_index % self.naught_config.tensor_parallel else input_data
         return super().gather_for_metrics(input_data, use_gather_object)
 
-    def reduce(self, *args: Any, **kwargs: Any) -> Any:
-        self.catch_up()
-        return super().reduce(*args, **kwargs)
-
-    def pad_across_processes(self, *args: Any, **kwargs: Any) -> Any:
-        self.catch_up()
-        return super().pad_across_processes(*args, **kwargs)
-
-    def wait_for_everyone(self) -> None:
-        self.catch_up()
-        super().wait_for_everyone()
+    def catch_up(self) -> None:
+        stepwise.catch_up(self._models)
 
     def end_training(self) -> None:
-        self.catch_up()
+        self.catch_up()  # it destroys the process group
         super().end_training()
 
     # Saving. Every rank makes these calls.

@@ -23,7 +23,7 @@ CLIPS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {"layers": 30, "width": 576, "tokens": 256, "stage": 3, "steps": 7}.items():
+    for name, default in {"layers": 30, "width": 576, "tokens": 256, "stage": 3, "steps": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     sizes = {"hidden_size": options.width, "intermediate_size": options.width * 8 // 3, "vocab_size": 4096}

@@ -8,15 +8,14 @@ all-to-all of the same message, and mean something only with a core for each ran
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from pathlib import Path
 from unittest import mock
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -25,14 +24,6 @@ from naught.comm.backend import gloo_connections
 from naught.comm.groups import join
 
 MESSAGE, LONG, SUMMAND = b"x" * 100, 100_000, 2000
-
-
-def sockets():
-    links = []
-    for descriptor in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            links.append(os.readlink(descriptor))
-    return sum(link.startswith("socket:") for link in links)
 
 
 def median_microseconds(works, repeats):
@@ -49,12 +40,12 @@ def median_microseconds(works, repeats):
 def measure(rank, size, folder, repeats):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    before = sockets()
+    before = len(psutil.Process().net_connections("all"))
     with gloo_connections(lazy=True):
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     world = join(300)
     world.background_control()
-    control, figures = world.control, {"sockets": sockets() - before}
+    control, figures = world.control, {"sockets": len(psutil.Process().net_connections("all")) - before}
     with mock.patch.object(frames.Incoming, "wait", autospec=True, side_effect=frames.Incoming.wait) as waits:
         control.exchange(MESSAGE)
     figures["receives in an exchange"] = waits.call_count

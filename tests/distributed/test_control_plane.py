@@ -1,14 +1,13 @@
 """The control plane gives every rank the same answer, scales with log N, and names a failed rank on all others."""
 
-import contextlib
 import os
 import pickle
 import socket
 import time
-from pathlib import Path
 from unittest import mock
 
 import cloudpickle
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -63,14 +62,6 @@ def test_an_error_on_one_rank_is_raised_on_all(ranks, error, kind, message):
     assert ranks(3).run(task) == [f"On rank 1: {message}", message, f"On rank 1: {message}"]
 
 
-def sockets():
-    links = []
-    for descriptor in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            links.append(os.readlink(descriptor))
-    return sum(link.startswith("socket:") for link in links)
-
-
 def answer(pipe, task, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     pipe.send(pickle.loads(task)(rank))
@@ -98,7 +89,7 @@ def test_a_gpu_job_of_32_ranks_has_logarithmic_depth_sockets_and_bytes():
         port = free.getsockname()[1]
 
     def task(rank):
-        before = sockets()
+        before = len(psutil.Process().net_connections("all"))
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         with mock.patch.object(hardware, "gpu_uuid", lambda _: f"GPU {rank}"):
             world = join(100)
@@ -106,7 +97,7 @@ def test_a_gpu_job_of_32_ranks_has_logarithmic_depth_sockets_and_bytes():
         control, pipeline = world.control, world.on(Mesh.of(size, 4, 1, 1)).pipeline
         world.background_control()
         pipeline.control.connect([(pipeline.rank + step) % 4 for step in (1, -1)])
-        opened = sockets() - before
+        opened = len(psutil.Process().net_connections("all")) - before
         with mock.patch.object(frames.Incoming, "wait", autospec=True, side_effect=frames.Incoming.wait) as waits:
             start = control.sent
             assert control.all_gather_bytes(b"x" * 100_000) == [b"x" * 100_000] * size

@@ -192,7 +192,7 @@ class ElementwiseUpdate:
     def _calls(self, tiles: Sequence[_UpdateTile]) -> Iterator[list[_UpdateTile]]:
         """Put small tiles together. Offloaded ones go one by one, since each takes staging buffers of a fixed size."""
         policy = self._policy
-        most = policy.update_size if policy.weights_tier == policy.optimizer_tier == "device" else 0
+        most = 0 if policy.offloads else policy.update_size
         call: list[_UpdateTile] = []
         size = 0
         for tile in tiles:

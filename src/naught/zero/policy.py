@@ -31,7 +31,7 @@ class Policy:
             return True
         if self.config.host_copy:
             return self.shared or self.hosts == self.ranks
-        return self.shared and self.hosts == 1 and not self._offloads(self.config.offload_parameters)
+        return self.shared and self.hosts == 1 and self._tier(self.config.offload_parameters) == "device"
 
     @property
     def one_copy(self) -> bool:
@@ -42,15 +42,13 @@ class Policy:
     def accumulates_locally(self) -> bool:
         """Whether a rank adds up full gradients in an accumulator, so as to reduce once per step."""
         if self.ranks == 1 and self.config.pipeline_parallel > 1:  # its shard is whole, so rounds add straight into it
-            return not self._offloads(self.config.offload_optimizer)
+            return self.optimizer_tier == "device"
         return self.config.stage < 2 and self.ranks > 1
 
     @property
     def gradient_in_place(self) -> bool:
         """Whether the gradient shard is a part of the accumulator."""
-        return self.accumulates_locally and (
-            self.config.stage == 0 or not self._offloads(self.config.offload_optimizer)
-        )
+        return self.accumulates_locally and (self.config.stage == 0 or self.optimizer_tier == "device")
 
     @property
     def update_device(self) -> torch.device:
@@ -90,8 +88,7 @@ class Policy:
 
     def casts_from_master(self, dtype: torch.dtype) -> bool:
         """Whether trainable weights of `dtype` are stored at master precision alone, and cast as they are gathered."""
-        on_device = self.weights_tier == self.optimizer_tier == "device"
-        return dtype != master_dtype(dtype) and on_device and not self.resident and not self._has_host_copy
+        return dtype != master_dtype(dtype) and not (self.offloads or self.resident or self._has_host_copy)
 
     def stored_dtype(self, dtype: torch.dtype, trainable: bool) -> torch.dtype:
         return master_dtype(dtype) if trainable and self.casts_from_master(dtype) else dtype
@@ -113,6 +110,11 @@ class Policy:
         """Where the masters, the gradient shards and the optimizer's state lie."""
         return self._tier(self.config.offload_optimizer)
 
+    @property
+    def offloads(self) -> bool:
+        """Whether any of the model's states lie off the device."""
+        return self.weights_tier != "device" or self.optimizer_tier != "device"
+
     def reduce_columns(self, widest_block: int) -> int:
         """The most elements of each shard that one reduce-scatter takes, given the widest shard of a block.
 
@@ -127,8 +129,7 @@ class Policy:
     @property
     def update_size(self) -> int:
         """The most elements in one call of an elementwise optimizer."""
-        on_gpu = self.device.type != "cpu" and self.weights_tier == self.optimizer_tier == "device"
-        if not on_gpu:
+        if self.device.type == "cpu" or self.offloads:
             return tile_size(self.update_device)
         return _GPU_UPDATE if self.config.state_precision == "fp32" else _GPU_UPDATE // 2  # its state is decoded too
 
@@ -136,10 +137,7 @@ class Policy:
         return master_dtype(dtype) if self.config.grad_precision == "fp32" else DTYPES[self.config.grad_precision]
 
     def _tier(self, asked: str | None) -> str:
-        return asked if asked and self._offloads(asked) else "device"
-
-    def _offloads(self, tier: str | None) -> bool:
-        return tier == "disk" or (tier == "cpu" and self.device.type != "cpu")
+        return "device" if not asked or asked == self.device.type else asked
 
 
 def is_real(dtype: torch.dtype) -> bool:

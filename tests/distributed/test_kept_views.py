@@ -196,6 +196,31 @@ def test_a_buffer_or_another_sharded_weight_in_a_weights_memory_is_named(ranks):
     ranks(2).run(task)
 
 
+def test_a_copy_that_one_process_would_have_as_a_view_is_named_once_it_is_old(ranks):
+    def task(rank):
+        model = Stack()
+        _, optimizer = naught.shard(model, sgd(model), transport="collective")
+        regression(model, draw(rank, 0)).backward()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            state = model.state_dict()
+            with naught.gathered(model):
+                view, old = model.last.weight.detach()[0], state["last.weight"].clone()
+        with pytest.warns(naught.NaughtWarning, match="last.weight that was taken inside naught.gathered"):
+            optimizer.step()
+        with pytest.warns(naught.NaughtWarning, match="state dict has the weights of the time"):
+            assert torch.equal(state["last.weight"], old) and torch.equal(view, old[0])
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            assert state["last.weight"].shape == old.shape
+            with naught.gathered(model):
+                model.last.weight.detach().sum()
+            optimizer.step()
+        naught.close(model)
+
+    ranks(2).run(task)
+
+
 def test_a_view_on_the_cpu_of_a_weight_that_moves_to_a_gpu_is_named(ranks):
     def task(rank):
         model = Stack()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -12,11 +13,12 @@ import torch
 from torch import nn
 
 from naught import private
-from naught.errors import UsageError
+from naught.errors import NaughtWarning, UsageError
 from naught.hardware import check_fits, fits, place_for
 from naught.patching import Patches
 from naught.quantized.layers import packed_linear
 from naught.zero.flat import ParamInfo
+from naught.zero.guard import effects
 from naught.zero.policy import is_real, master_dtype
 
 EXPORT_FIX = "Use naught.export for the weights, or naught.save for a checkpoint: they gather nothing."
@@ -65,9 +67,13 @@ class StateDictEntry(torch.Tensor):
             result = type(result)(map(mark, result)) if type(result) in (tuple, list) else mark(result)
         for source in written:
             source.write_back()
+        for each in effects(func, args, kwargs or {})[1] if any(each.source.is_old for each in entries) else ():
+            if isinstance(each, StateDictEntry):
+                each.source.warn_if_old()
         return result
 
     def _plain(self) -> torch.Tensor:
+        self.source.warn_if_old()
         with private.unguarded():
             return self.as_subclass(torch.Tensor)
 
@@ -92,10 +98,23 @@ class _Source:
         entry.source = self
         return entry
 
+    @property
+    def is_old(self) -> bool:
+        return (info := self._info()) is not None and _version(info) != self._version
+
+    def warn_if_old(self) -> None:
+        if self.is_old:
+            warnings.warn(
+                "This state dict has the weights of the time when it was taken. In one process it would have followed "
+                "the model. Call state_dict() again for the new ones, or `copy.deepcopy` it at once to keep the old.",
+                NaughtWarning,
+                stacklevel=1,
+            )
+
     def write_back(self) -> None:
         if (info := self._info()) is None or info.engine.closed:
             return
-        if _version(info) != self._version:
+        if self.is_old:
             raise UsageError(
                 f"A write to a state dict's {info.name} changes the model, but the model has changed since that "
                 "state_dict() call. Call state_dict() again, or write to a `.clone()`."

@@ -47,6 +47,12 @@ class KeptViews:
         self._states, self._roots = states, roots
         self._assigned: dict[ParamInfo, tuple[weakref.ref[torch.UntypedStorage], Place]] = {}
         self._partners: dict[ParamInfo, weakref.ref[ParamInfo]] = {}  # weights that `.data` has tied, in any model
+        self._lent: weakref.WeakKeyDictionary[torch.UntypedStorage, ParamInfo] = weakref.WeakKeyDictionary()
+
+    def note_lent(self, info: ParamInfo) -> None:
+        """`naught.gathered` is about to take its copy back. Views of that stay copies: programs keep them as such."""
+        if _has_memory(info.parameter) and info.parameter.numel():
+            self._lent[info.parameter.untyped_storage()] = info
 
     def note_data(self, info: ParamInfo, value: Tensor) -> None:
         """`parameter.data = value` has copied it. They differ after the next write, unless `.data` is set again."""
@@ -80,6 +86,21 @@ class KeptViews:
                     stacklevel=1,
                 )
         self.make_live(places, "when its `.data` was set")
+        if self._lent and not set(self._lent.values()).isdisjoint(infos):
+            self._warn_of_lent(set(infos))
+
+    def _warn_of_lent(self, written: set[ParamInfo]) -> None:
+        gc.collect()
+        stale = [(storage, info) for storage, info in self._lent.items() if info in written]
+        for storage, _ in stale:
+            del self._lent[storage]
+        if stale:
+            warnings.warn(
+                f"A view of {stale[0][1].name} that was taken inside naught.gathered keeps its old values, though the "
+                "weight has changed. Take a `.clone()` if you want those, or take the view outside the block.",
+                NaughtWarning,
+                stacklevel=1,
+            )
 
     def make_live(self, places: Places, when: str) -> None:
         """Make all that views `places`, where the weights lay `when`, follow the weights."""

@@ -85,6 +85,7 @@ class WeightAccess:
             for info in infos:
                 info.lent -= 1
             for info in first:
+                info.engine.views.note_lent(info)
                 self._states.unit_of(info).take_back(info)
             self._backward.attach(first)
 

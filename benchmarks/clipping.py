@@ -1,6 +1,6 @@
 """Times torch's `clip_grad_norm_` beside naught's, on the same sharded Llama. The two take turns, one step each.
 
-    torchrun --standalone --nproc-per-node 2 benchmarks/clipping.py [--layers 30] [--width 576] [--tokens 256]
+    torchrun --standalone --nproc-per-node 2 benchmarks/clipping.py [--layers 30] [--width 576] [--tokens 128]
 
 A call's time is that of the rank which came to it last, since the others' includes waiting. Each figure is a median.
 """
@@ -23,7 +23,7 @@ CLIPS = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {"layers": 30, "width": 576, "tokens": 256, "stage": 3, "steps": 3}.items():
+    for name, default in {"layers": 30, "width": 576, "tokens": 128, "stage": 3, "steps": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     sizes = {"hidden_size": options.width, "intermediate_size": options.width * 8 // 3, "vocab_size": 4096}

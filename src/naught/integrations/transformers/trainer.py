@@ -24,7 +24,8 @@ releases.check_overrides(
     transformers.Trainer,
     """_build_accelerator_args create_accelerator_and_postprocess _move_model_to_device _clip_grad_norm _get_grad_norm
     get_tp_size _get_num_items_in_batch _save _save_checkpoint _get_output_dir _save_optimizer_and_scheduler
-    _save_rng_state _load_from_checkpoint _load_optimizer_and_scheduler _load_scaler _load_rng_state _load_best_model""",
+    _save_rng_state _load_from_checkpoint _load_optimizer_and_scheduler _load_scaler _load_rng_state
+    _load_best_model""",
 )
 
 

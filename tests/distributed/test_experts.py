@@ -14,6 +14,7 @@ from harness.models import VOCABULARY, adamw, language, regression, sgd
 from harness.oracle import OneRank, assert_same, draw, training
 from harness.pipelines import language_loss, pipeline_trains_like_one_process, tokens
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import naught
 
@@ -118,6 +119,16 @@ def test_transformers_gradient_checkpointing(ranks, reentrant):
     trains_like_one_process(ranks(2), build, sgd, language, steps=3, micro_batches=uneven, **TWO)
 
 
+def test_a_selective_checkpoint_caches_none_of_the_tokens_that_a_rank_serves(ranks):
+    def loss(model, generator, *_):
+        contexts = partial(create_selective_checkpoint_contexts, lambda _, op, *args, **kwargs: "addmm" in str(op))
+        return checkpoint(
+            model, torch.randn(5, 7, generator=generator), use_reentrant=False, context_fn=contexts
+        ).mean()
+
+    trains_like_one_process(ranks(2), partial(own_mixture, "listed"), sgd, loss, micro_batches=uneven, stage=1, **OWN)
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @every_device
 def test_half_precision_gives_what_it_gives_without_expert_parallelism(ranks, precision):
@@ -187,6 +198,15 @@ def test_a_rank_that_only_serves_computes_under_the_senders_autocast(ranks):
 
     fields = OWN | {"micro_batches": lambda rank, step: int(rank == step)}
     trains_like_one_process(ranks(2), partial(own_mixture, "loop"), sgd, loss, **fields)
+
+
+def test_a_hook_on_an_experts_weight_changes_its_gradient_once(ranks):
+    def build():
+        model = own_mixture()
+        model.blocks[0].experts.up.register_hook(lambda gradient: 3 * gradient)
+        return model
+
+    trains_like_one_process(ranks(2), build, sgd, regression, micro_batches=uneven, **OWN)
 
 
 def test_a_gradient_of_the_input_alone_leaves_the_weights_without_one(ranks):
@@ -301,13 +321,15 @@ def test_no_expert_is_gathered_and_the_report_counts_the_load(ranks):
         torch.manual_seed(0)
         model = mixture(num_local_experts=64, intermediate_size=64)
         naught.shard(model, optimizer := sgd(model), transport="collective", recompute=True, **fields)
-        language(model, draw(rank, 0)).backward()
+        language(model, draw(naught.data_rank(model), 0)).backward()
         optimizer.step()
         return naught.report(model)
 
     plain, dealt = (ranks(4).run(run, fields)[0] for fields in ({}, {"expert_parallel": 4}))
     assert dealt.sent < plain.sent / 20 and dealt.buffers < plain.buffers / 4
     assert [(len(load), sum(load)) for load in dealt.expert_load.values()] == [(64, 4 * 18 * 2)] * 2
+    split = ranks(4).run(run, {"expert_parallel": 4, "sequence_parallel": 2})[0]
+    assert [sum(load) for load in split.expert_load.values()] == [2 * 18 * 2] * 2
     assert "model.layers.1.mlp.experts" in repr(dealt) and not plain.expert_load
 
 

@@ -23,7 +23,8 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[2] / "tools"))
 import torch
 import torch.distributed as dist
 from harness import meshes
-from harness.models import Stack, adamw, classification, convnet, regression, sgd
+from harness.mixtures import mixture, own_mixture
+from harness.models import Stack, adamw, classification, convnet, language, llama, regression, sgd
 from harness.oracle import OneRank, assert_same, draw, play, training
 from harness.pipelines import pipeline_trains_like_one_process, points, squared_error
 from harness.ranks import Ranks
@@ -173,6 +174,18 @@ def tensor_parallelism(job, device):
     loop, lean = training(noisy, sgd, loss), {"partition_activations": True, "offload_activations": "cpu"}
     kept = meshes.play_on_mesh(job, loop, **fields)[1][0]
     assert_same(meshes.play_on_mesh(job, loop, recompute=True, **lean, **fields)[1], kept)
+
+
+@case_of_two_ranks
+def expert_parallelism(job, device):
+    fields = {"device": device, "expert_parallel": 2, "micro_batches": lambda rank, step: 1 + rank * step}
+    meshes.trains_like_one_process(job, own_mixture, sgd, regression, expert_plan="experts", **fields)
+    meshes.trains_like_one_process(job, mixture, sgd, language, recompute=True, **fields)
+
+
+@case_of_two_ranks
+def sequence_parallelism(job, device):
+    meshes.trains_like_one_process(job, llama, sgd, language, device=device, sequence_parallel=2, sequence_tile=4)
 
 
 @case

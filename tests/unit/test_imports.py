@@ -13,7 +13,7 @@ ORDER = [
     *("errors", "sizes", "textfile", "deepspeed_config", "deepspeed", "config", "console"),
     *("patching", "private", "foreach", "layout", "mesh", "hardware", "trace"),
     *("streams", "memory", "comm", "quantized", "weights", "activations", "zero", "proxy", "optim", "tensor"),
-    *("experts", "sequence", "engine", "pipeline"),
+    *("sequence", "experts", "engine", "pipeline"),
     *("checkpoint", "api", "planning", "integrations", "launcher", "run", "train", "doctor", "cli", "__main__"),
 ]
 ROOT = Path(naught.__file__).parent

@@ -34,7 +34,7 @@ class Header(NamedTuple):
     state: CallState
     counts: list[int]  # of its rows for each expert
     recording: bool = False  # in forward: whether a backward pass may follow
-    counted: bool = False  # in forward: False for a recomputation
+    counted: bool = False  # in forward: False for a recomputation or a probe
     graph: int | None = None  # in backward: the number of the forward exchange, if this rank still has its graph
     wanted: Sequence[bool] = ()  # in backward: the parameters that are to get gradients
     scale: float = 1.0  # in backward: of the loss

@@ -89,6 +89,7 @@ class LocalExperts:
     def bound(self, weights: Handle | None) -> Iterator[None]:
         """Make this rank's experts plain parameters, whatever autograd mode the thread is in."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(private.without_dispatch_modes())  # a selective checkpoint's would cache others' tokens
             threads = torch.autograd.is_multithreading_enabled()  # which a round turns off, and the next line on
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.autograd.set_multithreading_enabled(threads))

@@ -15,6 +15,7 @@ from naught.errors import UsageError
 from naught.experts.exchange import Dispatch, Exchange, Header
 from naught.experts.plan import ExpertPlan, base_of
 from naught.patching import Patches
+from naught.sequence import probe
 from naught.zero.flat import ParamInfo, refuse_to_copy
 from naught.zero.residency import changed_since_forward
 from naught.zero.states import ModelStates
@@ -83,9 +84,9 @@ class ExpertParallel:
                 f"{info.name} is dealt over expert ranks, so it cannot take part in a backward pass inside "
                 "naught.gathered. Run the model under torch.no_grad(), or after the block."
             )
-        header = Header(state, counts, recording, counted=private.backward_id() is None)
+        header = Header(state, counts, recording, counted=private.backward_id() is None and not probe.is_running())
         call = Dispatch(header, tokens, order, choices)
-        return _Experts.apply(exchange, self._states, call, trainable, tokens, *(info.parameter for info in trainable))
+        return _Experts.apply(exchange, self._states, call, trainable, tokens, *map(_leaf, trainable))
 
     def load(self) -> dict[str, list[int]]:
         """For each layer, the tokens that this rank's expert group has sent to each expert."""
@@ -96,6 +97,13 @@ class ExpertParallel:
 
     def close(self) -> None:
         self._patches.close()
+
+
+def _leaf(info: ParamInfo) -> Tensor:
+    """A user's hook runs where the gradient arises, and must not be called again here without one."""
+    with private.unguarded():
+        hooked = private.has_gradient_hooks(info.parameter)
+    return torch.empty(0, device=info.flat.device, requires_grad=True) if hooked else info.parameter
 
 
 def _by_token(rows: Tensor, order: Tensor, choices: int) -> Tensor:

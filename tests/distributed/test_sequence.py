@@ -41,12 +41,14 @@ ARCHITECTURES = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_an_architecture_trains_like_one_process_on_padded_sequences_that_do_not_divide(ranks, name):
     build = family(name, **ARCHITECTURES[name])
     trains_like_one_process(ranks(2), build, sgd, padded, steps=1, sequence_parallel=2, sequence_tile=4)
 
 
+@pytest.mark.halved
 @every_stage
 def test_two_sequence_groups_train_like_one_process_with_different_numbers_of_micro_batches(ranks, stage):
     backend, optimizer = ["collective", "shared", "collective", "cuda"][stage], [sgd, adamw][stage % 2]

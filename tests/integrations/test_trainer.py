@@ -96,6 +96,7 @@ ADAM = {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-2, "we
         (COLLECTIVE, {"max_grad_norm": 0.5, "activation_checkpointing": True}),
         (Config(stage=1), ADAM | {"max_steps": 6, "label_smoothing_factor": 0.1}),
         (Config(tensor_parallel=2), {"data_ranks": 1}),
+        (Config(sequence_parallel=2), {"data_ranks": 1}),
         (Config(transport="collective", round_size=2), {"max_grad_norm": 0.5}),
     ],
 )
@@ -390,6 +391,15 @@ def test_sft_takes_its_deepspeed_argument_without_deepspeed(ranks, tmp_path):
 
 
 @pytest.mark.slow
+def test_sft_packs_examples_into_sequences_that_two_ranks_share(ranks, tmp_path):
+    options = {"packing": True, "max_length": 24}
+    expected = alone(supervised, tmp_path / "stock", None, **options)
+    file = {"zero_optimization": {"stage": 3}, "sequence_parallel_size": 2}
+    for seen in on(ranks(2), supervised, tmp_path, file, data_ranks=1, **options):
+        same(seen, expected)
+
+
+@pytest.mark.slow
 def test_sft_trains_a_compiled_model(ranks, tmp_path):
     expected = alone(supervised, tmp_path / "stock", None)
     options = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
@@ -434,6 +444,16 @@ def test_dpo_follows_the_stock_trainer_with_a_sharded_reference(ranks, tmp_path,
         table(prompt=0, chosen=1, rejected=2).save_to_disk(tmp_path / name / "data")
     expected = alone(preferred, tmp_path / "stock", None, reference, **changes)
     for seen in on(ranks(2), preferred, tmp_path / "ours", COLLECTIVE, reference, **changes):
+        same(seen, expected)
+
+
+@pytest.mark.slow
+def test_dpo_follows_the_stock_trainer_on_split_sequences(ranks, tmp_path):
+    for name in "stock", "ours":
+        table(prompt=0, chosen=1, rejected=2).save_to_disk(tmp_path / name / "data")
+    expected = alone(preferred, tmp_path / "stock", None, "model")
+    config = Config(transport="collective", sequence_parallel=2)
+    for seen in on(ranks(2), preferred, tmp_path / "ours", config, "model", data_ranks=1):
         same(seen, expected)
 
 

@@ -1,6 +1,7 @@
 """TRL's online, preference, reward and distillation trainers on naught, against the stock ones in one process."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import datasets
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 
 @contextlib.contextmanager
-def sampling_by_row():
+def sampling_by_row(copies):
     """A row's dice depend on its place in the global batch, not on its rank. Later rows end later, and so do ranks."""
     count, generate = {"calls": 0, "tokens": 0}, transformers.GenerationMixin.generate
 
@@ -29,7 +30,7 @@ def sampling_by_row():
 
     def draw(probabilities, num_samples):
         count["tokens"] += 1
-        first, picks = len(probabilities) * (dist.get_rank() if dist.is_initialized() else 0), []
+        first, picks = len(probabilities) * (dist.get_rank() // copies if dist.is_initialized() else 0), []
         for row, each in enumerate(probabilities, first):
             dice = torch.Generator().manual_seed(hash((row, *count.values())) % 2**31)
             best = 3 + (each[3:] / torch.empty(VOCABULARY - 3).exponential_(generator=dice)).argmax().item()
@@ -44,7 +45,7 @@ def mean_token(completion_ids, **_):
     return [sum(ids) / len(ids) / VOCABULARY for ids in completion_ids]
 
 
-def trained(folder, name, ours):
+def trained(folder, name, ours, copies=1):
     model, given, options = model_of(eos_token_id=2), {}, {}
     if name in ("GRPO", "RLOO"):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")  # TRL loads the reference from there
@@ -60,13 +61,14 @@ def trained(folder, name, ours):
     else:
         model = transformers.LlamaForSequenceClassification(model_of(num_labels=1).config)
         given = {"train_dataset": table(chosen=1, rejected=2)}
-    kind, own = getattr(trl, f"{name}Trainer"), {"naught": COLLECTIVE} if ours else {}
+    config = dataclasses.replace(COLLECTIVE, sequence_parallel=copies)
+    kind, own = getattr(trl, f"{name}Trainer"), {"naught": config} if ours else {}
     kind = type(kind.__name__, (TrainerMixin, kind), {}) if ours else kind
     rows = 8 // (2 if ours else 1)
     options |= {"max_steps": 3, "gradient_accumulation_steps": 1, "per_device_train_batch_size": rows}
     args = arguments(folder, getattr(trl, f"{name}Config"), learning_rate=0.1, **options)
     trainer = kind(model, args=args, processing_class=tokenizer(), **given, **own)
-    with sampling_by_row():
+    with sampling_by_row(copies):
         trainer.train()
     return outcome(trainer)
 
@@ -77,4 +79,12 @@ def test_losses_norms_and_weights_are_the_stock_trainers(ranks, tmp_path, name):
     expected = alone(trained, tmp_path, name, False)
     assert expected["grad_norm"].min() > 0
     for seen in on(ranks(2), trained, tmp_path, name, True):
+        same(seen, expected)
+
+
+@pytest.mark.parametrize("name", ["GRPO", "RLOO", "Reward", "Distillation"])
+def test_two_sequence_groups_follow_the_stock_trainer(ranks, tmp_path, name):
+    model_of(eos_token_id=2).save_pretrained(tmp_path / "base")
+    expected = alone(trained, tmp_path, name, False)
+    for seen in on(ranks(4), trained, tmp_path, name, True, 2):
         same(seen, expected)

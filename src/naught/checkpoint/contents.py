@@ -135,6 +135,7 @@ class Contents:
                 "offload_parameters",
                 "tensor_parallel",
                 "pipeline_parallel",
+                "sequence_parallel",
             ):
                 layout |= {field: value} if (value := getattr(engine.config, field)) not in (None, 1) else {}
         return layout

@@ -4,7 +4,7 @@ settings = read("ds.json", Auto(lr=3e-4, micro_batch=4, precision="bf16"), ranks
 config = Config.from_deepspeed(settings)
 optimizer = settings.optimizer.build(model.parameters())  # where the file has one; likewise the scheduler
 scheduler = settings.scheduler.build(optimizer)
-size, micro_batch, accumulation = settings.batch.over(8 // config.tensor_parallel)
+size, micro_batch, accumulation = settings.batch.over(8 // config.ranks_per_batch)
 """
 
 from naught.deepspeed_config.batch import Batch

@@ -34,6 +34,7 @@ HONOURED: Mapping[str, Kind] = {
     "fp16.min_loss_scale": number,
     "data_types.grad_accum_dtype": DTYPE,
     "tensor_parallel.autotp_size": whole(0),
+    "sequence_parallel_size": whole(1),
     "expert_parallel.enabled": flag,
     "expert_parallel.autoep_size": whole(1),
     ZERO + "stage": whole(0, 3),
@@ -116,7 +117,6 @@ REFUSED: Mapping[str, tuple[Any, str]] = {
         for name in _ROUTING
     },
     "sparse_attention": (None, "does not replace attention"),
-    "sequence_parallel_size": (1, "has no sequence parallelism"),
     "gradient_allreduce_op": ("mean", "takes the mean over ranks. Multiply the loss instead"),
     "managed_gradient_accumulation": (True, "counts the micro-batches itself. Set gradient_accumulation_steps"),
     "checkpoint.use_node_local_storage": (False, "needs a checkpoint folder that all ranks see"),

@@ -25,6 +25,8 @@ def fields_of(found: ClassifiedKeys, precision: str | None, ranks: int | None) -
         fields["tensor_parallel"] = values["tensor_parallel.autotp_size"]
     if values.get("expert_parallel.enabled") and values.get("expert_parallel.autoep_size", 1) > 1:
         fields["expert_parallel"] = values["expert_parallel.autoep_size"]
+    if values.get("sequence_parallel_size", 1) > 1:
+        fields["sequence_parallel"] = values["sequence_parallel_size"]
     if fields["stage"] != 3:
         for name in _STAGE_3:
             if values.pop(ZERO + name, "none") not in ("none", False, -1):

@@ -24,6 +24,7 @@ from naught.errors import UsageError
 from naught.pipeline.cut import Cut
 from naught.pipeline.links import Message, describe
 from naught.pipeline.placeholders import Placeholder, Tracker, cannot_pipeline
+from naught.sequence.tensor import made_whole
 from naught.zero.guard import tensors_in
 from naught.zero.scopes import Scope
 
@@ -333,8 +334,10 @@ class Pass:
                     f"{scope.name} is called with gradients off, as by a reentrant checkpoint",
                     "Set recompute=True, or give the checkpoint use_reentrant=False.",
                 )
+            tensor = made_whole(tensor)
             sent.append(tensor if type(tensor) is Tensor else tensor.clone())  # a weight may be released meanwhile
-            notes.append({"place": place, "result": results.get(id(tensor)), "requires_grad": sent[-1].requires_grad})
+            result = results.get(id(arguments[place]))
+            notes.append({"place": place, "result": result, "requires_grad": sent[-1].requires_grad})
         self._edges = [get_gradient_edge(each) if each.requires_grad else None for each in sent]
         note = {"calls": self._calls, "digests": self._digests, "next": scope.name, "count": len(arguments)}
         return Message(note | {"arguments": notes}, sent)

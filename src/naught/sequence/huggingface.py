@@ -18,7 +18,8 @@ from naught.layout import Span
 from naught.patching import Patches
 from naught.sequence import attention
 from naught.sequence.attention import Heads
-from naught.sequence.masks import TiledMask, made_whole
+from naught.sequence.masks import TiledMask
+from naught.sequence.tensor import made_whole
 from naught.tensor.vocabulary import NoAttribute
 
 _thread = threading.local()

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from naught import private
 from naught.layout import Span
-from naught.sequence.tensor import blank, without_values
+from naught.sequence.tensor import LazyTensor, on_whole
 from naught.zero import guard
 
 # The mask of some sequences of the batch, for some queries and keys. It is boolean, or 0 where a query attends.
@@ -63,7 +63,7 @@ def tiles_of(first: Tensor, last: Tensor, count: Tensor, pairs: int, squares: bo
     return tiles
 
 
-class TiledMask(Tensor):
+class TiledMask(LazyTensor):
     """A mask of shape (batch, 1, length, length). Any operation on it makes it whole. See Note [Tiled masks]."""
 
     _make: MakeMask
@@ -74,8 +74,11 @@ class TiledMask(Tensor):
         mask._make = make
         return mask
 
-    @functools.cached_property
     def whole(self) -> Tensor:
+        return self._whole
+
+    @functools.cached_property
+    def _whole(self) -> Tensor:
         return self._make(Span(0, self.shape[0]), Span(0, self.shape[2]), Span(0, self.shape[3]))
 
     @functools.cached_property
@@ -97,7 +100,7 @@ class TiledMask(Tensor):
 
     def attend(self, kernel: MaskedKernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.numel() <= most_pairs(self.device):
-            return kernel(query, key, value, self.whole)
+            return kernel(query, key, value, self.whole())
 
         def masked(row: int, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             return kernel(query, key, value, self._make(Span(row, row + 1), tile.queries, tile.keys))
@@ -125,24 +128,12 @@ class TiledMask(Tensor):
         if not any(isinstance(each, TiledMask) for each in read):
             with private.unguarded():
                 return func(*args, **kwargs)
-        args, kwargs = private.tree_map(made_whole, (args, kwargs))
-        result = func(*args, **kwargs)
+        result = on_whole(func, args, kwargs)
         for mask in (each for each in written if isinstance(each, TiledMask)):
-            mask._make = functools.partial(_part_of, mask.whole)
+            mask._make = functools.partial(_part_of, mask.whole())
             vars(mask).pop("_tiles", None)
         return result
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if without_values(func):
-            return func(blank(args[0]), *args[1:], **kwargs or {})
-        args, kwargs = private.tree_map(made_whole, (args, kwargs or {}))
-        return func(*args, **kwargs)
 
 
 def _part_of(mask: Tensor, rows: Span, queries: Span, keys: Span) -> Tensor:
     return mask[slice(*rows), :, slice(*queries), slice(*keys)]
-
-
-def made_whole(value: Any) -> Any:
-    return value.whole if isinstance(value, TiledMask) else value

@@ -195,7 +195,8 @@ class _Trial:
         if torch.Tag.nondeterministic_seeded in operator.tags:
             if name == "native_dropout":
                 result = args[0].clone(), result[1].fill_(True)
-            if isinstance(drawn := result[0] if name == "native_dropout" else result, Tensor) and drawn.numel() == 1:
+            drawn = result[0] if name == "native_dropout" else result
+            if isinstance(drawn, Tensor) and drawn.numel() == 1 and drawn.dtype is not torch.int64:  # that is a seed
                 raise self._found("draws one random number for a whole sequence, as stochastic depth does")
             if isinstance(result, Tensor):
                 result.fill_(0.5 if result.is_floating_point() else result.dtype is torch.bool)

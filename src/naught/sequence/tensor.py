@@ -37,11 +37,38 @@ def without_values(func: Any) -> bool:
     return name.startswith("new_") or name.endswith("_like")
 
 
-def blank(like: Tensor) -> Tensor:
-    return torch.empty((), dtype=like.dtype, device=like.device).expand(like.shape)
+class LazyTensor(Tensor):
+    """A tensor that has a shape but no memory, and can make its values."""
+
+    def whole(self) -> Tensor:
+        raise NotImplementedError
+
+    def _values(self) -> Tensor:
+        return self.whole()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For code that bypasses `__torch_function__`. Autograd has recorded the operation on the wrapper."""
+        kwargs = kwargs or {}
+        if without_values(func):
+            like = args[0]
+            return func(torch.empty((), dtype=like.dtype, device=like.device).expand(like.shape), *args[1:], **kwargs)
+        if any(isinstance(each, LazyTensor) for each in private.written_arguments(func, args, kwargs)):
+            raise UsageError(f"{func} cannot write to a tensor that naught has split or tiled. Write to a copy.")
+        args, kwargs = private.tree_map_only(LazyTensor, lambda each: each._values(), (args, kwargs))
+        return func(*args, **kwargs)
 
 
-class SplitTensor(Tensor):
+def made_whole(value: Any) -> Any:
+    return value.whole() if isinstance(value, LazyTensor) else value
+
+
+def on_whole(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = private.tree_map(made_whole, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+class SplitTensor(LazyTensor):
     """See Note [Split tensors]."""
 
     _content: Parts | Tensor  # the latter once it has been gathered
@@ -109,7 +136,7 @@ class SplitTensor(Tensor):
         if name in _VIEWS - {"__getitem__"} and isinstance(result, Parts) and not result.features:
             result = NotImplemented  # it has one number for each token, and the result must be a true view
         if result is NotImplemented:
-            result = _on_whole(func, args, kwargs)
+            result = on_whole(func, args, kwargs)
             for target in targets:
                 target._write(target.whole())
             return result
@@ -125,22 +152,9 @@ class SplitTensor(Tensor):
         self._hold(content)
         return self
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """For code that bypasses `__torch_function__`. Autograd has recorded the operation on the wrapper."""
-        if without_values(func):
-            return func(blank(args[0]), *args[1:], **kwargs or {})
-
-        def values(each: Any) -> Any:
-            if not isinstance(each, SplitTensor):
-                return each
-            content = each._content
-            return content.detached().gathered() if isinstance(content, Parts) else content.detach()
-
-        if any(isinstance(each, SplitTensor) for each in private.written_arguments(func, args, kwargs or {})):
-            raise UsageError(f"{func} cannot write to a tensor that is split over a sequence group. Write to a copy.")
-        args, kwargs = private.tree_map(values, (args, kwargs or {}))
-        return func(*args, **kwargs)
+    def _values(self) -> Tensor:
+        content = self._content
+        return content.detached().gathered() if isinstance(content, Parts) else content.detach()
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"SplitTensor of shape {tuple(self.shape)} and {self.dtype}, of which this rank has a part"
@@ -155,15 +169,6 @@ def _shown(value: Any, aliases: _Aliases | None) -> Any:
         return value
     stays = value.tokens.shape and (value.features or aliases is not None)
     return SplitTensor.of(value, aliases) if stays else value.gathered()
-
-
-def _on_whole(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = private.tree_map(
-        lambda each: each.whole() if isinstance(each, SplitTensor) else each, (args, kwargs)
-    )
-    if any(isinstance(each, SplitTensor) for each in guard.tensors_in((args, kwargs))):
-        raise UsageError(f"{func} got a tensor that is split over a sequence group, in a container of unknown type.")
-    return func(*args, **kwargs)
 
 
 class _Attach(torch.autograd.Function):

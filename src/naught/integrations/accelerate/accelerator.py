@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +21,7 @@ from naught.config import Config, Precision
 from naught.errors import ConfigError, UsageError
 from naught.integrations import choice, releases, stepwise
 from naught.integrations.accelerate import dummies, launch, states
+from naught.mesh import Mesh
 from naught.patching import Patches
 from naught.zero.scopes import find_scopes
 
@@ -59,6 +62,8 @@ class Accelerator(accelerate.Accelerator):
     of the launch configuration decides.
     """
 
+    _counts_data_ranks = False
+
     def __init__(self, *args: Any, naught: choice.Choice | None = None, **kwargs: Any) -> None:
         for name in (name for name in (*_PLUGINS, "parallelism_config") if kwargs.get(name) is not None):
             raise ConfigError(
@@ -85,7 +90,7 @@ class Accelerator(accelerate.Accelerator):
         settings.warn()
         self._source, self._clip = chosen, 1.0 if settings.clip is None else settings.clip
         config, batch = choice.config_of(settings), settings.batch
-        ranks = self.num_processes // config.tensor_parallel
+        ranks = self.num_processes // config.ranks_per_batch
         self.gradient_accumulation_steps = batch.over(ranks)[2] if batch.size else batch.accumulation or 1
         return config
 
@@ -139,15 +144,39 @@ class Accelerator(accelerate.Accelerator):
 
     @functools.cached_property
     def _mesh(self) -> DeviceMesh:
-        tensor = self.naught_config.tensor_parallel
-        if self.num_processes % tensor:
-            raise ConfigError(f"tensor_parallel={tensor} does not divide the job's {self.num_processes} ranks.")
-        shape = self.num_processes // tensor, tensor
+        shape = Mesh.configured(self.state.num_processes, self.naught_config).readers, self._copies
         return init_device_mesh(self.device.type, shape, mesh_dim_names=("dp_shard", "tp"))
 
     def _prepare_device_mesh(self) -> DeviceMesh | None:
-        """The mesh that the data loaders shard by: the ranks of a tensor group read the same batches."""
-        return self._mesh if self.naught_config.tensor_parallel > 1 else None
+        """The mesh that the data loaders shard by: the ranks of a tensor or sequence group read the same batches."""
+        return self._mesh if self._copies > 1 else None
+
+    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+        with self.counting_data_ranks(False):
+            return super().prepare_data_loader(*args, **kwargs)
+
+    # Ranks that read the same batches.
+
+    @property
+    def _copies(self) -> int:
+        return self.naught_config.ranks_per_batch
+
+    @property
+    def num_processes(self) -> int:
+        return self.state.num_processes // (self._copies if self._counts_data_ranks else 1)
+
+    @property
+    def process_index(self) -> int:
+        return self.state.process_index // (self._copies if self._counts_data_ranks else 1)
+
+    @contextlib.contextmanager
+    def counting_data_ranks(self, counting: bool = True) -> Iterator[None]:
+        """Show the ranks that read the same batches as one process, to code that takes every rank for a data rank."""
+        before, self._counts_data_ranks = self._counts_data_ranks, counting
+        try:
+            yield
+        finally:
+            self._counts_data_ranks = before
 
     # The step.
 
@@ -174,11 +203,11 @@ class Accelerator(accelerate.Accelerator):
     # Collectives.
 
     def gather(self, tensor: Any) -> Any:
-        """One part from each data rank: the ranks of a tensor group have the same."""
-        everything, copies = super().gather(tensor), self.naught_config.tensor_parallel
+        """One part from each data rank: the ranks of a tensor or sequence group have the same."""
+        everything, copies = super().gather(tensor), self._copies
         if copies == 1:
             return everything
-        shape = self.num_processes // copies, copies, -1
+        shape = self.state.num_processes // copies, copies, -1
         return accelerate.utils.recursively_apply(lambda each: each.unflatten(0, shape)[:, 0].flatten(0, 1), everything)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
@@ -187,7 +216,7 @@ class Accelerator(accelerate.Accelerator):
         except TypeError:
             use_gather_object = True
         if use_gather_object:
-            input_data = [] if self.process_index % self.naught_config.tensor_parallel else input_data
+            input_data = [] if self.state.process_index % self._copies else input_data
         return super().gather_for_metrics(input_data, use_gather_object)
 
     def catch_up(self) -> None:

@@ -70,7 +70,7 @@ def initialize(
     if settings.optimizer is not None:
         fields.setdefault("elementwise", settings.optimizer.elementwise)
     sharding = Config.from_deepspeed(settings, **fields)
-    sizes = settings.batch.over(max(1, dist.get_world_size() // sharding.tensor_parallel))
+    sizes = settings.batch.over(max(1, dist.get_world_size() // sharding.ranks_per_batch))
 
     optimizer = _optimizer(optimizer, settings, model, model_parameters)
     scheduler = _scheduler(lr_scheduler, settings, optimizer)

@@ -23,7 +23,7 @@ _TENSOR = "Set tensor_parallel.autotp_size in the config, and call initialize al
 _OPTIMIZER = "initialize returns the torch optimizer itself, and shards any that it is given."
 _CONVERSION = "naught's checkpoints load as they are: use naught.load on a plain model, or the command `naught export`."
 _KERNELS = "naught compiles nothing. Use torch's own layers and optimizers."
-_SEQUENCES = "Use naught's own settings for long sequences: recompute, offload_activations, chunked_cross_entropy."
+_SEQUENCES = "Set sequence_parallel_size in the config, and give the ordinary model whole batches."
 
 # What to use in the place of anything under these names.
 ADVICE = {

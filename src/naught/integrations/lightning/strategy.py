@@ -76,8 +76,8 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
-        """The ranks of a tensor group read the same batches."""
-        copies = self.config.tensor_parallel
+        """The ranks of a tensor or sequence group read the same batches."""
+        copies = self.config.ranks_per_batch
         return {"num_replicas": self.world_size // copies, "rank": self.global_rank // copies}
 
     def setup_environment(self) -> None:

@@ -19,7 +19,7 @@ from naught.integrations.accelerate.accelerator import precision_of
 
 _REFUSED = {
     "fsdp": "naught takes FSDP's place. Leave it out, and set the stage in naught=naught.Config(...)",
-    "parallelism_config": "naught has its own mesh. Set tensor_parallel or replicas in naught=naught.Config(...)",
+    "parallelism_config": "naught has its own mesh. Set tensor_parallel or sequence_parallel in naught=Config(...)",
     "save_on_each_node": "all ranks write one checkpoint together. Give an output_dir that all hosts share",
     "enable_jit_checkpoint": "the signal reaches the ranks in different steps. Set save_steps",
     "ddp_broadcast_buffers": "after the start each rank keeps its own buffers, and rank 0's are saved. Leave it out",
@@ -121,7 +121,7 @@ def config_of(chosen: choice.Choice, args: Any) -> Config:
     else:
         settings = settings_of(chosen, args)
         config = choice.config_of(settings)
-        settings.batch.over(max(1, args.world_size // config.tensor_parallel))
+        settings.batch.over(max(1, args.world_size // config.ranks_per_batch))
         replaced = []
         if settings.optimizer is not None and not args.optim.startswith("adamw_torch"):
             replaced.append("Its optimizer takes the place of `optim`.")

@@ -17,7 +17,7 @@ from naught.config import Config, Precision
 from naught.errors import ConfigError
 from naught.integrations import choice, releases, stepwise
 from naught.integrations.accelerate import Accelerator, launch
-from naught.integrations.transformers import arguments, checkpoints, rounds
+from naught.integrations.transformers import arguments, checkpoints, online, rounds
 
 releases.check_overrides(
     transformers,
@@ -98,6 +98,7 @@ class TrainerMixin(checkpoints.CheckpointMixin):
         config = arguments.config_of(self._choice, self.args)
         self._stock.create_accelerator_and_postprocess()
         self.accelerator = _Accelerator(naught=config, **self._accelerator_args)
+        online.count_data_ranks(self)
         objects = self.args.eval_use_gather_object
         self.gather_function = functools.partial(self.accelerator.gather_for_metrics, use_gather_object=objects)
 
@@ -159,7 +160,8 @@ class TrainerMixin(checkpoints.CheckpointMixin):
         return self._operations_per_token and self._operations_per_token * inputs[name].numel()
 
     def get_tp_size(self) -> int:
-        return self.accelerator.naught_config.tensor_parallel
+        """To the Trainer, the ranks of a sequence group are like those of a tensor group: they have one loss."""
+        return self.accelerator.naught_config.ranks_per_batch
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """The Trainer divides by the tensor ranks, whose copies the Accelerator has left out already.

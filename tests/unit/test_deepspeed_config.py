@@ -128,6 +128,7 @@ def test_a_file_that_cannot_be_read_is_named_with_the_cause(tmp_path, text, caus
             {"expert_parallel": {"enabled": True, "autoep_size": 4, "preset_model": "mixtral", "top_k": "auto"}},
             {"stage": 0, "expert_parallel": 4},
         ),
+        ({"sequence_parallel_size": 2}, {"stage": 0, "sequence_parallel": 2}),
         ({"expert_parallel": {"enabled": False, "autoep_size": 4, "top_k": 1}}, {"stage": 0}),
         (
             zero(stage=3, mics_shard_size=2) | {"tensor_parallel": {"autotp_size": 2}},

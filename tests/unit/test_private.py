@@ -173,3 +173,26 @@ def test_modes_can_be_entered_again_elsewhere():
     with modes():
         assert torch.empty(1).is_meta
     assert torch.empty(1).is_cpu and seen == [torch.ops.aten.empty.memory_format]
+
+
+def test_some_forward_hooks_can_be_hidden_for_a_while():
+    module, seen = torch.nn.Identity(), []
+    hidden = module.register_forward_hook(first := lambda *_: seen.append("hidden"))
+    module.register_forward_hook(lambda *_: seen.append("shown"))
+    with private.hiding_forward_hooks(module, lambda hook: hook is first):
+        module(1)
+    module(1)
+    hidden.remove()
+    module(1)
+    assert seen == ["shown", "hidden", "shown", "shown"]
+
+
+def test_a_tensor_without_values_sends_its_operators_to_its_class():
+    class Seven(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.tensor(7.0)
+
+    tensor = private.tensor_without_values(Seven, (2**20, 2**20), torch.float32, torch.device("cpu"))
+    with private.unguarded():
+        assert tensor.shape == (2**20, 2**20) and tensor.sum() == 7

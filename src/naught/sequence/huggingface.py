@@ -102,11 +102,14 @@ class _SomeHeads:
 
 def _around(kernel: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.disable
-    def call(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
-        how = attention.current()
-        if how is None and (not isinstance(attention_mask, TiledMask) or kwargs.get("output_attentions")):
-            return kernel(module, query, key, value, made_whole(attention_mask), *args, **kwargs)
-        run, others = functools.partial(_attend, kernel, module), (attention_mask, *args)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tiled = any(isinstance(each, TiledMask) for each in (*args, *kwargs.values()))
+        if attention.current() is None and (not tiled or kwargs.get("output_attentions")):
+            return kernel(*args, **kwargs)
+        return ours(*args, **kwargs)
+
+    def ours(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
+        how, run, others = attention.current(), functools.partial(_attend, kernel, module), (attention_mask, *args)
         if how is None:
             output = run(None, query, key, value, others, kwargs)
         else:

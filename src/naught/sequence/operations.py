@@ -57,6 +57,8 @@ def on_parts(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], 
 
 @functools.cache
 def _is_elementwise(name: str) -> bool:
+    if name in ("__float__", "__long__", "equal"):  # they return one value
+        return False
     bare = name.strip("_")
     for each in {bare, bare.removeprefix("r"), bare.removeprefix("i")} if name.startswith("__") else {bare}:
         operator = getattr(torch.ops.aten, each, None) if each else None

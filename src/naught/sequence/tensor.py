@@ -131,7 +131,9 @@ class SplitTensor(LazyTensor):
         targets = [each for each in written if isinstance(each, SplitTensor)]
         contents = private.tree_map(lambda each: each.content() if isinstance(each, cls) else each, (args, kwargs))
         result: Any = NotImplemented
-        if not written or (written[0] is args[0] and len(targets) == len(written) == 1):
+        # A write to a part makes a new tensor, which would have no graph while autograd is off.
+        recorded = torch.is_grad_enabled() or not any(each.requires_grad for each in targets)
+        if not written or (len(targets) == len(written) == 1 and args and targets[0] is args[0] and recorded):
             result = operations.on_parts(name, func, contents[0], contents[1], in_place=bool(written))
         if name in _VIEWS - {"__getitem__"} and isinstance(result, Parts) and not result.features:
             result = NotImplemented  # it has one number for each token, and the result must be a true view

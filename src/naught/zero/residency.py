@@ -212,7 +212,7 @@ class _Saver:
 
 
 def _keep(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return tensor.detach(), private.version(tensor)
+    return (kept := tensor.detach()), private.version(kept)
 
 
 def _check(saved: tuple[torch.Tensor, int]) -> torch.Tensor:

@@ -103,9 +103,9 @@ class Accelerator(accelerate.Accelerator):
         return super().prepare(*objects, device_placement=device_placement)
 
     def _shard(self, models: list[nn.Module], optimizers: list[torch.optim.Optimizer]) -> None:
-        if dist.is_initialized() and dist.get_world_size() != self.num_processes:
+        if dist.is_initialized() and dist.get_world_size() != (counted := self.state.num_processes):
             raise ConfigError(
-                f"The job has {dist.get_world_size()} ranks, but accelerate counts {self.num_processes}, so it would "
+                f"The job has {dist.get_world_size()} ranks, but accelerate counts {counted}, so it would "
                 "not divide the data among them. Start the program with torchrun or accelerate launch."
             )
         bare = [each.optimizer if isinstance(each, AcceleratedOptimizer) else each for each in optimizers]

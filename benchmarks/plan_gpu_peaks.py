@@ -29,6 +29,7 @@ from naught.planning.hosts import machine_of
 from naught.planning.language import language_workload, with_lora
 from naught.planning.memory import peak_memory
 from naught.planning.setting import Setting
+from naught.train.models.packed import knowing_rows
 from naught.weights.quantizing import quantize_base
 
 
@@ -70,9 +71,6 @@ RUNS = {
     "70b-tensor": Run("70b", 256, 8192, {**AGAIN, "tensor_parallel": 8, "partition_activations": True}, rows=2),
     "70b-offload": Run("70b", 8, 8192, {**AGAIN, "offload_optimizer": "cpu", "offload_activations": "cpu"}),
     "70b-qlora": Run("70b", 2, 2048, AGAIN, lora=16, base="nf4"),
-}
-# These were first counted once the memory model agreed with those above.
-FURTHER = {
     "1b-lora": Run("1b", 4, 8192, {"stage": 2}, lora=64, chunked=False),
     "1b-fp16": Run("1b", 2, 512, {"precision": "fp16", "stage": 1, "state_precision": "bf16"}, rows=8),
     "3b-tensor": Run("3b", 4, 2048, {**AGAIN, "tensor_parallel": 2, "stage": 2}, rows=4, passes=2),
@@ -81,8 +79,11 @@ FURTHER = {
     "8b-fp4": Run("8b", 2, 1024, {}, rows=2, lora=8, base="fp4", chunked=False),
     "8b-many": Run("8b", 512, 8192, AGAIN, chunked=False),
     "70b-lora": Run("70b", 8, 4096, AGAIN, lora=32),
+    "1b-sequence": Run("1b", 4, 16384, {"sequence_parallel": 4}),
+    "1b-tiles": Run("1b", 1, 16384, {**AGAIN, "sequence_tile": 2048}),
+    "8b-sequence": Run("8b", 16, 2**18, {**AGAIN, "sequence_parallel": 16, "sequence_tile": 4096}),
+    "8b-million": Run("8b", 8, 2**20, {**AGAIN, "sequence_parallel": 8, "offload_activations": "cpu"}),
 }
-RUNS |= FURTHER
 
 
 def model_of(run):
@@ -99,15 +100,16 @@ def counted(run):
     model = model_of(run).to_empty(device="cuda")
     model.tie_weights()
     optimizer = torch.optim.AdamW(model.parameters())
-    with mock.patch.object(mmap, "MAP_PRIVATE", mmap.MAP_PRIVATE | MAP_NORESERVE):
+    with mock.patch.object(mmap, "MAP_PRIVATE", mmap.MAP_PRIVATE | MAP_NORESERVE), knowing_rows(packed=False):
         naught.shard(model, optimizer, run.config)
 
         def loss(model, ids):
             if run.chunked:
-                return naught.chunked_cross_entropy(model.model(input_ids=ids)[0], model.lm_head, ids.cpu())
+                return naught.chunked_cross_entropy(model.model(input_ids=ids)[0], model.lm_head, labels)
             return model(input_ids=ids, labels=ids).loss
 
-        batches = [torch.zeros(run.rows, run.tokens, dtype=torch.long).cuda()] * run.passes
+        labels = torch.zeros(run.rows, run.tokens, dtype=torch.long)
+        batches = [labels.cuda()] * run.passes
         for _ in range(WARM_UP):
             torch.cuda.reset_peak_memory_stats()
             naught.forward_backward(model, loss, batches)
@@ -122,7 +124,7 @@ def planned(run):
     config = run.config
     workload = language_workload(model_of(run), run.tokens, "adamw", config, True, run.chunked)
     machine = machine_of("h100", True, run.ranks, per_host=run.ranks)  # the fake group has one host
-    batch_size = run.rows * run.passes * run.ranks // config.tensor_parallel
+    batch_size = run.rows * run.passes * run.ranks // config.ranks_per_batch
     memory = peak_memory(Setting(workload, machine, config, batch_size, run.rows))
     return memory.peak - memory.runtime
 

@@ -5,6 +5,7 @@ import dataclasses
 import harness
 import pytest
 import torch
+import virtual_gpu
 from torch import nn
 
 import naught
@@ -28,19 +29,33 @@ OPTIMIZERS = {
 SENT = {"transport": "collective"}
 
 
-def build(kind, frozen):
-    model = Transformer(4, 128, 512, 256)
+def mixture():
+    import transformers  # here, since every rank imports this file
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(**sizes, num_hidden_layers=2, vocab_size=128, num_local_experts=4)
+    return transformers.MixtralForCausalLM(config)
+
+
+def loss_of(model, tokens):
+    if isinstance(model, Transformer):
+        return naught.chunked_cross_entropy(model(tokens), model.head, tokens)
+    return naught.chunked_cross_entropy(model.model(tokens, use_cache=False)[0], model.lm_head, tokens)
+
+
+def build(kind, frozen, fields=()):
+    model = mixture() if {"expert_parallel", "sequence_parallel"} & set(fields) else Transformer(4, 128, 512, 256)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not (frozen and frozen in name))
     return model, OPTIMIZERS[kind]([parameter for parameter in model.parameters() if parameter.requires_grad])
 
 
 def train(rank, fields, kind, frozen):
-    (model, optimizer), tokens = build(kind, frozen), torch.arange(32, device=harness.device()).view(2, 16)
+    (model, optimizer), tokens = build(kind, frozen, fields), torch.arange(128, device=harness.device()).view(2, 64)
     naught.shard(model, optimizer, device=harness.device(), **fields)
     for _ in range(2):
         before = naught.report(model).sent
-        naught.forward_backward(model, lambda m, t: naught.chunked_cross_entropy(m(t), m.head, t), [tokens] * 4)
+        naught.forward_backward(model, loss_of, [tokens] * 4)
         optimizer.step()
         optimizer.zero_grad()
     report = naught.report(model)
@@ -71,6 +86,12 @@ def train(rank, fields, kind, frozen):
         (4, {"stage": 2, "replicas": 2, **SENT}, "adamw", None),
         (2, {"stage": 3, "keep_gathered": 10**7, **SENT}, "adamw", None),
         (2, {"stage": 3, "round_size": 3, **SENT}, "adamw", None),
+        (2, {"stage": 3, "expert_parallel": 2, "precision": "bf16", "recompute": True, **SENT}, "adamw", None),
+        (4, {"stage": 3, "expert_parallel": 2, "recompute": True, **SENT}, "adamw", None),
+        (4, {"stage": 3, "expert_parallel": 2, "round_size": 4, **SENT}, "adamw", None),
+        (4, {"stage": 1, "expert_parallel": 2, **SENT}, "adamw", None),
+        (4, {"stage": 1, "sequence_parallel": 4, "recompute": True, **SENT}, "adamw", None),
+        (2, {"stage": 3, "sequence_parallel": 2, "expert_parallel": 2, **SENT}, "adamw", None),
     ],
     ids=str,
 )
@@ -99,9 +120,9 @@ def test_model_states_and_traffic_are_the_engines_on_gpus(ranks, tmp_path, field
 def assert_planned(job, folder, fields, kind, frozen, gpu=False):
     size, fields = job.size, fields | ({"offload_folder": str(folder)} if "disk" in fields.values() else {})
     held, sent = zip(*job.run(train, fields, kind, frozen, backend="cuda" if gpu else None), strict=True)
-    (model, optimizer), config = build(kind, frozen), naught.Config(**fields)
-    workload = language_workload(model, 16, optimizer, config, gpu)
-    rows = 8 * size // (config.tensor_parallel * config.pipeline_parallel)
+    (model, optimizer), config = build(kind, frozen, fields), naught.Config(**fields)
+    workload = language_workload(model, 64, optimizer, config, gpu)
+    rows = 8 * size // config.ranks_per_batch
     setting = Space(workload, machine_of("h100" if gpu else "cpu", False, size), {}, rows, 2).setting(fields)
     planned = model_states(setting)
     for key in {key for each in (*held, *planned) for key in each}:
@@ -110,6 +131,28 @@ def assert_planned(job, folder, fields, kind, frozen, gpu=False):
         )
     if kind != "adafactor":  # whose traffic depends on where each tensor's owner happens to be
         assert estimate(setting).sent == pytest.approx(sum(sent) / size, rel=0.1)
+
+
+def peak_of_a_step(rank, fields):
+    model, tokens = mixture(), torch.randint(128, (128, 8), generator=torch.Generator().manual_seed(0)).cuda()
+    naught.shard(model, optimizer := torch.optim.AdamW(model.parameters()), device="cuda", **fields)
+    for _ in range(3):
+        with virtual_gpu.recording() as step:
+            loss_of(model, tokens).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    naught.close(model)
+    return step.peak
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_peak_with_expert_parallelism_is_the_virtual_gpus(ranks, recompute):
+    """The plan takes the load to be even, so it is held to the mean of the ranks. Short rows make attention small."""
+    fields = {"expert_parallel": 2, "recompute": recompute}
+    peaks = ranks(2).run(peak_of_a_step, fields, backend="cuda")
+    workload = language_workload(mixture(), 8, "adamw", naught.Config(), gpu=True)
+    memory = estimate(Space(workload, machine_of("h100", False, 2), {}, 256, 128).setting(fields)).memory
+    assert memory.peak - memory.runtime == pytest.approx(sum(peaks) / 2, rel=0.05)
 
 
 def staging(rank, fields):
@@ -163,7 +206,7 @@ def test_a_trace_of_two_rows_tells_what_autograd_keeps_of_five(name):
         return {"input_ids": tokens, "labels": tokens, "use_cache": False}
 
     workload = Workload(model, lambda model, each: model(**each).loss, sample(2), 2, "sgd", naught.Config(), gpu=False)
-    assert workload.costs(5, 1).kept.sum() == pytest.approx(saved_bytes(model, sample(5)), rel=0.02)
+    assert workload.costs(5, naught.Config()).kept.sum() == pytest.approx(saved_bytes(model, sample(5)), rel=0.02)
 
 
 def test_frozen_layers_before_the_first_trained_one_keep_nothing():

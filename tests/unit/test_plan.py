@@ -277,6 +277,30 @@ def test_the_search_takes_rounds_where_they_pay():
     assert Space(workload, machine.replace(devices=1), PAPER, 32, 1).fastest(1)[0].config.round_size is None
 
 
+def test_the_search_splits_long_sequences_but_not_those_of_a_convolution(command, tmp_path):
+    line = "--device a100 --devices 4 --sequence 65536 --batch-size 1 --tensor-parallel 1 --json"
+    sizes = {"hidden_size": 512, "num_attention_heads": 4, "max_position_embeddings": 2**16, "tokenizer": False}
+    saved(tmp_path / "llama", "llama", **sizes)
+    saved(tmp_path / "lfm2", "lfm2", layer_types=["conv", "full_attention"], **sizes)
+    best, hybrid = (command(f"{tmp_path / name} {line}")["best"] for name in ("llama", "lfm2"))
+    assert best["config"]["sequence_parallel"] == 4 and "--sequence-parallel 4" in best["command"]
+    assert "sequence_parallel" not in hybrid["config"]
+    alone = command(f"{tmp_path / 'llama'} {line} --sequence-parallel 1 --pipeline-parallel 1")["best"]
+    assert 3 < alone["seconds"] / best["seconds"] < 4 and alone["activations"] > 3 * best["activations"]
+
+
+def test_the_search_deals_experts_unless_there_are_many_tokens(command, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_local_experts": 16, "num_hidden_layers": 2}
+    transformers.MixtralConfig(**sizes, vocab_size=64).save_pretrained(tmp_path)
+    line = f"{tmp_path} --device 4090 --devices 4 --stage 3 --tensor-parallel 1 --pipeline-parallel 1 --json"
+    few, many = (command(f"{line} --micro-batch {rows}") for rows in (1, 96))
+    assert few["best"]["config"]["expert_parallel"] == 4 and few["best"]["sent"] < few["stages"]["3"]["sent"] / 4
+    assert "expert_parallel" not in many["best"]["config"]
+    active = few["model"]["parameters"] - 2 * 14 * 3 * 1024 * 2048
+    assert few["best"]["mfu"] == pytest.approx(6 * active * few["best"]["tokens_per_second"] / 4 / 165e12, rel=0.1)
+    assert "expert  " in command(f"{line.removesuffix('--json')} --micro-batch 1")
+
+
 def test_what_is_said_to_fit_instead_does(command):
     line = "--parameters 3B --layers 6 --device t4 --memory 4GB --host-memory 8GB --micro-batch 1 --batch-size 1 --json"
     plan = command(line)

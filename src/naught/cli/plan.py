@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from naught.cli.fields import config_flag
-from naught.config import BASE_PRECISIONS, Config
+from naught.config import BASE_PRECISIONS, MESH_FIELDS, Config
 from naught.console.messages import flag
 from naught.errors import ConfigError
 from naught.planning.machines import ATTENTIONS, KNOWN
@@ -22,8 +22,8 @@ _SHAPE = ("parameters", "layers", "width", "heads", "vocabulary")
 _FIELDS = (
     *("stage", "precision", "keep_fp32", "grad_precision", "state_precision", "transport", "recompute"),
     *("partition_activations", "offload_optimizer", "offload_parameters", "offload_activations"),
-    *("tensor_parallel", "pipeline_parallel", "replicas"),
-    *("schedule", "chunks", "round_size", "keep_gathered", "host_copy"),
+    *MESH_FIELDS,
+    *("schedule", "chunks", "round_size", "sequence_tile", "keep_gathered", "host_copy"),
 )
 
 

@@ -59,7 +59,7 @@ class ProbePredictor:
             with torch.device("meta"):
                 model = probe.shape.build()
             self._workloads[probe.shape] = language_workload(model, probe.shape.sequence, "adamw", config, machine.gpu)
-        rows, readers = probe.shape.rows, machine.devices // (config.tensor_parallel * config.pipeline_parallel)
+        rows, readers = probe.shape.rows, machine.devices // config.ranks_per_batch
         batch_size = rows * probe.passes * readers
         return Setting(self._workloads[probe.shape], machine.replace(speeds=speeds), config, batch_size, rows)
 

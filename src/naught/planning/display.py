@@ -6,6 +6,7 @@ import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from naught.config import MESH_FIELDS
 from naught.planning.memory import KINDS, MARGIN, SLACK, Memory
 from naught.planning.result import PlanResult
 from naught.planning.search import Estimate
@@ -77,6 +78,7 @@ def _savings(each: Estimate) -> str:
     config = each.config
     words = [] if not config.recompute else ["recompute" + ("" if config.recompute is True else f" {config.recompute}")]
     words += ["partition"] * config.partition_activations
+    words += ["tiles"] * (config.sequence_tile is not None)
     words += [f"rounds of {config.round_size}"] * (config.round_size is not None)
     tiers = {name: getattr(config, f"offload_{name}") for name in ("optimizer", "parameters", "activations")}
     return ", ".join(words + [f"{name} on {tier}" for name, tier in tiers.items() if tier]) or "-"
@@ -128,10 +130,12 @@ def _fastest(plan: PlanResult) -> Iterator[str]:
         if plan.best.fits
         else "The fastest, whatever their memory: give the device's to see which fit"
     )
-    headings = ["stage", "tensor", "pipeline", "replicas", "micro-batch", "peak", "sent", "step"]
+    # The first three always have a column, and the others where a configuration uses them.
+    axes = [*MESH_FIELDS[:3], *(n for n in MESH_FIELDS[3:] if any(getattr(e.config, n) > 1 for e in plan.fastest))]
+    headings = ["stage", *(name.removesuffix("_parallel") for name in axes), "micro-batch", "peak", "sent", "step"]
     rows = [[*headings, *_speed(plan, plan.best), "savings"]]
     for each in plan.fastest:
-        degrees = each.config.stage, each.config.tensor_parallel, each.config.pipeline_parallel, each.config.replicas
+        degrees = [getattr(each.config, name) for name in ("stage", *axes)]
         costs = bytes_cell(each.memory.peak), bytes_cell(each.sent), in_seconds(each.seconds)
         batches = f"{each.micro_batches} x {each.micro_batch}"
         rows.append([*map(str, degrees), batches, *costs, *_speed(plan, each).values(), _savings(each)])

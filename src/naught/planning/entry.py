@@ -32,6 +32,7 @@ def trace_config(fields: Mapping[str, Any]) -> Config:
     if fields.get("quantize"):
         raise ConfigError("A plan does not price quantize, which changes the result. Plan without it.")
     split = {"tensor_plan": fields["tensor_plan"], "tensor_parallel": 2} if fields.get("tensor_plan") else {}
+    split |= {"expert_plan": fields["expert_plan"], "expert_parallel": 2} if fields.get("expert_plan") else {}
     return configured(None, {name: fields[name] for name in UNSEARCHED if name in fields} | split)
 
 

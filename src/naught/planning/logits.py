@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,9 +17,9 @@ class Logits:
     sequence: int
     chunked: bool
 
-    def costs(self, rows: int, tensor: int, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
+    def costs(self, rows: float, tensor: int, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
         """The amounts of a `Segment`. Those of memory cover the head's own gradient."""
-        tokens, (classes, width), size = rows * self.sequence, self.head.weight.shape, dtype.itemsize
+        tokens, (classes, width), size = math.ceil(rows * self.sequence), self.head.weight.shape, dtype.itemsize
         classes, learns = -(-classes // tensor), self.head.weight.requires_grad
         product, matrix = 2 * tokens * classes * width, classes * width
         costs: dict[str, float] = {"operators": 20, "sums": 1, "summed": 8 * tokens * tensor}

@@ -24,7 +24,7 @@ class Efficiency(NamedTuple):
 # The first two are fitted to other systems' runs on A100s and H100s, by benchmarks/plan_published.py. The others are
 # about what FlashAttention's authors report. Older GPUs are taken to be like an A100, and newer ones like an H100.
 AMPERE, HOPPER = Efficiency(0.72, 0.32, 0.55, 0.55), Efficiency(0.61, 0.18, 0.33, 0.55)
-GEFORCE = AMPERE._replace(matmul=0.95, flash_attention_2=0.85)  # its rate with fp32 sums is halved, and easy to reach
+GEFORCE = Efficiency(0.95, 0.32, 0.85, 0.85)  # assumed: its rate with fp32 sums is halved, and easy to reach
 ATTENTIONS = ("sdpa", "eager", "flash_attention_2", "flash_attention_3")
 
 

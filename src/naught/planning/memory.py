@@ -14,6 +14,7 @@ from naught.layout import Layout
 from naught.planning.setting import Setting
 from naught.planning.staging import staging_bytes
 from naught.planning.states import States, model_states, on_device
+from naught.planning.workload import Arrangement
 
 KINDS = ("parameters", "gradients", "optimizer", "activations", "logits", "buffers", "runtime")
 MARGIN, SLACK = 0.1, 100_000_000  # a fraction of the peak, and bytes: fragmentation varies between runs
@@ -105,7 +106,7 @@ class _RankMemory:
             tiers[tier] += nbytes
         checkpoints, kept_in = self._most(setting.checkpoints).max(), setting.tier(config.offload_activations)
         tiers[kept_in] += checkpoints
-        send = self._send_buffer()
+        send = sum(map(self._send_buffer, self.made.parts))
         activations, logits, gradients, most, reducing = self._short_lived()
         # A GPU has the send buffer only during a reduction, but the allocator keeps it for that stream in between.
         cached = min(send, max(0, activations + logits + gradients - reducing)) * gpu
@@ -136,7 +137,9 @@ class _RankMemory:
         recomputed = setting.recomputed
         kept = costs.kept * ~recomputed
         before = np.cumsum(kept) - np.concatenate([[0], np.cumsum(made.by_chunk(kept))])[made.chunk]
-        fetched = costs.inputs * (1 + (setting.tier(self.config.offload_activations) != "device"))
+        # The next checkpoint is prefetched from its store. Under tiles, `kept` has the block's own input already.
+        more = (setting.tier(self.config.offload_activations) != "device") - setting.tiled
+        fetched = costs.inputs + more * costs.hidden
         others = self._most(kept, but_one=True)[made.chunk]
         if setting.in_rounds:  # they wait at the same unit, with a gradient each. One at a time computes its loss
             others = (setting.largest_round - 1) * (np.minimum(before, kept[:-1].sum()) + costs.inputs.max())
@@ -148,7 +151,10 @@ class _RankMemory:
         reducing = ((done + self._reducing(1) + self._gathered()) * (made.trained > 0))[self.here].max()
         gradients -= np.minimum(costs.kept + costs.working, made.gradients) / 2  # a block's replace its activations
         if setting.workload.logits is not None:
-            logits[-1], gradients[-1] = costs.kept[-1] + costs.working[-1], 0
+            logits[-1], gradients[-1] = (
+                costs.kept[-1] + costs.working[-1],
+                -self._accumulators()[1] * setting.machine.gpu,
+            )
         total = (activations + gradients + self._gathered())[self.here].max()
         # In forward the last block runs beside the head, which is prefetched.
         forward = others + before + np.maximum(recomputed * costs.kept, costs.working) + self._gathered(forward=True)
@@ -187,7 +193,18 @@ class _RankMemory:
             np.searchsorted(units, np.arange(len(weights)), "right"),
         )
         in_use = sizes[latest + 1] + sizes[latest + 2 * forward]
+        if (
+            not forward
+        ):  # No gradient tells that backward is done with a block's frozen weights, so it stays for a turn.
+            frozen = (self.made.weights > self.made.gradients) & self.setting.workload.recomputed(True)
+            in_use += np.append((weights * frozen)[units], 0)[latest]
         return np.minimum(in_use + self.config.keep_gathered, np.maximum(in_use, weights.sum()))
+
+    def _accumulators(self) -> tuple[float, float]:
+        """Those of a round without a pipeline: the embedding's, and a block's, which is lent only after the loss."""
+        sizes = self.made.trained[self.made.trained > 0] * self.policy.gradient_dtype(torch.float32).itemsize
+        lent = self.setting.in_rounds and not self.policy.accumulates_locally and len(sizes)
+        return (sizes.max(), np.median(sizes)) if lent else (0, 0)
 
     def _pool(self) -> float:
         """The gathered weights and the gradient accumulators of a pipeline's round, or a CPU's pool of buffers."""
@@ -198,10 +215,7 @@ class _RankMemory:
             if not policy.accumulates_locally:
                 total += made.by_chunk(made.trained)[self.own].max() * policy.gradient_dtype(torch.float32).itemsize
             return total
-        sums = 0.0
-        if self.setting.in_rounds and not policy.accumulates_locally and len(sizes := made.trained[made.trained > 0]):
-            # The embedding's accumulator and a block's are lent at the same time.
-            sums = (sizes.max() + np.median(sizes)) * policy.gradient_dtype(torch.float32).itemsize
+        sums = sum(self._accumulators())
         if policy.resident or self.setting.machine.gpu:
             return sums
         # The pool lends a buffer for anything down to half its size, and keeps those of other sizes apart.
@@ -213,13 +227,13 @@ class _RankMemory:
             total, lent = total + more * flat.nbytes, lent + more
         return sums + min(total + self.config.keep_gathered, max(total, made.weights.sum()))
 
-    def _send_buffer(self) -> float:
-        """The transports' buffers: a row for each rank, as wide as the largest reduce-scatter."""
-        policy, total = self.policy, 0.0
+    def _send_buffer(self, part: Arrangement) -> float:
+        """A shard group's buffers: a row for each rank, as wide as the largest reduce-scatter."""
+        policy, total = self.setting.policy_of(part), 0.0
         if policy.ranks > 1:
-            widths = {flat: Layout(flat.sizes, policy.ranks).width for flats in self.made.flats for flat in flats}
+            widths = {flat: Layout(flat.sizes, policy.ranks).width for flats in part.flats for flat in flats}
             columns = policy.reduce_columns(max((width for flat, width in widths.items() if flat.is_block), default=0))
-            columns = min(columns, max((widths[flat] for flat in self.flats if flat.trainable), default=0))
+            columns = min(columns, max((widths[flat] for flat in part.flats[self.rank] if flat.trainable), default=0))
             if self.setting.machine.gpu:
                 total += policy.gradient_dtype(torch.float32).itemsize * columns * policy.ranks
             else:  # and a receive buffer, or in shared memory a second send buffer
@@ -233,10 +247,10 @@ class _RankMemory:
 
     def _update_scratch(self) -> float:
         """The unscaled gradients and decoded state of one call of the optimizer, or its full tensors' temporaries."""
-        policy, owners = self.policy, self.policy.ranks if self.config.stage else 1
+        policy = self.policy
         if policy.update_device != self.device:
             return 0
-        trained = sum(sum(flat.sizes) * count for flat, count in self.flats.items() if flat.trainable) / owners
+        trained = sum(self.setting.owned(flat) * count for flat, count in self.flats.items() if flat.trainable)
         pairs = [pair for flat in self.flats for pair in zip(flat.sizes, flat.states, strict=True)]
         largest = max((size for size, state in pairs if state and state.total is not None), default=0)
         rounded = max((state.per_element - state.exact for _, state in pairs if state), default=0)

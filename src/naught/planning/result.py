@@ -75,7 +75,7 @@ class PlanResult:
     def throughput(self, each: Estimate) -> dict[str, float | None]:
         """Tokens a second on all devices, model FLOPs utilisation, and the seconds for `tokens`. None if unknown."""
         space, logits = self.space, self.space.workload.logits
-        costs = space.workload.costs(1, 1)
+        costs = space.workload.costs(1, Config())
         operations = space.batch_size * float((costs.matmul + costs.matmul_backward + 3 * costs.attention).sum())
         speed = space.batch_size * logits.sequence / each.seconds if logits else None
         return {

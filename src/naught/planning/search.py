@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import heapq
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from naught.config import Config, configured
+from naught.config import SEQUENCE_TILE, Config, configured
 from naught.errors import ConfigError
 from naught.planning.machines import Machine
 from naught.planning.memory import Memory, least_peak, memory_by_rank, needed, peak_memory
@@ -25,6 +26,7 @@ UNSEARCHED = (
 FOLDER = "offload"  # a placeholder for the user's offload_folder
 _MOST_ROWS = 256
 _LONGEST_PIPELINE = 32
+_LEAST_TOKENS = 4096  # of a sequence on each of its ranks. Fewer gain no memory that is worth the all-to-alls
 _ROUNDS_MUST_SAVE = 0.05  # of a step, since they take memory and need naught.forward_backward
 
 
@@ -119,7 +121,18 @@ class Space:
                 for replicas in self._choices("replicas", sorted({1, *(n for n in counts if 1 < n < data)})):
                     stages = (3,) if data == replicas else (3, 2, 1, 0)[: 4 if replicas == 1 else 3]
                     mesh = {"tensor_parallel": tensor, "pipeline_parallel": pipeline, "replicas": replicas}
-                    yield from ({**self.fixed, **mesh, "stage": stage} for stage in self._choices("stage", stages))
+                    for inside, stage in itertools.product(
+                        self._inside(data // replicas, tensor), self._choices("stage", stages)
+                    ):
+                        yield {**self.fixed, **mesh, **inside, "stage": stage}
+
+    def _inside(self, ranks: int, tensor: int) -> Iterator[dict[str, int]]:
+        """The sequence and expert groups within a shard group of `ranks`. A sequence's ranks get equally many heads."""
+        most = self.workload.sequence // _LEAST_TOKENS * self.workload.splits_sequences
+        even = math.gcd(ranks, max(1, self.workload.heads // tensor))
+        sequences = self._choices("sequence_parallel", _divisors(even, max(1, most)))
+        experts = self._choices("expert_parallel", _divisors(ranks, ranks if self.workload.experts else 1))
+        return ({"sequence_parallel": s, "expert_parallel": e} for s, e in itertools.product(sequences, experts))
 
     def _offloads(self, family: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Increasing amounts of offload: to the CPU, and then to disk."""
@@ -133,8 +146,12 @@ class Space:
     def _recomputations(self, family: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         for recompute in self._choices("recompute", (False, 0.5, True)):
             yield {"recompute": recompute}
+        least: dict[str, Any] = {"recompute": recompute}
         if family["tensor_parallel"] > 1 and "partition_activations" not in self.fixed:
-            yield {"recompute": recompute, "partition_activations": True}
+            yield (least := least | {"partition_activations": True})
+        long = self.workload.sequence > SEQUENCE_TILE and self.workload.logits and "sequence_tile" not in self.fixed
+        if long and family["sequence_parallel"] == 1:  # which has tiles anyway
+            yield least | {"sequence_tile": SEQUENCE_TILE}
 
     def _rows(self, share: int) -> list[int]:
         if self.micro_batch is not None:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from naught.config import Config
+from naught.config import MESH_FIELDS, Config
 from naught.errors import ConfigError
 from naught.pipeline.schedule import Do, Schedule, make_schedule, rounds_of
 from naught.planning.machines import Machine
-from naught.planning.tracing import Segment
-from naught.planning.workload import Arrangement, Workload
+from naught.planning.segment import Segment, runs_in_tiles
+from naught.planning.workload import Arrangement, FlatShape, Workload
 from naught.zero.policy import Policy
 
 _ROUNDS = 3  # after which a pipeline schedule is periodic
@@ -62,17 +62,16 @@ class Setting:
     most_rows: int
 
     def __post_init__(self) -> None:
-        config = self.config
-        if self.machine.devices % (config.tensor_parallel * config.pipeline_parallel * config.replicas):
+        if self.machine.devices % (least := self.config.least_ranks):
+            given = [f"{name}={value}" for name in MESH_FIELDS if (value := getattr(self.config, name)) > 1]
             raise ConfigError(
-                f"tensor_parallel={config.tensor_parallel}, pipeline_parallel={config.pipeline_parallel} and "
-                f"replicas={config.replicas} multiply to a number that does not divide {self.machine.devices} devices. "
-                "Change one of them."
+                f"The mesh of {', '.join(given)} takes {least} ranks, which does not divide {self.machine.devices} "
+                "devices. Change the mesh, or the devices."
             )
 
     @property
     def data_ranks(self) -> int:
-        return self.machine.devices // (self.config.tensor_parallel * self.config.pipeline_parallel)
+        return self.machine.devices // self.config.ranks_per_batch
 
     @property
     def share(self) -> int:
@@ -104,10 +103,21 @@ class Setting:
 
     @cached_property
     def policy(self) -> Policy:
-        config, ranks = self.config, self.data_ranks // self.config.replicas
+        config, ranks = self.config, self.data_ranks * self.config.sequence_parallel // self.config.replicas
         per_host = math.gcd(ranks, self.machine.per_host // config.tensor_parallel or 1) if self.spans_hosts else ranks
         shared = config.transport != "collective" and (ranks == 1 or (per_host > 1 and not self.machine.gpu))
         return Policy(config, ranks, self.workload.device, shared, ranks // per_host)
+
+    @cached_property
+    def _expert_policy(self) -> Policy:
+        return self.policy.of_experts()
+
+    def policy_of(self, weights: FlatShape | Arrangement) -> Policy:
+        return self._expert_policy if weights.expert else self.policy
+
+    def owned(self, flat: FlatShape) -> float:
+        """The elements of a flat buffer that one rank updates."""
+        return sum(flat.sizes) / (self.policy_of(flat).ranks if self.config.stage else 1)
 
     @property
     def spans_hosts(self) -> bool:
@@ -120,7 +130,11 @@ class Setting:
 
     @property
     def costs(self) -> Segment:
-        return self.workload.costs(self.micro_batch, self.config.tensor_parallel)
+        return self.workload.costs(self.micro_batch, self.config)
+
+    @property
+    def tiled(self) -> bool:
+        return runs_in_tiles(self.micro_batch * self.workload.sequence, self.config)
 
     @property
     def recomputed(self) -> np.ndarray:

@@ -23,7 +23,7 @@ def staging_bytes(setting: Setting, rank: int) -> tuple[int, int]:
     weights, trained, gradients = set[int](), set[int](), set[int]()
     checkpoints = windows(-(-checkpoint // 4), 4)
     for flat in flats:
-        width = Layout(flat.sizes, policy.ranks).width
+        width = Layout(flat.sizes, setting.policy_of(flat).ranks).width
         weights |= (own := windows(width, flat.dtype.itemsize))
         if flat.trainable:
             trained |= own

@@ -8,7 +8,7 @@ from naught.layout import Layout, balance
 from naught.planning.setting import Setting
 from naught.planning.workload import FlatShape
 from naught.zero.footprint import footprint, state_footprint
-from naught.zero.policy import master_dtype
+from naught.zero.policy import Policy, master_dtype
 
 States = Counter[tuple[str, str]]  # by kind and tier, as in `naught.report`
 _DECISIVE = ("stage", "grad_precision", "state_precision", "host_copy", "offload_optimizer", "offload_parameters")
@@ -19,10 +19,13 @@ def model_states(setting: Setting) -> list[States]:
     config, policy, cache = setting.config, setting.policy, setting.arrangement.cache
     key = policy.ranks, policy.hosts, policy.shared, *(getattr(config, name) for name in _DECISIVE)
     if key not in cache:
-        distinct = {frozenset(flats.items()): flats for flats in setting.arrangement.flats}
         count = _by_the_paper if setting.workload.paper_accounting else _by_the_engine
-        held = {name: count(setting, flats) for name, flats in distinct.items()}
-        cache[key] = [held[frozenset(flats.items())] for flats in setting.arrangement.flats]
+        cache[key] = [States() for _ in setting.arrangement.flats]
+        for part in setting.arrangement.parts:
+            distinct = {frozenset(flats.items()): flats for flats in part.flats}
+            held = {name: count(setting, setting.policy_of(part), flats) for name, flats in distinct.items()}
+            for states, flats in zip(cache[key], part.flats, strict=True):
+                states.update(held[frozenset(flats.items())])
     return cache[key]
 
 
@@ -30,12 +33,12 @@ def on_device(states: States) -> int:
     return sum(nbytes for (_, tier), nbytes in states.items() if tier == "device")
 
 
-def _by_the_paper(setting: Setting, flats: Counter[FlatShape]) -> States:
+def _by_the_paper(setting: Setting, policy: Policy, flats: Counter[FlatShape]) -> States:
     """Rajbhandari et al., ZeRO, section 5: 16-bit weights and gradients, and an fp32 master with the optimizer's state.
 
     Each stage divides one more of the three by the ranks. There is no padding, and no copy is saved.
     """
-    config, policy, ranks = setting.config, setting.policy, setting.policy.ranks
+    config, ranks = setting.config, policy.ranks
     weights = gradients = optimizer = 0
     for flat, count in flats.items():
         weights += count * 2 * sum(flat.sizes)
@@ -50,9 +53,9 @@ def _by_the_paper(setting: Setting, flats: Counter[FlatShape]) -> States:
     return states
 
 
-def _by_the_engine(setting: Setting, flats: Counter[FlatShape]) -> States:
+def _by_the_engine(setting: Setting, policy: Policy, flats: Counter[FlatShape]) -> States:
     """Each flat buffer's footprint, and the optimizer's own state."""
-    policy, states = setting.policy, States()
+    states = States()
     full_tensors: list[tuple[int, int]] = []  # elements, and bytes of state
     for flat, count in flats.items():
         layout = Layout(flat.sizes, policy.ranks)

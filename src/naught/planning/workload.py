@@ -6,29 +6,33 @@ import dataclasses
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from naught import private
 from naught.activations.recompute import chosen
 from naught.config import Config
 from naught.errors import ConfigError, NaughtWarning, UsageError
+from naught.experts.plan import ExpertPlan, find_experts, plan_experts
+from naught.mesh import Split
 from naught.pipeline.cut import Cut, cut_model
 from naught.pipeline.schedule import default_schedule
 from naught.planning.logits import Logits
 from naught.planning.optimizers import StateSize, states_of
-from naught.planning.tracing import Segment, trace
+from naught.planning.segment import Segment, scaled
+from naught.planning.tracing import trace
 from naught.quantized import count_parameters
 from naught.tensor.plan import TensorPlan, make_plan
 from naught.zero.guard import find_info
 from naught.zero.precision import choose_dtypes
 from naught.zero.scopes import find_scopes
 
-_AMOUNTS = [each.name for each in dataclasses.fields(Segment)][1:]
 _FUSED_OPERATORS = 0.25  # of a block's operators and views: its products, and a kernel between each two
 _MAPPED = 2**25  # bytes from which glibc always uses mmap
 
@@ -36,20 +40,33 @@ _MAPPED = 2**25  # bytes from which glibc always uses mmap
 class FlatShape(NamedTuple):
     """What the planner needs of a `FlatBuffer`, with an entry of `sizes` and of `states` for each parameter."""
 
-    sizes: tuple[int, ...]  # on one tensor rank
+    sizes: tuple[int, ...]  # on one tensor rank, or one expert rank
     dtype: torch.dtype
     trainable: bool
     states: tuple[StateSize | None, ...]
     is_block: bool
+    expert: bool = False  # whether an expert group deals it
 
     @property
     def nbytes(self) -> int:
         return sum(self.sizes) * self.dtype.itemsize
 
 
+class _FlatKey(NamedTuple):
+    """What the parameters of one flat buffer have in common."""
+
+    users: tuple[nn.Module, ...]
+    dtype: torch.dtype
+    trainable: bool
+    expert: bool
+
+
+_Groups = dict[_FlatKey, list[nn.Parameter]]
+
+
 @dataclass(eq=False)
 class Arrangement:
-    """The model under one tensor degree and one cut. Arrays have an entry for each segment of the trace."""
+    """The model under one tensor degree, expert degree and cut. Arrays have an entry for each segment of the trace."""
 
     cut: Cut | None
     flats: list[Counter[FlatShape]]  # by pipeline rank
@@ -60,6 +77,8 @@ class Arrangement:
     waiting: np.ndarray  # bytes of tied weights' partial gradients that are held meanwhile, and of their sum
     mapped: np.ndarray  # the bytes of those two that glibc allocates with mmap, outside its heap
     tied: int = 0  # trained elements that several pipeline ranks hold
+    expert: bool = False  # whether these are the experts' weights alone
+    parts: list[Arrangement] = field(default_factory=list)  # the weights of each shard group: this, or two others
     cache: dict[Any, Any] = field(default_factory=dict)  # a cache of results that several configurations share
 
     @property
@@ -73,7 +92,7 @@ class Arrangement:
 class Workload:
     """`run(model, sample)` is a forward pass on `rows` rows. With `logits`, it ends before the head.
 
-    Of `config`, only what no search changes counts: the precision, the units, the tensor plan and `elementwise`.
+    Of `config`, only what no search changes counts: the precision, the units, the two plans and `elementwise`.
     """
 
     def __init__(
@@ -98,7 +117,7 @@ class Workload:
             raise UsageError(
                 "This model is sharded already. Plan before naught.shard; naught.report shows what it holds."
             )
-        self._roots, self._tensor_plan = [("", model)], config.tensor_plan
+        self._roots, self._tensor_plan, self._expert_pickers = [("", model)], config.tensor_plan, config.expert_plan
         self._scopes = find_scopes(self._roots, config.units)
         modules = {scope.module for scope in self._scopes}
         leaf_modules = [scope for scope in self._scopes if len(modules.intersection(scope.module.modules())) == 1]
@@ -108,13 +127,27 @@ class Workload:
         self._states = states_of(model, optimizer, config.elementwise)
         self._cache: dict[Any, Any] = {}
         plan = self._cached(("plan", 1), lambda: self._plan(1), raises=False)
-        self.segments = trace(model, run, sample, leaf_modules, dtypes, plan, gpu)
+        found = find_experts([model], config.expert_plan)
+        # The modules that the model calls: packed experts, or those of a list one by one.
+        self.experts = [m for each in found for m in (each if isinstance(each, nn.ModuleList) else [each])]
+        traced = trace(model, run, sample, leaf_modules, dtypes, plan, self.experts, gpu)
+        self.segments, (self.heads, self.key_heads) = traced
+        shapes = [leaf.shape for leaf in private.tree_leaves(sample) if isinstance(leaf, torch.Tensor)]
+        self.sequence = next((shape[1] for shape in shapes if len(shape) > 1), 1)
         if logits is not None:
             self.segments.append(Segment(logits.head))
 
     @property
     def trained(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters if id(parameter) in self._states)
+
+    @cached_property
+    def splits_sequences(self) -> bool:
+        """Whether this is a language model whose blocks mix tokens only in attention that naught can reach."""
+        blocks = list(itertools.compress(self.segments, self.recomputed(True)))
+        reached = getattr(self.model, "_supports_attention_backend", True)
+        convolves = any(isinstance(module, nn.Conv1d) for module in self.model.modules())
+        return bool(self.logits and blocks and reached and not convolves) and all(b.attention.any() for b in blocks)
 
     def assume_kept(self, factor: float) -> None:
         """Let each block keep `factor` times its input, whatever the trace has found."""
@@ -139,20 +172,19 @@ class Workload:
             raise self._cache[key]
         return None
 
-    def costs(self, rows: int, tensor: int) -> Segment:
-        """The whole trace as one `Segment`, whose amounts have an entry for each segment. See Note [Amounts]."""
+    def costs(self, rows: int, config: Config) -> Segment:
+        """One rank's costs for a micro-batch, with an entry for each segment."""
+        tensor, sequence = config.tensor_parallel, config.sequence_parallel
 
         def make() -> Segment:
-            scales = np.array([1, rows / self.rows, 1 / tensor, rows / self.rows / tensor])
-            costs = Segment(None, *(np.array([getattr(s, name) for s in self.segments]) @ scales for name in _AMOUNTS))
-            costs.working = np.maximum(costs.working, costs.norming - costs.kept)
+            costs = scaled(self.segments, rows / self.rows, rows * self.sequence, self.key_heads, config)
             if self.logits is not None:
                 dtype = self.dtypes[id(self.logits.head.weight)]
-                for name, value in self.logits.costs(rows, tensor, dtype, self.device).items():
+                for name, value in self.logits.costs(rows / sequence, tensor, dtype, self.device).items():
                     getattr(costs, name)[-1] = value
             return costs
 
-        return self._cached(("costs", rows, tensor), make)
+        return self._cached(("costs", rows, tensor, sequence, config.expert_parallel, config.tile_tokens), make)
 
     def recomputed(self, fraction: float) -> np.ndarray:
         def make() -> np.ndarray:
@@ -163,36 +195,60 @@ class Workload:
 
     def arranged(self, config: Config) -> Arrangement:
         """Raises the engine's own ConfigError if it cannot split or cut the model so."""
-        tensor, ranks = config.tensor_parallel, config.pipeline_parallel
+        tensor, ranks, dealt = config.tensor_parallel, config.pipeline_parallel, config.expert_parallel
         schedule = config.schedule or default_schedule(config.stage, config.chunks, config.round_size)
         how = (ranks, schedule, config.chunks) if ranks > 1 else None
 
         def make() -> Arrangement:
             plan = self._cached(("plan", tensor), lambda: self._plan(tensor)) if tensor > 1 else None
             cut = self._cached(("cut", how), lambda: cut_model(self._roots, self._scopes, config)) if how else None
-            return self._arrange(plan, cut, self._cached(("holders", how), cut.holders if cut else dict))
+            experts = self._cached(("experts", dealt), lambda: self._expert_plan(dealt)).splits
+            if plan and not plan.splits.keys().isdisjoint(experts):
+                raise ConfigError("tensor_parallel splits the experts. Leave them out of tensor_plan.")
+            holders = self._cached(("holders", how), cut.holders if cut else dict)
+            splits = {**(plan.splits if plan else {}), **experts}
+            groups = self._cached(("groups", dealt > 1), lambda: self._groups(experts))
+            made = self._arrange(groups, splits, cut, holders)
+            for expert in (False, True) if experts else ():
+                own = {key: members for key, members in groups.items() if key.expert == expert}
+                made.parts.append(dataclasses.replace(self._arrange(own, splits, cut, holders), expert=expert))
+            made.parts = made.parts or [made]
+            return made
 
-        return self._cached(("arranged", tensor, how), make)
+        return self._cached(("arranged", tensor, dealt, how), make)
+
+    def _expert_plan(self, ranks: int) -> ExpertPlan:
+        pickers = self._expert_pickers if ranks > 1 else None
+        plan = plan_experts(self._roots, Config(expert_parallel=ranks, expert_plan=pickers))
+        self._check_optimizer(plan.splits, "expert_parallel")
+        return plan
+
+    def _check_optimizer(self, split: Container[int], field: str) -> None:
+        if any(kept.total is not None and key in split for key, kept in self._states.items()):
+            raise ConfigError(f"This optimizer needs whole tensors, which {field} splits. Leave it out.")
 
     def _plan(self, ranks: int) -> TensorPlan:
-        if ranks > 1 and any(kept.total is not None for kept in self._states.values()):
-            raise ConfigError("This optimizer needs whole tensors, which tensor_parallel splits. Leave it out.")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", NaughtWarning)  # the plan shows how little is split
-            return make_plan(self._roots, self._tensor_plan, ranks)
+            plan = make_plan(self._roots, self._tensor_plan, ranks)
+        self._check_optimizer(plan.splits if ranks > 1 else (), "tensor_parallel")
+        return plan
 
-    def _groups(self) -> dict[tuple[tuple[nn.Module, ...], torch.dtype, bool], list[nn.Parameter]]:
-        """The parameters of each flat buffer, by the modules that use them."""
+    def _groups(self, experts: Container[int]) -> _Groups:
+        """The parameters of each flat buffer. `experts` has the ids of those that are dealt."""
         users: dict[int, tuple[nn.Module, ...]] = {}
         for scope in self._scopes:
             users |= {id(p): (*users.get(id(p), ()), scope.module) for p in scope.parameters}
-        groups: dict[Any, list[nn.Parameter]] = {}
+        groups: _Groups = {}
         for p in self.parameters:
-            groups.setdefault((users.get(id(p), ()), self.dtypes[id(p)], p.requires_grad), []).append(p)
+            key = _FlatKey(users.get(id(p), ()), self.dtypes[id(p)], p.requires_grad, id(p) in experts)
+            groups.setdefault(key, []).append(p)
         return groups
 
-    def _arrange(self, plan: TensorPlan | None, cut: Cut | None, holders: dict[int, tuple[int, ...]]) -> Arrangement:
-        count, ranks, splits = len(self.segments), cut.ranks if cut else 1, plan.splits if plan else {}
+    def _arrange(
+        self, groups: _Groups, splits: dict[int, Split], cut: Cut | None, holders: dict[int, tuple[int, ...]]
+    ) -> Arrangement:
+        count, ranks = len(self.segments), cut.ranks if cut else 1
         made = Arrangement(cut, [Counter() for _ in range(ranks)], np.zeros(count, int), *np.zeros((5, count)))
         blocks = {scope.module for scope in self._scopes if scope.is_block}
         calls: dict[nn.Module | None, list[int]] = {}
@@ -201,10 +257,10 @@ class Workload:
             homes = cut.chunks_of.get(segment.module, ()) if cut and segment.module else ()
             before = made.chunk[index - 1] if index else 0
             made.chunk[index] = next((home for home in homes if home >= before), before)
-        for (users, dtype, trainable), members in self._cached("groups", self._groups).items():
+        for (users, dtype, trainable, expert), members in groups.items():
             sizes = tuple(splits[id(p)].room if id(p) in splits else self._sizes[id(p)] for p in members)
             states = tuple(self._states.get(id(p)) for p in members)
-            flat = FlatShape(sizes, dtype, trainable, states, not blocks.isdisjoint(users))
+            flat = FlatShape(sizes, dtype, trainable, states, expert or not blocks.isdisjoint(users), expert)
             homes = holders.get(id(members[0]), tuple(range(ranks)))
             for rank in homes:
                 made.flats[rank][flat] += 1

@@ -41,9 +41,7 @@ class ShardGroup:
         transport = reductions = open_collective(ranks, device)
         if device.type != "cpu":
             reductions = open_collective(ranks, device, "reductions")
-        # A lone rank computes on its shard in place, unless that would take a 16-bit copy beside the masters.
-        in_place = ranks.size == 1 and config.precision in (None, "fp32")
-        return ShardGroup(self.groups, Policy(config, ranks.size, device, in_place), transport, reductions)
+        return ShardGroup(self.groups, self.policy.of_experts(), transport, reductions)
 
     @property
     def rank(self) -> int:

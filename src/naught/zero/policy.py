@@ -24,6 +24,12 @@ class Policy:
     shared: bool  # whether the ranks of a host can keep one copy of the weights between them
     hosts: int = 1  # each with as many of the ranks
 
+    def of_experts(self) -> Policy:
+        """The policy of the ranks among these that hold the same experts."""
+        ranks = self.ranks // self.config.expert_parallel
+        # A lone rank computes on its shard in place, unless that would take a 16-bit copy beside the masters.
+        return Policy(self.config, ranks, self.device, shared=ranks == 1 and self.config.precision in (None, "fp32"))
+
     @property
     def resident(self) -> bool:
         """Whether the full weights are always at hand, so that a gather has nothing to do."""

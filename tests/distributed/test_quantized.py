@@ -17,6 +17,12 @@ bitsandbytes, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("p
 SIZES = {"hidden_size": 32, "intermediate_size": 64}
 
 
+@pytest.fixture(autouse=True)
+def one_kernel_for_training_and_evaluation(monkeypatch):
+    """With AVX-512 bf16, the oracle would evaluate in bf16 with a kernel that layers this small do not fit."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+
+
 def config_of(kind):
     if kind == "torchao":
         from torchao.quantization import Int8WeightOnlyConfig

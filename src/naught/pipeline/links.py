@@ -181,15 +181,15 @@ class _GlooChannel:
         self._last_send: Pending = DONE
 
     def send(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._last_send = self._sending.submit(partial(self._move, self._outgoing.send, self._to, tensors))
+        self._last_send = self._sending.submit(self._start(self._outgoing.send, self._to, tensors))
 
     def post(self, read_header: Callable[[], Message]) -> Callable[[], Message]:
         started: list[tuple[Message, Pending]] = []
 
         def listen() -> None:
             message = read_header()
-            work = partial(self._move, self._incoming.recv, self._from, message.tensors)
-            started.append((message, self._receiving.submit(work, message.tensors) if message.tensors else DONE))
+            arrival = self._start(self._incoming.recv, self._from, message.tensors) if message.tensors else None
+            started.append((message, DONE if arrival is None else self._receiving.submit(arrival)))
 
         header = self._listener.submit(listen)
 
@@ -201,9 +201,14 @@ class _GlooChannel:
 
         return wait
 
-    def _move(self, operation: Any, peer: int, tensors: Sequence[torch.Tensor]) -> None:
+    def _start(self, operation: Any, peer: int, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
+        """Launch at once, since on a busy CPU another thread is milliseconds late. Return the wait for a stream."""
         with self._control.watching():
-            for work in _launch(operation, peer, tensors):
+            return partial(self._wait, _launch(operation, peer, tensors))
+
+    def _wait(self, works: Sequence[dist.Work]) -> None:
+        with self._control.watching():
+            for work in works:
                 work.wait(_timeout(self._control))
 
     def finish(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,7 @@ from naught import private
 Pairs = Sequence[tuple[Tensor, Tensor]]  # each a target and its source
 
 _CACHED = 2**20  # elements. Smaller parts cost more in calls than they save in the cache
+_this_thread = threading.local()
 
 
 def copy(pairs: Pairs) -> None:
@@ -25,11 +27,22 @@ def add(pairs: Pairs) -> None:
         private.foreach("add_")(*map(list, zip(*pairs, strict=True)))
         return
     for target, source in pairs:
-        if source.dtype is target.dtype or target.numel() <= _CACHED:
+        if source.dtype is target.dtype:
             target.add_(source)
+        elif target.numel() <= _CACHED:
+            target.add_(_widened(source, target.dtype))
         else:
-            for part, values in zip(target.split(_CACHED), source.split(_CACHED), strict=True):
-                part.add_(values)
+            add(list(zip(target.split(_CACHED), source.split(_CACHED), strict=True)))
+
+
+def _widened(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert to fp32 in memory that the next call reuses. Each of torch's temporaries would leave a hole in the heap."""
+    if dtype is not torch.float32 or values.itemsize > dtype.itemsize:
+        return values
+    if not hasattr(_this_thread, "scratch"):
+        with torch.inference_mode(False):
+            _this_thread.scratch = torch.empty(_CACHED, dtype=dtype, device="cpu")
+    return _this_thread.scratch[: values.numel()].view_as(values).copy_(values)
 
 
 def zero(tensors: Sequence[Tensor]) -> None:

@@ -36,7 +36,7 @@ def add(pairs: Pairs) -> None:
 
 
 def _widened(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Convert to fp32 in memory that the next call reuses. Each of torch's temporaries would leave a hole in the heap."""
+    """Convert to fp32 in memory that the next call reuses: torch's temporaries would leave holes in the heap."""
     if dtype is not torch.float32 or values.itemsize > dtype.itemsize:
         return values
     if not hasattr(_this_thread, "scratch"):

@@ -247,3 +247,14 @@ def test_naught_train_packs_examples_into_shared_sequences(ranks, tmp_path):
     job = prepare(given, 2)
     ranks(2).run(lambda rank: run_job(job) and None)
     assert_matches_plain_run(given, job)
+
+
+@pytest.mark.slow
+def test_compiled_blocks_train_like_one_process(ranks):
+    def loss(model, *rest):
+        if type(model.lm_head.weight) is not torch.nn.Parameter and model.model.layers[0]._compiled_call_impl is None:
+            for block in model.model.layers:
+                block.compile(backend="aot_eager")
+        return padded(model, *rest)
+
+    trains_like_one_process(ranks(2), family("llama"), sgd, loss, sequence_parallel=2)

@@ -50,6 +50,13 @@ def test_a_trainer_script_gives_the_stock_model(tmp_path, base, stock_trainer, o
 
 
 @slow
+def test_a_trainer_script_shares_its_sequences_when_the_flag_says_so(tmp_path, base, stock_trainer):
+    program = PROGRAMS / "for_trainer.py", base, *trainer_flags("out", 1)
+    naught_run(tmp_path, "--ranks", 2, "--sequence-parallel", 2, *program)
+    same(weights(tmp_path / "out"), stock_trainer)
+
+
+@slow
 def test_a_script_that_announces_stage_3_loads_deferred_in_processes_that_have_imported_nothing(tmp_path, base):
     command = [sys.executable, "-m", "naught", "run", "--ranks", "2", PROGRAMS / "for_rlhf.py", base, tmp_path]
     done = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)

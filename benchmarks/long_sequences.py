@@ -4,9 +4,9 @@
     python benchmarks/long_sequences.py peak RANKS:TOKENS ... [--layers N]
 
 `activations` gives the bytes that a rank keeps for backward for each token of the sequence, with 4 of the blocks, the
-chunked loss and no recomputation.
-`peak` gives the most that torch's tensors take in the second step on one sequence, with every block
-recomputed, and its input and all model states in CPU memory. The update is left out, since it would really run.
+chunked loss and no recomputation. `peak` gives the most that torch's tensors take in the second step on one sequence,
+with every block recomputed, and its input and all model states in CPU memory. The update is left out, since it would
+really run.
 
 One process plays one rank on torch's fake process group, on the virtual GPU, which skips large kernels and gives
 attention the memory of a fused kernel. Everything computes in bf16.

@@ -47,10 +47,10 @@ def batch(generator):
     ],
     ids=["recompute", "offload", "rounds", "replicas", "partition", "tensor", "pipeline", "experts", "bf16", "fp16"],
 )
-@every_device
-def test_it_combines_with(ranks, size, build, fields):
+@pytest.mark.parametrize("backend", ["collective", pytest.param("cuda", marks=pytest.mark.slow)])
+def test_it_combines_with(ranks, size, build, fields, backend):
     fields = {"pipeline_parallel": 1, "sequence_parallel": 2, "micro_batches": 2} | fields
-    pipeline_trains_like_one_process(ranks(size), build, language_loss, batch, **fields)
+    pipeline_trains_like_one_process(ranks(size), build, language_loss, batch, backend=backend, **fields)
 
 
 @pytest.mark.slow
@@ -213,6 +213,7 @@ def test_generation_is_the_same_on_all_ranks_and_one_rank_may_evaluate_alone(ran
     assert torch.equal(*ranks(2).run(run))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_meshes_and_exports_the_original_model(ranks, tmp_path):
     def stepped(model, optimizer, step, share=slice(None)):
         losses = [with_labels(model, draw(0, step, micro)) for micro in range(2)[share]]

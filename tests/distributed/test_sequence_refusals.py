@@ -56,9 +56,9 @@ def joined(_, x):
     return naught.sequence_attention(with_positions, heads(x), heads(x), heads(x)).transpose(1, 2).flatten(2)
 
 
-def capacity(_, x):
+def capacity(_, x, most=None):
     expert = F.one_hot(x.argmax(-1), 8)
-    return x * ((expert.cumsum(1) * expert).sum(-1, keepdim=True) <= x.shape[1] // 4)
+    return x * ((expert.cumsum(1) * expert).sum(-1, keepdim=True) <= (most or x.shape[1] // 4))
 
 
 def keeps_a_loss(layer, x):
@@ -77,6 +77,7 @@ MIXES = {
     "a mean": (lambda _, x: x + x.mean(1, keepdim=True), "mixes positions"),
     "a convolution that starts at zero": (lambda _, x: x + 0 * x.roll(1, 1), "mixes positions"),
     "a capacity": (capacity, "mixes positions"),
+    "a large capacity": (lambda _, x: capacity(_, x, 4096), "running count"),
     "late positions": (lambda _, x: x + (torch.arange(x.shape[1], device=x.device) // 8192).float()[:, None], "counts"),
     "the length": (lambda _, x: x / x.shape[1], "length"),
     "stochastic depth": (lambda _, x: x * torch.rand(len(x), 1, 1, device=x.device), "random number"),

@@ -200,6 +200,9 @@ class _Trial:
                 raise self._found("draws one random number for a whole sequence, as stochastic depth does")
             if isinstance(result, Tensor):
                 result.fill_(0.5 if result.is_floating_point() else result.dtype is torch.bool)
+        if name == "cumsum" and self._length == LONG and args[0].dim() and args[0].shape[args[1]] % LONG == 0:
+            # A capacity that so few tokens do not exceed would not show in the result.
+            raise self._found("mixes positions outside attention, in a running count or sum over the tokens")
         # A function of the position may be constant at these lengths, so counted positions must stay indices.
         inputs = [each for each in _tensors((args, kwargs)) if each.dim()]
         counted = name == "arange" and result.numel() == self._length

@@ -103,7 +103,7 @@ def skipped(optimizer: Optimizer) -> int:
 
 
 def catch_up(models: Iterable[nn.Module]) -> None:
-    """Serve the ranks that are still generating or evaluating, before a trainer hands the program back."""
+    """Serve the ranks that are still generating or evaluating, so that a trainer's own collective may follow."""
     for model in models:
         first = next(model.parameters(), None)
         if first is not None and (info := find_info(first)) is not None and not info.engine.closed:

@@ -200,10 +200,14 @@ class Accelerator(accelerate.Accelerator):
             "evaluation may be uneven without it."
         )
 
-    # Collectives.
+    # Collectives. Before each, a rank serves its shard to those that are still generating.
+
+    def catch_up(self) -> None:
+        stepwise.catch_up(self._models)
 
     def gather(self, tensor: Any) -> Any:
         """One part from each data rank: the ranks of a tensor or sequence group have the same."""
+        self.catch_up()
         everything, copies = super().gather(tensor), self._copies
         if copies == 1:
             return everything
@@ -216,14 +220,24 @@ class Accelerator(accelerate.Accelerator):
         except TypeError:
             use_gather_object = True
         if use_gather_object:
+            self.catch_up()
             input_data = [] if self.state.process_index % self._copies else input_data
         return super().gather_for_metrics(input_data, use_gather_object)
 
-    def catch_up(self) -> None:
-        stepwise.catch_up(self._models)
+    def reduce(self, *args: Any, **kwargs: Any) -> Any:
+        self.catch_up()
+        return super().reduce(*args, **kwargs)
+
+    def pad_across_processes(self, *args: Any, **kwargs: Any) -> Any:
+        self.catch_up()
+        return super().pad_across_processes(*args, **kwargs)
+
+    def wait_for_everyone(self) -> None:
+        self.catch_up()
+        super().wait_for_everyone()
 
     def end_training(self) -> None:
-        self.catch_up()  # it destroys the process group
+        self.catch_up()
         super().end_training()
 
     # Saving. Every rank makes these calls.

@@ -18,13 +18,29 @@ from torch import nn
 
 from naught import api
 from naught.config import Config, configured
-from naught.errors import ConfigError, NaughtWarning, UsageError
+from naught.errors import ConfigError, NaughtWarning, UsageError, require
 from naught.integrations import choice, stepwise
 from naught.integrations.lightning import checkpoints
 from naught.integrations.lightning.precision import NaughtPrecision
 from naught.zero.policy import DTYPES
 
 Optimizer = torch.optim.Optimizer
+
+
+def _catch_up_before_metrics(model: nn.Module) -> None:
+    """torchmetrics starts collectives of its own, while a rank may still be generating."""
+    metrics = require("torchmetrics", "lightning", "NaughtStrategy")
+
+    def after_catching_up(gather: Any) -> Any:
+        def gather_later(*args: Any, **kwargs: Any) -> Any:
+            stepwise.catch_up([model])
+            return gather(*args, **kwargs)
+
+        return gather_later
+
+    for metric in model.modules():
+        if isinstance(metric, metrics.Metric) and metric.process_group is None:
+            metric.dist_sync_fn = after_catching_up(metric.dist_sync_fn or metrics.metric.gather_all_tensors)
 
 
 class _NoSyncControl:
@@ -101,6 +117,7 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
         self._sharded += [model for model in models if stepwise.is_sharded(model) and model not in self._sharded]
         self._trained += map(stepwise.handle, optimizers)
         for model in new:
+            _catch_up_before_metrics(model)
             _update_properties(model, self.root_device, config.precision and DTYPES[config.precision])
 
     # Building a model. It stays off the device, where it may not fit, until sharding moves it unit by unit.
@@ -220,6 +237,30 @@ class NaughtStrategy(pytorch.strategies.DDPStrategy, fabric.strategies.DDPStrate
 
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
         stepwise.clip_by_value(stepwise.parameters_of(optimizer), clip_val)
+
+    # Collectives. Before each, a rank serves its shard to those that are still generating.
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        stepwise.catch_up(self._sharded)
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
+        stepwise.catch_up(self._sharded)
+        return super().broadcast(*args, **kwargs)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        self._before_collective(tensor, group)
+        return super().reduce(tensor, group, reduce_op)
+
+    all_reduce = reduce
+
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        self._before_collective(tensor, group)
+        return super().all_gather(tensor, group, sync_grads)
+
+    def _before_collective(self, tensor: Any, group: Any) -> None:
+        if isinstance(tensor, torch.Tensor) and group in (None, torch.distributed.group.WORLD):
+            stepwise.catch_up(self._sharded)
 
     # Checkpoints. The weights and the optimizers' state go from the shards to the files, past Lightning's dict.
 

@@ -23,9 +23,9 @@ releases.check_overrides(
     transformers,
     transformers.Trainer,
     """_build_accelerator_args create_accelerator_and_postprocess _move_model_to_device _clip_grad_norm _get_grad_norm
-    get_tp_size _get_num_items_in_batch _save _save_checkpoint _get_output_dir _save_optimizer_and_scheduler
-    _save_rng_state _load_from_checkpoint _load_optimizer_and_scheduler _load_scaler _load_rng_state
-    _load_best_model""",
+    get_tp_size _get_num_items_in_batch get_batch_samples _maybe_log_save_evaluate store_flos _save _save_checkpoint
+    _get_output_dir _save_optimizer_and_scheduler _save_rng_state _load_from_checkpoint _load_optimizer_and_scheduler
+    _load_scaler _load_rng_state _load_best_model""",
 )
 
 
@@ -171,10 +171,31 @@ class TrainerMixin(checkpoints.CheckpointMixin):
         count = self._stock._get_num_items_in_batch(batch_samples, device)
         return count * self.get_tp_size() if isinstance(count, torch.Tensor) else count
 
+    # The Trainer starts collectives of its own in these, while a rank may still be generating.
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator.catch_up()
+        return self._stock.get_batch_samples(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self.control.should_log:
+            self.accelerator.catch_up()
+        self._stock._maybe_log_save_evaluate(*args, **kwargs)
+
+    def store_flos(self) -> None:
+        self.accelerator.catch_up()
+        self._stock.store_flos()
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if not self.is_in_train:
             self._shard_model()
+        self.accelerator.catch_up()
         return self._stock.evaluation_loop(*args, **kwargs)
+
+    def prediction_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = self._stock.prediction_step(model, *args, **kwargs)
+        self.accelerator.catch_up()
+        return result
 
     # TRL's reference models. It has the Accelerator prepare them, which shards them.
 

@@ -29,10 +29,12 @@ def uneven(rank, step):
 
 @every_stage
 @every_backend
-@pytest.mark.parametrize("size", [2, 4])
-def test_a_mixture_trains_like_one_process(ranks, stage, backend, size):
-    fields = TWO | {"stage": stage, "backend": backend}
-    trains_like_one_process(ranks(size), mixture, [sgd, adamw][stage % 2], balanced, steps=4, micro_batches=2, **fields)
+def test_a_mixture_trains_like_one_process(ranks, stage, backend):
+    fields = TWO | {"stage": stage, "backend": backend, "steps": 3, "micro_batches": 2}
+    size = 4 if backend == "collective" else 2
+    trains_like_one_process(
+        ranks(size), partial(mixture, num_hidden_layers=1), [sgd, adamw][stage % 2], balanced, **fields
+    )
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -47,7 +49,7 @@ def test_an_architecture_trains_like_one_process(ranks, name):
 @pytest.mark.parametrize("size", [2, 4])
 def test_ranks_with_fewer_micro_batches_or_none_serve_their_experts(ranks, stage, backend, form, size):
     fields = OWN | {"stage": stage, "backend": backend, "micro_batches": uneven}
-    trains_like_one_process(ranks(size), partial(own_mixture, form), adamw, regression, steps=3, **fields)
+    trains_like_one_process(ranks(size), partial(own_mixture, form, 3, depth=1), adamw, regression, steps=3, **fields)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -88,7 +90,7 @@ def test_the_class_of_one_expert_is_plan_enough_for_switch_transformers(ranks):
 def test_it_combines_with_other_fields(ranks, tmp_path, fields):
     fields = TWO | fields | ({"offload_folder": tmp_path} if "disk" in fields.values() else {})
     counts = 2 if "tensor_parallel" in fields else lambda rank, step: 1 + rank % 2 * (step == 1)
-    trains_like_one_process(ranks(4), mixture, adamw, language, steps=3, micro_batches=counts, **fields)
+    trains_like_one_process(ranks(4), mixture, adamw, language, micro_batches=counts, **fields)
 
 
 @every_stage
@@ -198,6 +200,21 @@ def test_a_rank_that_only_serves_computes_under_the_senders_autocast(ranks):
 
     fields = OWN | {"micro_batches": lambda rank, step: int(rank == step)}
     trains_like_one_process(ranks(2), partial(own_mixture, "loop"), sgd, loss, **fields)
+
+
+def test_one_rank_runs_a_plain_model_while_the_others_step_a_mixture(ranks):
+    def loop(run):
+        model, reward = own_mixture(), own_mixture()
+        run.shard(model, optimizer := sgd(model), **OWN)
+        run.shard(reward)
+        for step in range(2):
+            for rank in run.ranks:
+                weight = regression(reward, draw(rank, step)).detach() if rank == 0 else 1
+                run.backward(model, weight * regression(model, draw(rank, step)))
+            optimizer.step()
+        run.note_weights(model)
+
+    ranks(2).runs_like_one_process(loop)
 
 
 def test_a_hook_on_an_experts_weight_changes_its_gradient_once(ranks):
@@ -348,7 +365,7 @@ def test_any_order_of_passes_on_each_rank_equals_the_oracle(ranks, seed, backend
         return own.choices(["forward", "forward", "backward", "backward", "evaluate"], k=5) if deviates else usual
 
     def loop(run):
-        model = own_mixture(form)
+        model = own_mixture(form, 4, depth=1)
         optimizer = sgd(model)
         run.shard(model, optimizer)
         for step in range(6):

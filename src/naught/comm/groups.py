@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import itertools
 import os
 from datetime import timedelta
@@ -102,9 +103,9 @@ class Group:
 class ProcessGroups(Group):
     """This rank's shard group on a `mesh`: the ranks that shard a model together. See Note [Mesh].
 
-    `tensor`, `pipeline` and `replicas` are its groups along the other axes, and `world` is the whole job, which is
-    this very object where there are none. `scheduler.barrier` waits for the whole job; all else that the scheduler
-    does stays in the shard group.
+    `tensor`, `pipeline` and `replicas` are its groups along the other axes, and `world` is the whole job, which has
+    the same groups and scheduler where there are none. `scheduler.barrier` waits for the whole job; all else that
+    the scheduler does stays in the shard group.
     """
 
     def __init__(self, timeout: timedelta, world: ProcessGroups | None = None, mesh: Mesh | None = None) -> None:
@@ -123,7 +124,11 @@ class ProcessGroups(Group):
 
     def on(self, mesh: Mesh) -> ProcessGroups:
         """This rank's shard group on `mesh`. Every rank asks `world` at the same point."""
-        if mesh not in self._meshes:
+        if mesh not in self._meshes and mesh.data_only:
+            # The same ranks keep one scheduler, so that they serve a model on this mesh and a plain one alike.
+            self._meshes[mesh] = copy.copy(self)
+            self._meshes[mesh].mesh = mesh
+        elif mesh not in self._meshes:
             self._meshes[mesh] = ProcessGroups(self._timeout, self, mesh)
         return self._meshes[mesh]
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import warnings
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -234,12 +235,146 @@ def test_a_view_on_the_cpu_of_a_weight_that_moves_to_a_gpu_is_named(ranks):
 @pytest.mark.parametrize("stage", [1, 3])
 def test_a_write_through_a_view_of_the_gathered_copy_is_named(ranks, stage):
     def task(rank):
-        for take in torch.Tensor.detach, lambda weight: weight.data[0]:
+        for take in torch.Tensor.detach, lambda weight: weight.data[0], lambda weight: weight.data.detach():
             model, cache = Stack(), []
             model.first.register_forward_pre_hook(lambda layer, _: cache.append(take(layer.weight)))  # noqa: B023
             warns = pytest.warns(naught.NaughtWarning, match="first.weight was written through a view")
             with warns, training_steps(rank, model, stage=stage):
                 cache.pop().zero_()
+
+    ranks(2).run(task)
+
+
+def test_a_detached_view_from_the_first_or_latest_of_many_passes_is_watched(ranks):
+    def task(rank):
+        for kept in 0, -1:
+            model, cache = Stack(), []
+            model.first.register_forward_pre_hook(lambda layer, _: cache.append(layer.weight.data.detach()))  # noqa: B023
+            with pytest.warns(naught.NaughtWarning, match="written through a view"), training_steps(rank, model):
+                with torch.no_grad():
+                    for _ in range(100):
+                        regression(model, draw(rank, 0))
+                assert len(engine_of(model).states.infos[id(model.first.weight)].aliases) == 64
+                cache[kept].zero_()
+
+    ranks(2).run(task)
+
+
+USES = {
+    "forward": lambda model, rank: regression(model, draw(rank, 0)),
+    "read": lambda model, rank: model.first.weight.clone(),
+    "state_dict": lambda model, rank: model.state_dict(),
+    "full_state_dict": lambda model, rank: naught.full_state_dict(model),
+    "write": lambda model, rank: model.first.weight.data.mul_(2),
+    "set": lambda model, rank: setattr(model.first.weight, "data", torch.ones_like(model.first.weight)),
+}
+
+
+@every_backend
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_write_to_a_tensor_that_was_set_as_data_is_named_at_the_weights_next_use(ranks, backend, precision):
+    def task(rank):
+        model = Stack().to(device())
+        naught.shard(model, sgd(model), precision=precision, transport=transport_of(backend))
+        for use in USES.values():
+            vector = torch.ones(sum(each.numel() for each in model.first.parameters()), device=device())
+            nn.utils.vector_to_parameters(vector, model.first.parameters())
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                regression(model, draw(rank, 0))
+            vector[:7].add_(1)
+            del vector
+            with pytest.warns(naught.NaughtWarning, match="set as the `.data` of first.weight has been written"):
+                use(model, rank)
+        naught.close(model)
+
+    ranks(2).run(task, backend=backend)
+
+
+def test_setting_the_data_of_every_weight_keeps_no_more_than_one_temporary_tensor(ranks):
+    def task(rank):
+        model, storages = Stack(), []
+        naught.shard(model, sgd(model), transport="collective")
+        for each in model.parameters():
+            value = torch.ones(each.shape)
+            each.data = value
+            storages.append(weakref.ref(value.untyped_storage()))
+        assert sum(storage() is not None for storage in storages) == 1
+        naught.close(model)
+
+    ranks(2).run(task)
+
+
+@every_backend
+@sharding_stages
+def test_a_tensor_that_a_forward_pass_sets_as_data_follows_from_the_next_step(ranks, stage, backend):
+    def loop(run):
+        model, kept = Stack().to(device()), []
+
+        def initialize(layer, _):
+            if not kept:
+                kept.append(layer.weight.detach().sign() / 7)
+                layer.weight.data = kept[0]
+
+        model.first.register_forward_pre_hook(initialize)
+        run.shard(model, optimizer := sgd(model))
+        for step in range(2):
+            regression(model, draw(0, step)).backward()
+            optimizer.step()
+            run.note("follows", kept[0])
+            kept[0].mul_(0.9)
+        run.note_weights(model)
+
+    ranks(2).runs_like_one_process(strict(loop), stage=stage, backend=backend)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_tensor_or_weight_that_a_forward_pass_sets_as_data_is_named_if_it_cannot_follow(ranks, stage):
+    def task(rank):
+        model = Stack()
+        value = torch.ones_like(model.first.weight)
+        hook = model.first.register_forward_pre_hook(lambda layer, _: setattr(layer.weight, "data", value))
+        warns = pytest.warns(naught.NaughtWarning, match="set as the `.data` of first.weight has been written")
+        with warns, training_steps(rank, model, stage=stage):
+            hook.remove()
+            value.zero_()
+        model = Stack()
+        norm = model.blocks[0].norm
+        norm.register_forward_pre_hook(lambda layer, _: setattr(layer.bias, "data", layer.weight.data))
+        warns = pytest.warns(naught.NaughtWarning, match="norm.* was set as the other's")
+        with warns, training_steps(rank, model, stage=stage):
+            pass
+
+    ranks(2).run(task)
+
+
+class InItsState(torch.optim.Optimizer):
+    """SGD on a tensor of its state, which is the weight's memory from the first step on."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            if not (state := self.state[each]):
+                each.data = state["weight"] = each.detach().clone()
+            state["weight"].sub_(each.grad, alpha=0.1)
+
+
+@every_backend
+@every_stage
+def test_optimizer_state_that_a_step_sets_as_data_is_the_weight(ranks, stage, backend):
+    loop = training(Stack, lambda model: InItsState(model.parameters()), regression)
+    ranks(2).runs_like_one_process(strict(loop), stage=stage, backend=backend)
+
+
+def test_a_gradient_that_is_set_as_data_is_named(ranks):
+    def task(rank):
+        model = Stack()
+        warns = pytest.warns(naught.NaughtWarning, match="gradient of first.bias was set as the `.data` of first.bias")
+        with warns, training_steps(rank, model):
+            model.first.bias.data = model.first.bias.grad
 
     ranks(2).run(task)
 

@@ -21,6 +21,7 @@ from naught.optim.step import Optimizers
 from naught.patching import Patches
 from naught.proxy import kept_views
 from naught.proxy.access import TensorAccess
+from naught.proxy.assigned_data import AssignedData
 from naught.sequence.parallel import SequenceParallel
 from naught.tensor.parallel import TensorParallel
 from naught.zero import forward_writes, full, guard
@@ -66,7 +67,8 @@ class Engine:
         self.casts = Casts(spec.device)
         self.weights = WeightAccess(self.states, self.backward)
         self.tensors = TensorAccess(self.states, self.forward)
-        self.views = kept_views.KeptViews(self.states, lambda: [root for _, root in self.roots])
+        self.assigned = AssignedData()
+        self.views = kept_views.KeptViews(self.states, self.assigned, lambda: [root for _, root in self.roots])
         self.optimizers = Optimizers(self.states, self.forward)
         self.pipeline: Executor | None = None
         self._patches, self._watcher = Patches(), changes.Watcher(self.follow_changes)
@@ -135,6 +137,7 @@ class Engine:
                 self.states.grad_sync.add(info, grad, info.placement.gain)
 
     def _before_pass(self) -> None:
+        self.assigned.check()
         if self._watcher.changed:
             self.follow_changes(True, optional=not torch.is_grad_enabled())
 
@@ -182,6 +185,7 @@ class Engine:
 
     def barrier(self, call: str) -> None:
         self.states.barrier(call)
+        self.assigned.check()
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Shard an optimizer that was built after the model was. All ranks call it."""

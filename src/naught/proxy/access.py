@@ -32,6 +32,12 @@ def _of_gradients(sources: Sequence[TensorSource]) -> list[ParamInfo]:
     return [source.info for source in sources if isinstance(source, GradSource)]
 
 
+def _can_follow(proxy: Tensor, source: TensorSource, info: ParamInfo) -> bool:
+    """Whether a proxy that is set as a weight's `.data`, and its views, can stand for that weight from then on."""
+    fits = is_whole(proxy, source) and source.info.full_shape.numel() == info.full_shape.numel()
+    return fits and isinstance(source, CopySource | SliceSource)
+
+
 class TensorAccess:
     def __init__(self, states: ModelStates, forward: ForwardHooks) -> None:
         self._states, self._forward, self._comms = states, forward, states.comms
@@ -165,7 +171,7 @@ class TensorAccess:
                 "precision in naught.shard, and resize a model before it."
             )
         earlier = self._views.pop(info, None)
-        info.engine.views.forget_data(info)
+        info.engine.assigned.forget(info)
         if self.lockstep:
             old = SliceSource(info, source.load())  # on all ranks, since they number these alike
             if earlier is not None:
@@ -181,12 +187,10 @@ class TensorAccess:
                 source.store(self._slice_like(source, value))
             else:
                 self.scatter(info, value, changes_only=value.dtype != source.dtype)
-        if self.lockstep:
-            return
-        if target is not None and isinstance(target.source, CopySource) and is_whole(value, source):
-            target.source, self._views[info] = source, target  # the old values are back, and their views follow again
+        if target is not None and _can_follow(value, target.source, info):
+            target.source, self._views[info] = source, target
         else:
-            info.engine.views.note_data(info, value)
+            info.engine.assigned.note(info, value)
 
     def add_slices(self, source: SliceSource) -> int:
         self._slices[number := next(self._next_slices)] = source

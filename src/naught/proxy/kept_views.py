@@ -22,8 +22,9 @@ from torch import Tensor, nn
 
 from naught import private
 from naught.errors import NaughtWarning
-from naught.proxy.sources import WeightSource
-from naught.proxy.tensor import is_proxy, materialize, source_of, target_of, view_like
+from naught.proxy.assigned_data import AssignedData
+from naught.proxy.places import extent, has_memory, place_of
+from naught.proxy.tensor import is_proxy, materialize, source_of, view_like
 from naught.zero.flat import ParamInfo, Place, Places
 from naught.zero.guard import Borrowed
 from naught.zero.states import ModelStates
@@ -37,55 +38,24 @@ def places_of(infos: Sequence[ParamInfo]) -> Places:
     places: Places = weakref.WeakKeyDictionary()
     for info in infos:
         parameter = info.parameter
-        if type(parameter) is nn.Parameter and _has_memory(parameter) and parameter.numel():
-            places.setdefault(parameter.untyped_storage(), []).append(_place(info, parameter))
+        if type(parameter) is nn.Parameter and has_memory(parameter) and parameter.numel():
+            places.setdefault(parameter.untyped_storage(), []).append(place_of(info, parameter))
     return places
 
 
 class KeptViews:
-    def __init__(self, states: ModelStates, roots: Callable[[], Sequence[nn.Module]]) -> None:
-        self._states, self._roots = states, roots
-        self._assigned: dict[ParamInfo, tuple[weakref.ref[torch.UntypedStorage], Place]] = {}
-        self._partners: dict[ParamInfo, weakref.ref[ParamInfo]] = {}  # weights that `.data` has tied, in any model
+    def __init__(self, states: ModelStates, assigned: AssignedData, roots: Callable[[], Sequence[nn.Module]]) -> None:
+        self._states, self._assigned, self._roots = states, assigned, roots
         self._lent: weakref.WeakKeyDictionary[torch.UntypedStorage, ParamInfo] = weakref.WeakKeyDictionary()
 
     def note_lent(self, info: ParamInfo) -> None:
         """`naught.gathered` is about to take its copy back. Views of that stay copies: programs keep them as such."""
-        if _has_memory(info.parameter) and info.parameter.numel():
+        if has_memory(info.parameter) and info.parameter.numel():
             self._lent[info.parameter.untyped_storage()] = info
-
-    def note_data(self, info: ParamInfo, value: Tensor) -> None:
-        """`parameter.data = value` has copied it. They differ after the next write, unless `.data` is set again."""
-        if (target := target_of(value)) is not None:
-            if isinstance(target.source, WeightSource) and (other := target.source.info) is not info:
-                self._partners[info], other.engine.views._partners[other] = weakref.ref(other), weakref.ref(info)
-        elif _has_memory(value):
-            self._assigned[info] = weakref.ref(value.untyped_storage()), _place(info, value)
-
-    def forget_data(self, info: ParamInfo) -> ParamInfo | None:
-        """Return the weight that this one was tied to."""
-        self._assigned.pop(info, None)
-        other = self._partners.pop(info, lambda: None)()
-        if other is not None:
-            other.engine.views._partners.pop(other, None)
-        return other
 
     def after_write(self, infos: Collection[ParamInfo]) -> None:
         self.make_live(self._states.residency.take_left(self._states.stores.pool), "in a forward pass")
-        places: Places = weakref.WeakKeyDictionary()
-        for info in infos if self._assigned or self._partners else ():
-            reference, place = self._assigned.get(info, (lambda: None, None))
-            if (storage := reference()) is not None and place is not None:
-                places.setdefault(storage, []).append(place)
-            if (other := self.forget_data(info)) is not None:
-                warnings.warn(
-                    f"One of {info.name} and {other.name} was set as the other's `.data`, which ties them in one "
-                    "process. Sharded, they are separate, and only the first has changed. To copy a weight, use "
-                    "`.data.copy_()`. To tie two, make them one object before naught.shard.",
-                    NaughtWarning,
-                    stacklevel=1,
-                )
-        self.make_live(places, "when its `.data` was set")
+        self.make_live(self._assigned.take_written(infos), "when its `.data` was set")
         if self._lent and not set(self._lent.values()).isdisjoint(infos):
             self._warn_of_lent(set(infos))
 
@@ -138,21 +108,6 @@ def separate(parameters: Sequence[tuple[str, nn.Parameter]]) -> None:
         private.become_ordinary(parameter, materialize(parameter), type(parameter))
 
 
-def _place(info: ParamInfo, tensor: Tensor) -> Place:
-    return Place(info, *_extent(tensor), tensor.dtype if tensor.is_contiguous() else None)
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    return private.has_storage(tensor) and not tensor.is_meta and not private.has_spare_key(tensor)
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    """The bytes of its storage in which a tensor lies."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    return start, start + (last + 1) * tensor.itemsize * (tensor.numel() > 0)
-
-
 def _still_viewed(places: Places) -> bool:
     for storage in list(places):
         if private.storage_users(storage) == 1:
@@ -170,11 +125,11 @@ def _attributes(roots: Sequence[nn.Module]) -> Iterator[Any]:
 
 def _viewers(objects: Iterable[Any], places: Places, but: Container[int] = ()) -> list[Tensor]:
     tensors = {id(each): each for each in objects if type(each) in _KINDS and id(each) not in but}
-    return [each for each in tensors.values() if _has_memory(each) and each.untyped_storage() in places]
+    return [each for each in tensors.values() if has_memory(each) and each.untyped_storage() in places]
 
 
 def _overlapping(tensor: Tensor, places: Places) -> list[Place]:
-    start, stop = _extent(tensor)
+    start, stop = extent(tensor)
     return [place for place in places[tensor.untyped_storage()] if max(start, place.start) < min(stop, place.stop)]
 
 
@@ -184,7 +139,7 @@ def _convert(tensors: list[Tensor], places: Places, in_model: bool) -> None:
     for tensor in tensors:
         if id(tensor) in under_arrays:
             continue
-        start, stop = _extent(tensor)
+        start, stop = extent(tensor)
         for info, first, last, dtype in _overlapping(tensor, places):
             fits = first <= start and stop <= last and tensor.dtype is dtype
             if fits and (in_model or tensor.device == info.flat.device):
@@ -218,7 +173,7 @@ class _Tracked(torch.autograd.Function):
 
 
 def _become_proxy(tensor: Tensor, info: ParamInfo, offset: int, in_model: bool) -> None:
-    like = torch.empty(offset + _extent(tensor)[1], device="meta").as_strided(tensor.shape, tensor.stride(), offset)
+    like = torch.empty(offset + extent(tensor)[1], device="meta").as_strided(tensor.shape, tensor.stride(), offset)
     if type(tensor) is nn.Parameter:
         private.set_data(tensor, info.engine.tensors.weight(info, tensor.dtype is info.wide_dtype, like))
         return

@@ -115,6 +115,10 @@ class WeightSource(TensorSource):
     def spans_job(self) -> bool:
         return self.info.placement.tensor_split or not self.info.flat.here
 
+    def check(self) -> None:
+        super().check()
+        self.info.engine.assigned.check([self.info])
+
     def whole(self) -> Tensor | None:
         return self.info.parameter.data if self.info.lent else None
 

@@ -53,7 +53,7 @@ class ParamInfo:
     lent: int = 0  # how many `naught.gathered` blocks the user holds it in
     written: torch.Tensor | None = None  # by this rank's forward pass. See Note [Writes in a forward pass]
     version: int | None = None  # the parameter's, unless a write that naught knows of has changed it
-    aliases: tuple[Alias, ...] = ()  # what its `.data` gave in a forward pass, and the program has kept
+    aliases: tuple[Alias, ...] = ()  # what its `.data` gave in forward passes, which the program may have kept
 
     __reduce_ex__ = refuse_to_copy
 

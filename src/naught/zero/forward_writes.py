@@ -31,13 +31,16 @@ from naught.zero.flat import ParamInfo
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 WRITING_DUNDERS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS)}
 _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_", "set_"}
+# A `.detach()` of a `.data` tensor has its version, but does not keep it alive. A program keeps the view of an early
+# pass or of a recent one, so this many of the first and of the latest are followed even when they are gone.
+_ALIASES = 32
 
 
 class Alias:
     """Follows the version of a `.data` tensor, without keeping it or its memory."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = weakref.ref(tensor), private.version(tensor)
+        self._tensor, self.version = weakref.ref(tensor), private.version(tensor)
         with torch.inference_mode(False):
             self._counter = tensor.detach()
             private.set_data(self._counter, tensor.new_empty(0))
@@ -48,7 +51,7 @@ class Alias:
 
     @property
     def written(self) -> bool:
-        return private.version(self._counter) != self._version
+        return private.version(self._counter) != self.version
 
 
 def check_views(infos: Iterable[ParamInfo]) -> None:
@@ -71,12 +74,13 @@ def check_views(infos: Iterable[ParamInfo]) -> None:
 class Watch:
     """One parameter, while its unit is bound."""
 
-    __slots__ = ("address", "aliases", "info", "own", "version")
+    __slots__ = ("address", "aliases", "assigned", "info", "own", "version")
 
     def __init__(self, info: ParamInfo) -> None:
         self.info, self.own = info, info.written is not None
         self.version, self.address = private.version(info.parameter), info.parameter.data_ptr()
         self.aliases: tuple[Tensor, ...] = ()
+        self.assigned: Tensor | None = None  # what its `.data` was last set to
         _watched[id(info.parameter)] = self
 
     def before_write(self) -> None:
@@ -87,6 +91,14 @@ class Watch:
                 private.set_data(parameter, private.get_data(parameter).clone())
             self.own, self.address = True, parameter.data_ptr()
 
+    def note_assigned(self, value: Tensor) -> None:
+        """Memory of a bound weight is not the program's own, so that weight's proxy takes its place."""
+        self.assigned = value
+        if private.has_storage(value) and not private.has_spare_key(value):
+            for other in _watched.values():
+                if 0 <= value.data_ptr() - other.address < other.info.span.size * other.info.flat.dtype.itemsize:
+                    self.assigned = other.info.engine.tensors.weight(other.info, wide=False)
+
     def end(self) -> bool:
         """Stop watching, and return whether it was written."""
         info, parameter = self.info, self.info.parameter
@@ -95,11 +107,12 @@ class Watch:
         if written:
             info.version = None
         if self.aliases:
-            handed_out = [weakref.ref(alias) for alias in self.aliases if not alias.is_inference()]
-            written = written or any(not alias.is_inference() and private.version(alias) for alias in self.aliases)
+            new = [Alias(alias) for alias in self.aliases if not alias.is_inference()]
+            written = written or any(alias.version for alias in new)
             self.aliases = ()
-            kept = [Alias(alias) for reference in handed_out if (alias := reference()) is not None]
-            info.aliases = (*(alias for alias in info.aliases if alias.alive or alias.written), *kept)
+            known = [*info.aliases, *new]
+            first, between, latest = known[:_ALIASES], known[_ALIASES:-_ALIASES], known[_ALIASES:][-_ALIASES:]
+            info.aliases = (*first, *(alias for alias in between if alias.alive or alias.written), *latest)
         return written
 
 
@@ -116,8 +129,10 @@ def _get_data(parameter: nn.Parameter) -> Tensor:
 
 
 def _set_data(parameter: nn.Parameter, value: Tensor) -> None:
-    if id(parameter) in _watched and private.has_spare_key(value):
-        value = value.detach().to(parameter.dtype, copy=True)
+    if (watch := _watched.get(id(parameter))) is not None:
+        watch.note_assigned(value)
+        if private.has_spare_key(value):
+            value = value.detach().to(parameter.dtype, copy=True)
     private.set_data(parameter, value)
 
 

@@ -162,6 +162,9 @@ class Unit:
             return f'{wrote} through a view or a function, in memory that the ranks share. Set transport="collective".'
         with torch.inference_mode(False):
             info.written = values.to(info.flat.dtype, copy=not watch.own).contiguous()
+        shares = values.data_ptr() == info.written.data_ptr()
+        if watch.assigned is not None and (private.has_spare_key(watch.assigned) or not shares):
+            info.engine.assigned.note(info, watch.assigned)
         self._written = True
         return None
 

@@ -41,6 +41,7 @@ class WeightAccess:
         """A differentiable view of the full weight. One rank may ask for it alone: the others serve the gather."""
         unit = self._states.unit_of(info)
         self._states.track_backward()
+        info.engine.assigned.check([info])
         if unit.expert:
             return _WholeExperts.apply(info.parameter, info)
         self._states.residency.gather(unit)

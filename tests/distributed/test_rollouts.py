@@ -6,7 +6,8 @@ import peft
 import pytest
 import torch
 from harness import every_backend, on_device
-from harness.models import Stack, adamw, llama, regression
+from harness.mixtures import mixture
+from harness.models import Stack, adamw, language, llama, regression, sgd
 from harness.ranks import transport_of
 
 import naught
@@ -87,6 +88,30 @@ def test_offloading_frees_the_gpu_and_changes_no_result(ranks, size, optimize, f
         seen.append(naught.full_state_dict(model))
         naught.close(model)
         return seen
+
+    run = ranks(size).run
+    torch.testing.assert_close(run(script, True, backend="cuda"), run(script, False, backend="cuda"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("size", "fields"), [(2, {}), (2, {"precision": "bf16"}), (2, {"stage": 1}), (4, {})], ids=str)
+def test_offloading_changes_no_result_under_expert_parallelism(ranks, size, fields):
+    def script(rank, offloading):
+        torch.manual_seed(0)
+        model = mixture(num_hidden_layers=1, intermediate_size=16)
+        model, optimizer = naught.shard(model, sgd(model), expert_parallel=2, **fields)
+        generator, losses = torch.Generator().manual_seed(rank), []
+        for _ in range(3):
+            if offloading:
+                naught.offload_states(model)
+            with torch.no_grad():
+                losses.append(language(model, generator).item())
+            naught.reload_states(model)
+            language(model, generator).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        weights = naught.full_state_dict(model)
+        naught.close(model)
+        return losses, weights
 
     run = ranks(size).run
     torch.testing.assert_close(run(script, True, backend="cuda"), run(script, False, backend="cuda"), rtol=0, atol=0)

@@ -83,7 +83,7 @@ def offload(engine: Engine, kinds: Collection[str], pin_memory: bool) -> None:
     states.stores.arena.end_block()
     for tensors in neighbours:  # they would keep the whole block alive
         _move(tensors, device)
-    for flat in states.flats if states.policy.resident else ():
+    for flat in (flat for flat in states.flats if flat.policy.resident):
         states.residency.leave(flat.drop_alias(), flat.places)
         for info in flat.infos:
             states.unit_of(info).show(info)

@@ -17,7 +17,7 @@ import torch
 from naught.errors import ConfigError
 
 VARIABLE = "NAUGHT_TRACE"
-LANES = "compute", "transfers", "reductions", "update"
+LANES = "compute", "transfers", "reductions", "update"  # the first tracks; others follow as they are used
 _END = b"\n]\n"
 _NOTHING = contextlib.nullcontext()
 _begun: set[str] = set()  # the files that this process has emptied
@@ -48,6 +48,7 @@ class Trace:
         self._path: str | None = None
         self._rank = 0
         self._spans: deque[_Span] = deque()
+        self._lanes: list[str] = []
         self._titles: list[dict[str, Any]] = []
         self._origin: tuple[torch.cuda.Event, int] | None = None
         self._lock = threading.Lock()
@@ -62,13 +63,24 @@ class Trace:
             return
         self.write(wait=True)
         self._path, self._rank, self._origin = path, rank, None
-        titles = [("process_name", 0, f"rank {rank}"), *(("thread_name", *each) for each in enumerate(LANES))]
-        self._titles = [{"ph": "M", "name": key, "pid": rank, "tid": at, "args": {"name": n}} for key, at, n in titles]
+        self._lanes, self._titles = [], []
+        self._add_title("process_name", 0, f"rank {rank}")
+        for lane in LANES:
+            self._track(lane)
         if path is not None:
             if device.type == "cuda":
                 (event := _recorded()).synchronize()
                 self._origin = event, time.time_ns()
             atexit.register(self.write, wait=True)
+
+    def _add_title(self, key: str, track: int, name: str) -> None:
+        self._titles.append({"ph": "M", "name": key, "pid": self._rank, "tid": track, "args": {"name": name}})
+
+    def _track(self, lane: str) -> int:
+        if lane not in self._lanes:
+            self._add_title("thread_name", len(self._lanes), lane)
+            self._lanes.append(lane)
+        return self._lanes.index(lane)
 
     def span(self, kind: str, name: str, lane: str = "compute") -> contextlib.AbstractContextManager[None]:
         return _NOTHING if self._path is None else self._span(kind, name, lane)
@@ -87,12 +99,13 @@ class Trace:
         if self._path is None:
             return
         with self._lock:
-            events, self._titles = self._titles, []
+            events = []
             while self._spans and (self._origin is None or wait or self._spans[0].stop.query()):
                 span = self._spans.popleft()
                 start, stop = self._microseconds(span.start), self._microseconds(span.stop)
-                place = {"pid": self._rank, "tid": LANES.index(span.lane), "ts": start, "dur": stop - start}
+                place = {"pid": self._rank, "tid": self._track(span.lane), "ts": start, "dur": stop - start}
                 events.append({"ph": "X", "cat": span.kind, "name": f"{span.kind} {span.name}".strip(), **place})
+            events, self._titles = [*self._titles, *events], []
             if events:
                 _append(self._path, ",\n".join(map(json.dumps, events)).encode())
 

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from harness import device, every_backend, every_device, every_stage, on_device
+from harness.hosts import pretending
 from harness.loops import LOOPS, batch
 from harness.meshes import runs_like_one_process, trains_like_one_process
 from harness.mixtures import ARCHITECTURES, FORMS, Sparse, balanced, mixture, own_mixture, with_lora
@@ -91,6 +92,22 @@ def test_it_combines_with_other_fields(ranks, tmp_path, fields):
     fields = TWO | fields | ({"offload_folder": tmp_path} if "disk" in fields.values() else {})
     counts = 2 if "tensor_parallel" in fields else lambda rank, step: 1 + rank % 2 * (step == 1)
     trains_like_one_process(ranks(4), mixture, adamw, language, micro_batches=counts, **fields)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("hosts", "fields"),
+    [("aabb", {}), ("aabb", {"expert_parallel": 4}), ("aabb", {"host_copy": True}), ("abcd", {"host_copy": True})],
+    ids=str,
+)
+def test_it_combines_with_several_hosts(ranks, backend, hosts, fields):
+    def loop(run):
+        with pretending(hosts):
+            training(mixture, sgd, balanced, steps=3, micro_batches=uneven, clip=0.5)(run)
+
+    runs_like_one_process(
+        ranks(4), loop, backend, **TWO | fields, transport="auto" if backend == "shared" else "collective"
+    )
 
 
 @every_stage

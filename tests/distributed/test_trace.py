@@ -5,6 +5,7 @@ import os
 from unittest import mock
 
 import pytest
+from harness.mixtures import own_mixture
 from harness.models import Stack, regression, sgd
 from harness.oracle import draw
 
@@ -36,6 +37,23 @@ def test_one_file_has_every_ranks_gathers_reductions_waits_and_steps(ranks, tmp_
         first, second = (each for each in spans if each["name"] == "step SGD")
         between = [each for each in spans if first["ts"] + first["dur"] < each["ts"] < second["ts"]]
         assert sum(each["cat"] == "reduce" for each in between) == 4
+
+
+def test_experts_have_tracks_of_their_own(ranks, tmp_path):
+    def task(rank):
+        model = own_mixture(count=4, depth=1)
+        with mock.patch.dict(os.environ, NAUGHT_TRACE=str(tmp_path / "trace.json")):
+            naught.shard(model, sgd(model), expert_parallel=2, expert_plan="experts")
+        regression(model, draw(rank, 0)).backward()
+        naught.full_state_dict(model)
+        naught.close(model)
+        naught.close(naught.shard(Stack(3))[0])
+
+    ranks(2).run(task)
+    events = [each for each in json.loads((tmp_path / "trace.json").read_text()) if each["pid"] == 0]
+    titles = {each["tid"]: each["args"]["name"] for each in events if each["name"] == "thread_name"}
+    tracks = {titles[each["tid"]] for each in events if each["ph"] == "X"}
+    assert tracks == {"compute", "transfers", "expert transfers", "experts"}
 
 
 def test_a_trace_that_one_rank_cannot_write_is_refused_on_all(ranks, tmp_path):

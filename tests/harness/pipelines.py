@@ -33,8 +33,13 @@ def squared_error(model, batch):
     return F.mse_loss(prediction, batch[1].to(prediction.device))
 
 
-def train_beside_the_oracle(build, loss_fn, batch, micro_batches=3, calls=1, steps=2, tolerance=1e-5, **fields):
-    """Run on every rank. `micro_batches` is a number, or one for each data rank."""
+def train_beside_the_oracle(
+    build, loss_fn, batch, micro_batches=3, calls=1, steps=2, tolerance=1e-5, resume=None, **fields
+):
+    """Run on every rank. `micro_batches` is a number, or one for each data rank.
+
+    `resume` is a folder and other fields: the last step is then a new model's, from a checkpoint in that folder.
+    """
 
     def same(value, wanted, what):
         torch.testing.assert_close(
@@ -49,9 +54,14 @@ def train_beside_the_oracle(build, loss_fn, batch, micro_batches=3, calls=1, ste
     (model, optimizer), (oracle, plain) = built(), built()
     on_device(oracle)
     naught.shard(model, optimizer, **{"device": device()} | fields)
-    me, size = naught.data_rank(model), naught.data_size(model)
-    counts = [micro_batches] * size if isinstance(micro_batches, int) else micro_batches
     for step in range(steps):
+        if resume and step == steps - 1:
+            naught.save(resume[0], model, optimizer)
+            naught.close(model)
+            model, optimizer = naught.shard(*built(), device=device(), **resume[1])
+            naught.load(resume[0], model, optimizer)
+        me, size = naught.data_rank(model), naught.data_size(model)
+        counts = [micro_batches] * size if isinstance(micro_batches, int) else micro_batches[:size]
         for call in range(calls):
             data = on_device([[batch(draw(r, step, 10 * call + i)) for i in range(n)] for r, n in enumerate(counts)])
             means = [torch.stack([loss_fn(oracle, each) for each in batches]).mean() for batches in data]

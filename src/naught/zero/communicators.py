@@ -38,9 +38,9 @@ class ShardGroup:
         """The ranks among these that hold the same experts. Every rank of the job opens its own at the same point."""
         config, device = self.policy.config, self.policy.device
         ranks = self.groups.levels(config.expert_parallel)[1]
-        transport = reductions = open_collective(ranks, device)
+        transport = reductions = open_collective(ranks, device, "expert transfers")
         if device.type != "cpu":
-            reductions = open_collective(ranks, device, "reductions")
+            reductions = open_collective(ranks, device, "expert reductions")
         return ShardGroup(self.groups, self.policy.of_experts(), transport, reductions)
 
     @property
@@ -67,11 +67,10 @@ class Communicators:
         self.tensor = open_collective(groups.tensor, self.device)
         self.pipeline = open_collective(groups.pipeline, self.device)
         self.replicas = open_collective(groups.replicas, self.device)
-        self.expert_shard = shard.of_experts() if groups.mesh.experts > 1 else shard
-        self.experts = (
-            open_collective(groups.levels(groups.mesh.experts)[0], self.device) if groups.mesh.experts > 1 else None
-        )
-        parts = groups.mesh.sequence  # on a lane of their own, since the same ranks may be a host's
+        # These have lanes of their own: the same ranks may be a host's or a rail's, which another stream serves.
+        experts, parts = groups.mesh.experts, groups.mesh.sequence
+        self.expert_shard = shard.of_experts() if experts > 1 else shard
+        self.experts = open_collective(groups.levels(experts)[0], self.device, "experts") if experts > 1 else None
         self.sequence = open_collective(groups.levels(parts)[0], self.device, "sequence") if parts > 1 else None
         same_ranks = groups.mesh.data_only and transport.intra_node is transport
         self.world = transport if same_ranks else open_collective(groups.world, self.device)

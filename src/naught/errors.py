@@ -21,6 +21,8 @@ class UsageError(NaughtError, RuntimeError):
 class RankError(NaughtError, RuntimeError):
     """Another rank died, stopped answering, or is in a call that does not match this rank's."""
 
+    timed_out = False
+
 
 class CheckpointError(NaughtError):
     """A checkpoint, a weights file or an export that cannot be read or written."""

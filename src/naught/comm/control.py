@@ -248,6 +248,7 @@ class ControlPlane:
                     cause = f"A transfer failed ({error})"
                 story = "; ".join(f"{name_ranks(ranks)} {activity}" for activity, ranks in by_activity.items())
                 self._failure = RankError(f"{cause}: {story}. {ADVICE}")
+                self._failure.timed_out = bool(timeout)
             return self._failure
 
     def _report(self, own: RankReport, patience: float) -> list[RankReport]:

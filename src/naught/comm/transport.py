@@ -212,8 +212,6 @@ class Transport:
         outgoing, incoming = outgoing.contiguous(), outgoing.new_empty(sum(received), *outgoing.shape[1:])
         row = math.prod(outgoing.shape[1:]) * outgoing.itemsize
         sizes, expected = ([count * row for count in side] for side in (sent, received))
-        if self.size == 1:
-            return incoming.copy_(outgoing)
         with self._control.watching():
             self._all_to_all_bytes(as_bytes(outgoing.view(-1)), sizes, as_bytes(incoming.view(-1)), expected)
         self.sent += sum(sizes) - sizes[self.rank]

@@ -35,6 +35,7 @@ class Failure:
     rank: int
     origin: Origin
     message: str
+    timed_out: bool = False  # then no other rank is about to report a cause
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def describe(error: Exception, rank: int, advise: MemoryAdvice) -> Failure:
     if memory := exhausted(error):
         return Failure(rank, "job", f"Rank {rank} ran out of memory.\n{advise(memory)}".strip())
     if isinstance(error, RankError):
-        return Failure(rank, "peer", explain_to_command_user(error))
+        return Failure(rank, "peer", explain_to_command_user(error), error.timed_out)
     if isinstance(error, dist.DistError):
         return Failure(rank, "peer", f"Rank {rank} lost touch with the others: {str(error).splitlines()[0]}")
     if isinstance(error, NaughtError | OSError):

@@ -60,7 +60,7 @@ def exit_with(failure: Failure, store: JobStore, supervised: bool) -> NoReturn:
             first.append(store.post_failure(failure, this_host()))
             store.cancel()
 
-    if not supervised and failure.origin == "peer":
+    if not supervised and failure.origin == "peer" and not failure.timed_out:
         time.sleep(_ECHO_SECONDS)
     # Across a link that is cut, a call of the store blocks.
     poster = threading.Thread(target=post, daemon=True)

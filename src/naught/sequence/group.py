@@ -120,9 +120,12 @@ class SequenceGroup:
     def sum(self, what: str, values: Tensor) -> Tensor:
         return self.all_gather(what, values[None], [1] * self.size).sum(0)
 
-    def entered(self, values: Tensor) -> Tensor:
-        """The identity on a model's input. Backward averages its gradient over the ranks, which gives the true one."""
-        return _WholeInput.apply(values, self)
+    def mean(self, gradient: Tensor) -> Tensor:
+        """The mean over the ranks of a whole input's gradient, which is the true one."""
+        what = f"the gradient of an input of shape {tuple(gradient.shape)}"
+        counts = [len(each) for each in gradient.flatten().tensor_split(self.size)]
+        mine = self.reduce_scatter(what, gradient.flatten(), counts) / self.size
+        return self.all_gather(what, mine, counts).view(gradient.shape)
 
 
 class _AllToAll(torch.autograd.Function):
@@ -142,17 +145,3 @@ class _AllToAll(torch.autograd.Function):
         arrived = ctx.group.exchange(f"the gradient of {ctx.what}", [gradients[index] for index in needed], routes)
         by_index = dict(zip(needed, arrived, strict=True))
         return None, None, None, *map(by_index.get, range(len(gradients)))
-
-
-class _WholeInput(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, group: SequenceGroup) -> Tensor:
-        ctx.group = group
-        return values.clone()  # a view could not be written to
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        group, what = ctx.group, f"the gradient of an input of shape {tuple(gradient.shape)}"
-        counts = [len(each) for each in gradient.flatten().tensor_split(group.size)]
-        mine = group.reduce_scatter(what, gradient.flatten(), counts) / group.size
-        return group.all_gather(what, mine, counts).view(gradient.shape), None

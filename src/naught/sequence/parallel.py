@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import threading
 import warnings
 from collections.abc import Callable, MutableMapping, Sequence
@@ -25,11 +24,10 @@ from naught.sequence.parts import Parts
 from naught.sequence.tensor import SplitTensor
 from naught.sequence.tiles import TiledLayer, may_tile
 from naught.sequence.tokens import TokenMap, shares
+from naught.tensor.inputs import digest, plain_tensors, with_true_gradients
 from naught.tensor.randomness import Randomness
 from naught.zero.forward import ForwardHooks
 from naught.zero.states import ModelStates
-
-_SAMPLE = 64  # elements of each input that the ranks compare, beside its sum
 
 
 def check_blocks(roots: Sequence[tuple[str, nn.Module]], option: str) -> None:
@@ -91,22 +89,17 @@ class SequenceParallel:
         if self._pass is not None:
             return None
         current = self._thread.current = _Pass(module)
-        inputs = [leaf for leaf in private.tree_leaves((args, kwargs)) if type(leaf) in (Tensor, nn.Parameter)]
+        inputs = plain_tensors((args, kwargs))
         together = self.group.size == 1 or private.backward_id() is not None or self._agree(module, inputs)
         current.splits = together and not huggingface.needs_whole(module, args, kwargs)
         current.stack.enter_context(huggingface.tiled_masks())
-        if self.group.size == 1 or not torch.is_grad_enabled() or not any(each.requires_grad for each in inputs):
-            return None
-        new = {id(each): self.group.entered(each) for each in inputs if each.requires_grad}
-        return private.tree_map(lambda leaf: new.get(id(leaf), leaf), (args, kwargs))
+        return with_true_gradients((args, kwargs), self.group.mean) if self.group.size > 1 else None
 
     def _agree(self, module: nn.Module, inputs: Sequence[Tensor]) -> bool:
         """Take the first rank's random state, if all have the same inputs. Without gradients a rank may be alone."""
-        digest = hashlib.sha256(repr([_sample(each) for each in inputs]).encode()).hexdigest()[:8]
+        seen = digest(inputs).hex()[:8]
         learns, randomness = torch.is_grad_enabled(), Randomness(self.group.device, self.group.rank)
-        what = (
-            f"a call of {type(module).__name__} with{'out' * (not learns)} gradients, on inputs with checksum {digest}"
-        )
+        what = f"a call of {type(module).__name__} with{'out' * (not learns)} gradients, on inputs with checksum {seen}"
         state = self.group.agree(what, mine := randomness.state(), optional=not learns)
         if state not in (None, mine):
             randomness.adopt(state)
@@ -202,12 +195,3 @@ def _embeddings(modules: Sequence[nn.Module]) -> list[nn.Module]:
     tables = [each for each in modules if isinstance(each, nn.Embedding)]
     plain = [each for each in tables if each.max_norm is None and not each.scale_grad_by_freq]
     return [each for each in plain if type(each).forward is nn.Embedding.forward or each in of_tokens]
-
-
-def _sample(tensor: Tensor) -> tuple[Any, ...]:
-    """Of integers, also a checksum: padding could be all that a sample sees."""
-    if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided or tensor.is_complex():
-        return (tensor.dtype,)
-    flat = tensor.detach().flatten()
-    values = flat[:: len(flat) // _SAMPLE | 1]
-    return tensor.shape, (values if flat.is_floating_point() else torch.cat([values.long(), flat.sum()[None]])).tolist()

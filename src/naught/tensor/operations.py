@@ -50,17 +50,6 @@ class _GatherShards(torch.autograd.Function):
         return features(summed(gradient, ctx.transport), ctx.mine), None, None
 
 
-class _ReplicatedInput(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, transport: Transport) -> Tensor:
-        ctx.transport = transport
-        return values.clone()  # a view could not be written to
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return summed(gradient, ctx.transport) / ctx.transport.size, None
-
-
 @torch.compiler.disable
 def summed(values: Tensor, transport: Transport) -> Tensor:
     """All-reduce: the sum of the ranks' values."""
@@ -71,11 +60,6 @@ def summed(values: Tensor, transport: Transport) -> Tensor:
 def joined(tp_shard: Tensor, split: Split, transport: Transport) -> Tensor:
     """All-gather along the last dimension. Each rank has the features of its range of `split`."""
     return _GatherShards.apply(tp_shard, split, transport)
-
-
-def entered(values: Tensor, transport: Transport) -> Tensor:
-    """The identity on a model's input. Backward averages its gradient over the ranks, which gives the true one."""
-    return _ReplicatedInput.apply(values, transport)
 
 
 def features(values: Tensor, span: Span) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any
@@ -15,8 +14,9 @@ from naught import private
 from naught.comm.control import name_ranks
 from naught.errors import UsageError
 from naught.patching import Patches
+from naught.tensor.inputs import digest, plain_tensors, with_true_gradients
 from naught.tensor.layers import Linear, Table
-from naught.tensor.operations import entered
+from naught.tensor.operations import summed
 from naught.tensor.plan import SplitKind, Style, TensorPlan
 from naught.tensor.randomness import Randomness
 from naught.tensor.vocabulary import CausalLoss, Vocabulary
@@ -24,8 +24,7 @@ from naught.zero.communicators import Communicators
 from naught.zero.flat import ParamInfo
 from naught.zero.scopes import Scope
 
-_SAMPLE = 64  # elements of each input that the ranks compare
-_WAITS = 8  # calls in which they compare inputs that lie on a GPU, which makes the host wait
+_WAITS = 8  # calls in which the ranks compare inputs that lie on a GPU, which makes the host wait
 
 
 class TensorParallel:
@@ -96,29 +95,27 @@ class TensorParallel:
             self._open = None
         elif self._open is not None or private.backward_id() is not None:
             return None
-        inputs = [leaf for leaf in private.tree_leaves((args, kwargs)) if type(leaf) in (Tensor, nn.Parameter)]
         if private.backward_id() is None:
-            self.agree([each for each in inputs if root or not each.is_floating_point()])
-        if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
-            return None
-        new = {id(each): entered(each, self._transport) for each in inputs if each.requires_grad}
-        return private.tree_map(lambda leaf: new.get(id(leaf), leaf), (args, kwargs))
+            self.agree([each for each in plain_tensors((args, kwargs)) if root or not each.is_floating_point()])
+        return with_true_gradients((args, kwargs), self._mean)
+
+    def _mean(self, values: Tensor) -> Tensor:
+        return summed(values, self._transport) / self._transport.size
 
     def agree(self, inputs: Sequence[Tensor] = ()) -> None:
         """Take the random state of the first tensor rank, and make sure that all have its inputs."""
         control = self._groups.tensor.control
         control.doing, self._calls = "a forward pass with the other tensor ranks", self._calls + 1
-        seen = [_sample(each, each.is_cpu or self._calls <= _WAITS) for each in inputs]
-        digest, state = hashlib.sha256(repr(seen).encode()).digest(), self._randomness.state()
-        answers = control.all_gather_bytes(digest + state)
-        if len({answer[: len(digest)] for answer in answers}) > 1:
+        seen, state = digest(inputs, may_wait=self._calls <= _WAITS), self._randomness.state()
+        answers = control.all_gather_bytes(seen + state)
+        if len({answer[: len(seen)] for answer in answers}) > 1:
             raise UsageError(
                 f"The tensor {name_ranks(control.world_ranks)} got different inputs, but they compute one forward pass "
                 "together. Choose each rank's data by naught.data_rank(model) and naught.data_size(model), not by its "
                 "rank in the job."
             )
-        if answers[0] != digest + state:
-            self._randomness.adopt(answers[0][len(digest) :])
+        if answers[0] != seen + state:
+            self._randomness.adopt(answers[0][len(seen) :])
 
     @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -148,9 +145,3 @@ class TensorParallel:
     def close(self) -> None:
         self._randomness.rejoin()
         self._patches.close()
-
-
-def _sample(tensor: Tensor, values: bool) -> tuple[Any, ...]:
-    if not values or tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
-        return (tensor.dtype,) if tensor.is_nested else (tensor.shape,)
-    return tensor.shape, tensor.detach().flatten()[:: tensor.numel() // _SAMPLE | 1].tolist()

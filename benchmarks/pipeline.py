@@ -128,7 +128,7 @@ def measure_case(fields, joined, width, length):
     optimizer = torch.optim.AdamW(model.parameters())
     naught.shard(model, optimizer, transport="collective", device="cpu", **fields)
     engine, pooled = engine_of(model), [0]
-    saved = Saved({flat.full.untyped_storage().data_ptr() for flat in engine.states.flats if flat.full is not None})
+    saved = Saved({flat.exposed.untyped_storage().data_ptr() for flat in engine.states.flats if flat.policy.resident})
 
     def lend(pool, *arguments, real=Pool.lend):
         tensor = real(pool, *arguments)
